@@ -1,0 +1,38 @@
+"""Train forecasters of dynamical systems on many processes, and keep every rank in step."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from instep._errors import InputError, InstepError, RankError
+
+if TYPE_CHECKING:
+    from instep._forecast.job import train
+    from instep._forecast.run import Run, load
+    from instep._launch import launch
+    from instep._world import World, init
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "InstepError", "RankError", "Run", "World", "init", "launch", "load", "train"]
+
+# Imported on first use, so that `import instep` loads no torch.
+_HOMES = {
+    "Run": "instep._forecast.run",
+    "World": "instep._world",
+    "init": "instep._world",
+    "launch": "instep._launch",
+    "load": "instep._forecast.run",
+    "train": "instep._forecast.job",
+}
+_SUBPACKAGES = ("compat", "dask", "loader", "spark")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in _SUBPACKAGES:
+        return import_module(f"instep.{name}")
+    raise AttributeError(f"module 'instep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

@@ -1,0 +1,1 @@
+"""The step loop, precision and checkpoints that every kind of training shares."""
