@@ -1,0 +1,68 @@
+"""From a spec and settings to a model on its engine."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from instep._errors import InputError, suggest
+from instep._models.catalog import MODELS, Model
+from instep._models.contract import ModelSpec, Network, Solver
+from instep._models.reference import PRECISIONS, ReferenceNetwork
+
+
+def build(
+    spec: ModelSpec,
+    *,
+    framework: str = "torch",
+    engine: str = "fast",
+    precision: str = "fp32",
+    device: str = "cpu",
+    seed: int = 0,
+) -> Network | Solver:
+    """The model, with the same initial weights for one seed in every engine and framework.
+
+    Where the model has no fast engine, it gets the reference one. `.engine` says which it has.
+    """
+    _check_choice("framework", framework, ["torch", "tensorflow"])
+    _check_choice("engine", engine, ["fast", "reference"])
+    _check_choice("precision", precision, list(PRECISIONS))
+    model = _entry(spec.name)
+    if model.solver:
+        return _load(model.plain)(spec)
+    module = plain_module(spec, seed)
+    if framework == "tensorflow":
+        if model.keras is None:
+            raise InputError(f"The model {spec.name!r} has no TensorFlow twin. Use --framework torch.")
+        return _load(model.keras)(spec, module, precision)
+    if engine == "fast" and device == "cpu" and model.fast:
+        return _load(model.fast)(spec, module, precision)
+    return ReferenceNetwork(spec, module, precision, device)
+
+
+def plain_module(spec: ModelSpec, seed: int = 0) -> torch.nn.Module:
+    """The network as an ordinary float32 torch module, without the anchor."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed % 2**63)
+        return _load(_entry(spec.name).plain)(spec)
+
+
+def flops_per_window(spec: ModelSpec, run_length: int) -> float | None:
+    """Operations in the matrix products of one training step, for each window. None where not counted."""
+    model = MODELS.get(spec.name)
+    return _load(model.flops)(spec, run_length) if model and model.flops else None
+
+
+def _entry(name: str) -> Model:
+    _check_choice("model", name, list(MODELS))
+    return MODELS[name]
+
+
+def _check_choice(setting: str, value: str, known: list[str]) -> None:
+    if value not in known:
+        raise InputError(f"There is no {setting} {value!r}. {suggest(value, known)}")
+
+
+def _load(place: str) -> Any:
+    module, name = place.split(":")
+    return getattr(import_module(f"instep._models.{module}"), name)

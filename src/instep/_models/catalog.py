@@ -1,0 +1,42 @@
+"""The built-in models by name, and where their engines live. Importing this loads no torch."""
+
+from dataclasses import dataclass
+
+NARROW_COLUMNS = 32  # below this, neighbouring windows have too little work in common to pay for runs
+FEWEST_RUNS = 32  # in a batch; with fewer, convergence suffers more than speed gains
+
+
+@dataclass(frozen=True)
+class Model:
+    """Each place is `module:name`, with the module relative to this package. It is imported on first use.
+
+    plain: (spec) -> torch module from (windows, lookback, columns) to (windows, horizon, columns), which
+        knows nothing of the anchor. For a solver: (spec) -> Solver.
+    fast: (spec, plain module, precision) -> Network on the CPU.
+    gpu: (spec, plain module, precision, device) -> Network.
+    keras: (spec, plain module, precision) -> Network in TensorFlow.
+    flops: (spec, run_length) -> floating-point operations for one window of a training step.
+    run_length: consecutive windows to shuffle as one, on wide data.
+    """
+
+    plain: str
+    fast: str | None = None
+    gpu: str | None = None
+    keras: str | None = None
+    flops: str | None = None
+    solver: bool = False
+    run_length: int = 1
+
+
+MODELS: dict[str, Model] = {
+    "lstm": Model("lstm:single", flops="lstm:flops", run_length=8),
+    "stacked-lstm": Model("lstm:stacked", flops="lstm:flops", run_length=8),
+    "cnn": Model("cnn:Cnn", flops="cnn:flops", run_length=8),
+}
+
+
+def auto_run_length(model: str, columns: int, batch_size: int) -> int:
+    """What `--run-length auto` picks. It must not depend on ranks or hardware, or results would too."""
+    if model not in MODELS or columns < NARROW_COLUMNS:
+        return 1
+    return max(1, min(MODELS[model].run_length, batch_size // FEWEST_RUNS))
