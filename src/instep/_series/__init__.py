@@ -1,0 +1,45 @@
+"""Time series: read them from what people have, put them on a calendar, and cut windows by index."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from instep._series.options import ReadOptions
+
+if TYPE_CHECKING:
+    from instep._series.dataset import Dataset
+    from instep._series.forecasts import forecast_table, write_table
+    from instep._series.reading import read
+    from instep._series.scaling import Scaling
+    from instep._series.windows import Split, WindowSet, last_windows, split
+
+__all__ = [
+    "Dataset",
+    "ReadOptions",
+    "Scaling",
+    "Split",
+    "WindowSet",
+    "forecast_table",
+    "last_windows",
+    "read",
+    "split",
+    "write_table",
+]
+
+# Imported on first use: `instep --help` needs the options without NumPy, and a rank needs no reader.
+_HOMES = {
+    "Dataset": "dataset",
+    "Scaling": "scaling",
+    "Split": "windows",
+    "WindowSet": "windows",
+    "forecast_table": "forecasts",
+    "last_windows": "windows",
+    "read": "reading",
+    "split": "windows",
+    "write_table": "forecasts",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
