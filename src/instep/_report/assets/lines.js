@@ -1,0 +1,239 @@
+// Line charts: hover or use the arrow keys to read values, drag to zoom, click a name to hide it.
+
+function lineChart(figure, first) {
+  const plot = svg("svg", { class: "plot zoomable", role: "img", tabindex: 0, "aria-label": first.title });
+  const hint = html("span", { class: "hint" }, "Drag to zoom");
+  const reset = html("button", { class: "hint", type: "button" }, "Reset zoom");
+  const overlay = svg("g");
+  let keys = html("div");
+  figure.append(keys, plot);
+  const tip = tooltip(figure);
+  let chart, zoom, view, dragFrom, focus;
+
+  const drawable = (x, y) => x !== null && y !== null && !(chart.logX && x <= 0) && !(chart.logY && y <= 0);
+  const pointsOf = (line) => line.x.map((x, i) => (drawable(x, line.y[i]) ? [x, line.y[i]] : null));
+
+  function load(next) {
+    chart = next;
+    for (const line of chart.lines) line.points = pointsOf(line);
+    const fresh = legend(chart.lines, draw);
+    fresh.append(hint, reset);
+    keys.replaceWith(fresh);
+    keys = fresh;
+  }
+
+  function layOut(lines) {
+    const width = figure.clientWidth;
+    const height = width > 700 ? 300 : 250;
+    const all = lines.flatMap((line) => line.points.filter(Boolean));
+    const inside = all.filter(([x]) => !zoom || (x >= zoom[0] && x <= zoom[1]));
+    const xs = [...new Set(inside.map(([x]) => x))].sort((a, b) => a - b);
+    const xRange = zoom ?? padded(all.length ? extent(xs) : [1, 2], 0.015, chart.logX);
+    const [low, high] = inside.length ? extent(inside.map(([, y]) => y)) : [1, 2];
+    const floored = chart.fromZero && !chart.logY && !zoom && low >= 0;
+    const yRange = padded([floored ? 0 : low, high], 0.07, chart.logY);
+    if (floored) yRange[0] = 0;
+    const yTicks = chart.logY ? powerTicks(yRange, 6, 10) : evenTicks(yRange, 6);
+    const left = 12 + LETTER * Math.max(2, ...yTicks.map((tick) => format(tick).length));
+    const box = { left, right: width - 6, top: 24, bottom: height - (chart.xLabel ? 40 : 24) };
+    const x = scale(xRange, [box.left, box.right], chart.logX);
+    const y = scale(yRange, [box.bottom, box.top], chart.logY);
+    return { ...box, width, height, lines, xs, xRange, yTicks, x, y };
+  }
+
+  function xTicks() {
+    const whole = view.xs.every(Number.isInteger);
+    const label = (tick) => (chart.labels ? (chart.labels[tick] ?? "") : format(tick));
+    const longest = Math.max(5, ...[view.xs[0], view.xs.at(-1)].map((v) => (chart.labels?.[v] ?? "").length));
+    const most = clamp(Math.floor((view.right - view.left) / (longest * LETTER + 20)), 1, 12);
+    const ticks = chart.logX ? powerTicks(view.xRange, most, whole ? 2 : 10) : evenTicks(view.xRange, most, whole);
+    let reached = -Infinity;
+    return ticks.flatMap((tick) => {
+      const half = (label(tick).length * LETTER) / 2;
+      const x = clamp(view.x(tick), half, view.width - half);
+      if (x - half < reached) return [];
+      reached = x + half;
+      return [
+        svg("path", { class: "grid", d: `M${view.x(tick)} ${view.bottom}v5` }),
+        svg("text", { x, y: view.bottom + 18, "text-anchor": "middle" }, label(tick)),
+      ];
+    });
+  }
+
+  function axes() {
+    const middle = (view.left + view.right) / 2;
+    return [
+      ...view.yTicks.flatMap((tick) => [
+        svg("path", { class: "grid", d: `M${view.left} ${view.y(tick)}H${view.right}` }),
+        svg("text", { x: view.left - 8, y: view.y(tick) + 4, "text-anchor": "end" }, format(tick)),
+      ]),
+      svg("path", { class: "grid", d: `M${view.left} ${view.bottom}H${view.right}` }),
+      ...xTicks(),
+      svg("text", { x: 0, y: 14 }, shorten(chart.yLabel, 40) + (chart.logY ? ", log scale" : "")),
+      svg("text", { x: middle, y: view.height - 4, "text-anchor": "middle" }, chart.xLabel ?? ""),
+    ];
+  }
+
+  function marker() {
+    if (!chart.marker) return [];
+    const x = view.x(chart.marker[0]);
+    const flip = x + chart.marker[1].length * LETTER + 6 > view.right;
+    const anchor = flip ? "end" : "start";
+    return [
+      svg("path", { class: "upright", d: `M${x} ${view.top}V${view.bottom}` }),
+      svg("text", { x: x + (flip ? -6 : 6), y: view.top + 14, "text-anchor": anchor }, chart.marker[1]),
+    ];
+  }
+
+  const dot = ([x, y], r) => svg("circle", { class: "dot", cx: view.x(x), cy: view.y(y), r });
+
+  function curve({ points, style, colour }) {
+    const steps = points.map((p, i) =>
+      p ? `${points[i - 1] ? "L" : "M"}${view.x(p[0]).toFixed(1)} ${view.y(p[1]).toFixed(1)}` : "",
+    );
+    const sparse = style === "points" || (style === "solid" && points.length <= 12 && !chart.labels);
+    const dotted = points.filter((p, i) => p && (sparse || !(points[i - 1] || points[i + 1])));
+    const path = style === "points" ? [] : [svg("path", { class: `curve ${style}`, d: steps.join("") })];
+    return svg("g", { style: paint(colour) }, ...path, ...dotted.map((p) => dot(p, style === "points" ? 4.5 : 3.2)));
+  }
+
+  function draw() {
+    if (!figure.clientWidth) return;
+    view = layOut(chart.lines.filter((line) => !line.hidden));
+    const frame = [view.left, view.top, view.right - view.left, view.bottom - view.top];
+    const [x, y, width, height] = frame;
+    const clipped = (...children) => svg("svg", { x, y, width, height, viewBox: frame.join(" ") }, ...children);
+    const shadeFrom = chart.shaded ? clamp(view.x(chart.marker[0]), view.left, view.right) : view.right;
+    fill(plot, { height: view.height, viewBox: `0 0 ${view.width} ${view.height}` }, []).replaceChildren(
+      svg("rect", { class: "ahead", x: shadeFrom, y, width: view.right - shadeFrom, height }),
+      ...axes(),
+      clipped(...marker(), ...view.lines.map(curve)),
+      overlay,
+    );
+    hint.hidden = Boolean(zoom);
+    reset.hidden = !zoom;
+    leave();
+  }
+
+  function leave() {
+    overlay.replaceChildren();
+    tip.hide();
+  }
+
+  function read(index) {
+    if (!view.xs.length) return;
+    focus = clamp(index, 0, view.xs.length - 1);
+    const at = view.xs[focus];
+    const hits = view.lines.flatMap((line) => line.points.filter((p) => p?.[0] === at).map((p) => [line, p]));
+    overlay.replaceChildren(
+      svg("path", { class: "upright", d: `M${view.x(at)} ${view.top}V${view.bottom}` }),
+      ...hits.map(([line, p]) => svg("g", { style: paint(line.colour) }, dot(p, 4.5))),
+    );
+    const frame = plot.getBoundingClientRect();
+    const title = chart.labels?.[at] ?? `${chart.xLabel} ${format(at, 6)}`;
+    const rows = hits.map(([line, p]) => [line, format(p[1])]);
+    tip.show(title, rows, frame.left + view.x(at), frame.top + view.height * 0.4);
+  }
+
+  function zoomTo(range) {
+    zoom = range;
+    draw();
+  }
+
+  const pixelOf = (event) => clamp(event.clientX - plot.getBoundingClientRect().left, view.left, view.right);
+
+  function readNear(pixel) {
+    const distances = view.xs.map((x) => Math.abs(view.x(x) - pixel));
+    read(distances.indexOf(extent(distances)[0]));
+  }
+
+  plot.onpointerdown = (event) => {
+    if (event.button) return;
+    dragFrom = pixelOf(event);
+    plot.setPointerCapture(event.pointerId);
+    readNear(dragFrom);
+  };
+  plot.onpointermove = (event) => {
+    const pixel = pixelOf(event);
+    if (dragFrom === undefined) return readNear(pixel);
+    const span = { x: Math.min(pixel, dragFrom), width: Math.abs(pixel - dragFrom) };
+    if (span.width < 8) return;
+    leave();
+    overlay.append(svg("rect", { class: "brush", ...span, y: view.top, height: view.bottom - view.top }));
+  };
+  plot.onpointerup = (event) => {
+    const pixels = [dragFrom ?? pixelOf(event), pixelOf(event)].sort((a, b) => a - b);
+    const [low, high] = pixels.map(view.x.invert);
+    dragFrom = undefined;
+    const held = view.xs.filter((x) => x >= low && x <= high);
+    if (pixels[1] - pixels[0] >= 8 && held.length > 1) zoomTo([low, high]);
+    else readNear(pixelOf(event));
+  };
+  plot.onpointercancel = () => {
+    dragFrom = undefined;
+    leave();
+  };
+  // A finger leaves as soon as it lifts, and its reading should stay.
+  plot.onpointerleave = (event) => event.pointerType === "touch" || leave();
+  plot.onblur = leave;
+  plot.ondblclick = reset.onclick = () => zoomTo(undefined);
+  plot.onkeydown = (event) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (event.key === "Escape") zoomTo(undefined);
+    if (!move) return;
+    event.preventDefault();
+    read((focus ?? -move) + move);
+  };
+
+  load(first);
+  whenSized(figure, draw);
+  return (next) => {
+    const hidden = new Set(chart.lines.filter((line) => line.hidden).map((line) => line.name));
+    for (const line of next.lines) line.hidden = hidden.has(line.name);
+    load(next);
+    zoomTo(undefined);
+  };
+}
+
+function forecastChart(figure, { title, columns, examples }) {
+  const pickers = figure.appendChild(html("div", { class: "pickers" }));
+  const offer = (select, names) => select.replaceChildren(...names.map((name) => html("option", {}, name)));
+  const [series, column, start] = ["Series", "Column", "From"].map((name) => {
+    const select = html("select", { name: name.toLowerCase() });
+    pickers.append(html("label", {}, name, select));
+    return select;
+  });
+  const names = [...new Set(examples.map((example) => example.series))];
+  const windows = () => examples.filter((example) => example.series === names[series.selectedIndex]);
+  const lookback = (example) => example.times.length - example.forecasts[0].values[0].length;
+  const offerWindows = () => offer(start, windows().map((example) => example.times[lookback(example)]));
+
+  function chosen() {
+    const example = windows()[start.selectedIndex];
+    const truth = example.truth[column.selectedIndex];
+    const rows = example.times.map((_, row) => row);
+    const ahead = (values) => rows.slice(-values.length);
+    const forecasts = example.forecasts.map(({ name, colour, values }) => {
+      const y = values[column.selectedIndex];
+      return { name, colour, style: "solid", x: ahead(y), y };
+    });
+    const last = truth.slice(0, lookback(example)).findLast((value) => value !== null) ?? null;
+    const x = forecasts[0].x;
+    const lines = [
+      { name: "persistence", colour: "grey", style: "dashed", x, y: x.map(() => last) },
+      { name: "truth", colour: "ink", style: "solid", x: rows, y: truth },
+      ...forecasts,
+    ];
+    const marker = [lookback(example) - 0.5, "forecast"];
+    return { title, lines, marker, shaded: true, labels: example.times, yLabel: columns[column.selectedIndex] };
+  }
+
+  offer(series, names);
+  offer(column, columns);
+  offerWindows();
+  const show = lineChart(figure, chosen());
+  pickers.onchange = (event) => {
+    if (event.target === series) offerWindows();
+    show(chosen());
+  };
+}

@@ -1,0 +1,107 @@
+"""The report of one run or of several, top to bottom."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from instep._errors import InputError, listing
+from instep._report import accuracy
+from instep._report.comparison import add_comparison, largest, setting_text
+from instep._report.examples import add_forecasts
+from instep._report.outcome import add_diagnosis, add_failure
+from instep._report.page import Page, Tile
+from instep._report.record import RunRecord, dig, read_runs
+from instep._report.timing import add_rank_times
+from instep._report.units import count, duration, is_number, number, prefixed
+
+
+def write_report(run_folders: Sequence[Path], out: Path) -> None:
+    """Write one run's page, or several runs side by side, as the single file `out`."""
+    runs = read_runs(run_folders)
+    if not runs:
+        raise InputError("A report needs at least one run.")
+    try:
+        page = _run_page(runs[0]) if len(runs) == 1 else _comparison_page(runs)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The JSON files in {listing(run.folder for run in runs)} are not as instep writes them "
+            f"({type(error).__name__}: {error}). Were they edited?"
+        ) from error
+    page.write(Path(out))
+
+
+def _comparison_page(runs: Sequence[RunRecord]) -> Page:
+    page = Page(f"{len(runs)} runs side by side", listing(run.name for run in runs))
+    add_comparison(page, runs)
+    return page
+
+
+def _run_page(run: RunRecord) -> Page:
+    page = Page(run.name, " \N{MIDDLE DOT} ".join(_description(run)))
+    if run.status != "done":
+        add_failure(page, run)
+    page.tiles(_headlines(run))
+    if verdict := accuracy.verdict(run):
+        page.notice(verdict[0], tone=verdict[1])
+    add_diagnosis(page, run)
+    add_forecasts(page, [run])
+    accuracy.add_accuracy(page, run)
+    if run.history and not run.result.get("test"):
+        page.heading("Training")
+        accuracy.add_learning_curves(page, run)
+    accuracy.add_candidates(page, run)
+    accuracy.add_modes(page, run)
+    if run.ranks:
+        page.heading("Time")
+        add_rank_times(page, run.ranks)
+    _add_settings(page, run)
+    return page
+
+
+def _description(run: RunRecord) -> Iterator[str]:
+    config, data = run.result.get("config") or {}, run.result.get("data") or {}
+    if config:
+        yield ", ".join(
+            [run.model, *(str(config[key]) for key in ("framework", "precision") if config.get(key))]
+        )
+    series = data.get("series")
+    if series and data.get("columns"):
+        how_many = int(series) if is_number(series) else len(series)
+        yield f"{count(how_many, 'series')} of {count(len(data['columns']), 'column')}"
+    if config.get("lookback") and config.get("horizon"):
+        yield f"{count(config['lookback'], 'row')} in, {config['horizon']:,} out"
+    if run.ranks:
+        hosts = len({account.get("host") for account in run.ranks})
+        yield f"{count(len(run.ranks), 'rank')} on {count(hosts, 'host')}"
+
+
+def _headlines(run: RunRecord) -> Iterator[Tile]:
+    error, persistence = run.figure("test", "mse"), accuracy.baselines(run).get("persistence")
+    if error is not None and persistence is not None:
+        standing = f"{accuracy.against(error, persistence)} persistence"
+        yield Tile("Test MSE", number(error), standing, "good" if error < persistence else "bad")
+    if rate := run.figure("speed", "windows_per_second"):
+        windows = run.figure("data", "windows", "train")
+        yield Tile("Windows a second", number(rate, 3), f"{number(windows)} to train on" if windows else "")
+    if wall := largest(run, "wall_seconds"):
+        skipped = int(run.figure("skipped_steps") or 0)
+        note = count(len(run.history), "epoch") + (f", {count(skipped, 'step')} skipped" if skipped else "")
+        yield Tile("Wall time", duration(wall), note)
+    if peak := largest(run, "peak_rss_bytes"):
+        yield Tile("Peak memory", prefixed(peak, "B"), "of one rank")
+
+
+def _add_settings(page: Page, run: RunRecord) -> None:
+    windows = dig(run.result, "data", "windows") or {}
+    data = {key: value for key, value in (run.result.get("data") or {}).items() if key != "windows"}
+    groups = {
+        "Training": run.result.get("config"),
+        "Model": run.result.get("model"),
+        "Data": data | {f"{part} windows": size for part, size in windows.items()},
+        "System": run.result.get("system"),
+    }
+    if any(groups.values()):
+        page.heading("Settings")
+    for title, settings in groups.items():
+        if settings:
+            with page.folded(title):
+                page.facts({k: setting_text(v) for k, v in settings.items() if v not in (None, [], {})})

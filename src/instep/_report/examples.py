@@ -1,0 +1,70 @@
+"""Forecast against truth, for the test windows that each run kept in forecasts.json."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from instep._report.page import Page
+from instep._report.record import RunRecord
+from instep._report.units import is_number
+
+# At about 9 bytes a value, this keeps a page small enough to mail.
+MOST_VALUES = 250_000
+
+
+def add_forecasts(page: Page, runs: Sequence[RunRecord]) -> None:
+    """One chart. Runs that forecast the same window share its picture."""
+    kept = [(colour, run, found) for colour, run in enumerate(runs) if (found := run.forecasts())]
+    kept = [entry for entry in kept if entry[2].get("examples")]
+    if not kept:
+        return
+    columns = kept[0][2]["columns"]
+    windows: list[dict[str, Any]] = []
+    for colour, run, found in kept:
+        if found["columns"] != columns:
+            continue
+        for example in found["examples"]:
+            shown = {"series": str(example["series"]), "times": example["times"], "truth": example["truth"]}
+            window = next((w for w in windows if all(w[key] == shown[key] for key in shown)), None)
+            if window is None:
+                windows.append(window := shown | {"forecasts": []})
+            name = run.name if len(runs) > 1 else "forecast"
+            window["forecasts"].append({"name": name, "colour": colour, "values": example["forecast"]})
+
+    cost = max(len(window["times"]) * (1 + len(window["forecasts"])) for window in windows)
+    width = max(1, min(len(columns), MOST_VALUES // cost))
+    stride = math.ceil(len(windows) / max(1, MOST_VALUES // (cost * width)))
+    page.heading("Forecast")
+    page.forecasts(
+        "Forecast against truth, on test rows",
+        [str(name) for name in columns[:width]],
+        [_compact(window, width) for window in windows[::stride]],
+    )
+    if width < len(columns):
+        page.text(f"The first {width:,} of {len(columns):,} columns are shown.")
+    if others := [run.name for _, run, found in kept if found["columns"] != columns]:
+        page.text(f"Not shown, because their columns differ: {', '.join(others)}.")
+
+
+def _compact(window: dict[str, Any], width: int) -> dict[str, Any]:
+    decimals = [_decimals(values) for values in window["truth"][:width]]
+
+    def rounded(columns: list[list[float | None]]) -> list[list[float | None]]:
+        return [
+            [round(value, places) if is_number(value) else None for value in values]
+            for values, places in zip(columns, decimals, strict=False)
+        ]
+
+    return {
+        "series": window["series"],
+        "times": [str(time) for time in window["times"]],
+        "truth": rounded(window["truth"]),
+        "forecasts": [forecast | {"values": rounded(forecast["values"])} for forecast in window["forecasts"]],
+    }
+
+
+def _decimals(values: Sequence[float | None]) -> int:
+    """Four digits of the window's range, not of its level: 60.0031 Hz must not become 60."""
+    known = [value for value in values if is_number(value)] or [0.0]
+    spread = (max(known) - min(known)) or abs(known[0]) * 1e-3 or 1e-3
+    return 3 - math.floor(math.log10(spread))

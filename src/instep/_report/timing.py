@@ -1,0 +1,49 @@
+"""Time by rank and phase, as a chart and a table."""
+
+from collections.abc import Sequence
+
+from instep._report.diagnosis import Account, phase_means, seconds_in
+from instep._report.page import Cell, Page
+from instep._report.record import figure
+from instep._report.units import duration, percent, prefixed
+
+
+def add_rank_times(page: Page, accounts: Sequence[Account]) -> None:
+    """Add each rank's `World.account()` to the page."""
+    phases = [phase for phase, seconds in phase_means(accounts).items() if seconds]
+    if not phases:
+        return
+    page.stacked_bars(
+        "Wall time of each rank, by phase",
+        [f"rank {account.get('rank')}" for account in accounts],
+        {phase: [seconds_in(account, phase) for account in accounts] for phase in phases},
+        unit="s",
+    )
+    with page.folded("Each rank in figures"):
+        page.table(
+            ["Rank", "Host", "Threads", "Windows", "Wall", *phases, "Utilization", "Peak memory", "Moved"],
+            (_row(account, phases) for account in accounts),
+        )
+
+
+def seconds_cell(seconds: float | None) -> Cell:
+    return Cell(duration(seconds), seconds)
+
+
+def bytes_cell(size: float | None) -> Cell:
+    return Cell(prefixed(size, "B"), size)
+
+
+def share_cell(share: float | None) -> Cell | None:
+    return None if share is None else Cell(percent(share), share)
+
+
+def _row(account: Account, phases: Sequence[str]) -> list[object]:
+    return [
+        *(account.get(key) for key in ("rank", "host", "threads", "windows")),
+        seconds_cell(figure(account, "wall_seconds")),
+        *(seconds_cell(seconds_in(account, phase)) for phase in phases),
+        share_cell(figure(account, "utilization")),
+        bytes_cell(figure(account, "peak_rss_bytes")),
+        bytes_cell(figure(account, "bytes_moved")),
+    ]
