@@ -32,6 +32,8 @@ MODELS: dict[str, Model] = {
     "lstm": Model("lstm:single", flops="lstm:flops", run_length=8),
     "stacked-lstm": Model("lstm:stacked", flops="lstm:flops", run_length=8),
     "cnn": Model("cnn:Cnn", flops="cnn:flops", run_length=8),
+    "linear": Model("linear:Linear", solver=True),
+    "dmd": Model("dmd:Dmd", solver=True),
 }
 
 
