@@ -29,9 +29,23 @@ class Model:
 
 
 MODELS: dict[str, Model] = {
-    "lstm": Model("lstm:single", flops="lstm:flops", run_length=8),
-    "stacked-lstm": Model("lstm:stacked", flops="lstm:flops", run_length=8),
-    "cnn": Model("cnn:Cnn", flops="cnn:flops", run_length=8),
+    "lstm": Model(
+        "lstm:single", fast="lstm_fast:FastLstm", keras="keras_twins:lstm", flops="lstm:flops", run_length=8
+    ),
+    "stacked-lstm": Model(
+        "lstm:stacked", fast="lstm_fast:FastLstm", keras="keras_twins:lstm", flops="lstm:flops", run_length=8
+    ),
+    "cnn": Model(
+        "cnn:Cnn", fast="cnn_fast:FastCnn", keras="keras_twins:cnn", flops="cnn:flops", run_length=8
+    ),
+    "cnn2d": Model("cnn2d:Cnn2d", keras="keras_twins:cnn2d"),
+    "stgcn": Model(
+        "stgcn:Stgcn",
+        fast="stgcn_fast:FastStgcn",
+        keras="keras_twins:stgcn",
+        flops="stgcn_fast:flops",
+        run_length=8,
+    ),
     "linear": Model("linear:Linear", solver=True),
     "dmd": Model("dmd:Dmd", solver=True),
 }

@@ -64,7 +64,7 @@ class ReferenceNetwork(FlatWeights):
             error = forecast - self._resident(batch.targets).copied_out()
             if batch.scored is not None:
                 scored = Windows(batch.scored, batch.targets.starts, batch.targets.length)
-                error = error * self._resident(scored).copied_out()
+                error = error * scored.copied_out().to(error)
             loss = error.square().sum() / (self.spec.horizon * self.spec.columns)
             gradients = torch.autograd.grad(loss * scale, self._working, allow_unused=True)
         for view, gradient in zip(self.grad.values(), gradients, strict=True):
@@ -75,7 +75,11 @@ class ReferenceNetwork(FlatWeights):
         return loss.item()
 
     def _resident(self, windows: Windows) -> Windows:
-        return Windows(windows.rows.to(self.weights), windows.starts.to(self.weights.device), windows.length)
+        """The windows on this device, in the master precision. The table may be huge, and is not copied."""
+        if (windows.rows.dtype, windows.rows.device) == (self.weights.dtype, self.weights.device):
+            return Windows(windows.rows, windows.starts.to(self.weights.device), windows.length)
+        rows = windows.copied_out().flatten(0, 1).to(self.weights).contiguous()
+        return Windows(rows, torch.arange(len(windows), device=rows.device) * windows.length, windows.length)
 
     @contextmanager
     def _running(self, *, training: bool) -> Iterator[None]:

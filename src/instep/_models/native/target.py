@@ -1,0 +1,53 @@
+"""What the kernels are compiled for: a precision, and the vector registers of a CPU."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from llvmlite import binding
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    precision: str
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+
+    @property
+    def real_bytes(self) -> int:
+        return 8 if self.precision == "fp64" else 4
+
+    @property
+    def lanes(self) -> int:
+        return self.vector_bytes // self.real_bytes
+
+    @property
+    def panel(self) -> int:
+        """Columns in a product's register block. With its 6 rows, the sums fill 3/4 of the registers."""
+        return self.lanes * self.registers // 8
+
+    @property
+    def padding(self) -> int:
+        """Added to a row whose length is a power of two, so that a column does not crowd one cache set."""
+        return CACHE_LINE // self.real_bytes
+
+    def whole_panels(self, columns: int) -> int:
+        return -(-columns // self.panel) * self.panel
+
+
+@cache
+def this_cpu(precision: str) -> Target:
+    triple = binding.get_process_triple()
+    try:
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot ask on some systems; the CPU's name then implies its features
+        features = ""
+    has = features.split(",")
+    vector_bytes = 64 if "+avx512f" in has else 32 if "+avx" in has else 16
+    registers = 16 if triple.startswith("x86_64") and vector_bytes < 64 else 32
+    precision = "bf16" if precision == "amp" else precision
+    return Target(precision, triple, binding.get_host_cpu_name(), features, vector_bytes, registers)
