@@ -9,7 +9,7 @@ from instep._report.accuracy import baselines, epoch_line, lead_line, spans_deca
 from instep._report.diagnosis import phase_means, seconds_in
 from instep._report.examples import add_forecasts
 from instep._report.outcome import add_diagnosis, add_failure
-from instep._report.page import Cell, Line, Page
+from instep._report.page import Cell, Line, Page, Tone
 from instep._report.record import RunRecord, dig, figure
 from instep._report.timing import add_rank_times, bytes_cell, seconds_cell
 from instep._report.units import number
@@ -127,41 +127,25 @@ def _add_summary(page: Page, runs: Sequence[RunRecord]) -> None:
         title = f"{best} has the least test error, an MSE of {number(errors[best])}."
         page.notice(title, notes, "bad" if best in losers else "good")
     page.heading("Runs")
-    page.table(
-        [
-            "Run",
-            "Status",
-            "Model",
-            "Ranks",
-            "Test MSE",
-            "MAE",
-            "Persistence",
-            "Windows/s",
-            "Wall",
-            "Peak memory",
-        ],
-        (
-            [
-                run.name,
-                Cell(run.status, tone="" if run.status == "done" else "bad"),
-                run.model,
-                len(run.ranks) or run.figure("config", "ranks"),
-                Cell(
-                    number(errors.get(run.name)),
-                    errors.get(run.name),
-                    "bad" if run.name in losers else "good" if run.name == best else "",
-                ),
-                run.figure("test", "mae"),
-                baselines(run).get("persistence"),
-                Cell(
-                    number(rates.get(run.name), 3), rates.get(run.name), "good" if run.name == fastest else ""
-                ),
-                seconds_cell(largest(run, "wall_seconds")),
-                bytes_cell(largest(run, "peak_rss_bytes")),
-            ]
-            for run in runs
-        ),
-    )
+    tones: dict[str | None, Tone] = {best: "good", **dict.fromkeys(losers, "bad")}
+    rows = [_summary_row(run, tones.get(run.name, ""), "good" if run.name == fastest else "") for run in runs]
+    page.table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+def _summary_row(run: RunRecord, accuracy: Tone, speed: Tone) -> dict[str, object]:
+    error, rate = run.figure("test", "mse"), run.figure("speed", "windows_per_second")
+    return {
+        "Run": run.name,
+        "Test MSE": Cell(number(error), error, accuracy),
+        "Windows/s": Cell(number(rate, 3), rate, speed),
+        "MAE": run.figure("test", "mae"),
+        "Persistence": baselines(run).get("persistence"),
+        "Ranks": len(run.ranks) or run.figure("config", "ranks"),
+        "Wall": seconds_cell(largest(run, "wall_seconds")),
+        "Peak memory": bytes_cell(largest(run, "peak_rss_bytes")),
+        "Model": run.model,
+        "Status": Cell(run.status, tone="" if run.status == "done" else "bad"),
+    }
 
 
 def largest(run: RunRecord, key: str) -> float | None:

@@ -62,7 +62,13 @@ class Straggler:
 def diagnose(result: Mapping[str, Any]) -> dict[str, Any]:
     """The diagnosis of a training run, from its result.json."""
     remedies = TRAINING_REMEDIES | {"compute": _compute_remedy(result)}
-    return _diagnosis(result.get("ranks") or [], remedies, list(_arithmetic(result)))
+    accounts, extra = result.get("ranks") or [], list(_arithmetic(result))
+    # The data is read once for all ranks, while they start.
+    reading = figure(result, "speed", "read_seconds") or 0.0
+    if accounts and reading > max(1.0, phase_means(accounts).get("startup", 0.0) / 2):
+        extra.insert(0, f"Reading and preparing the data took {duration(reading)}, before training began.")
+        remedies["startup"] = remedies["read"]
+    return _diagnosis(accounts, remedies, extra)
 
 
 def diagnose_ranks(accounts: Sequence[Account], remedies: Mapping[str, str] | None = None) -> dict[str, Any]:

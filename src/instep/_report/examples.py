@@ -36,7 +36,7 @@ def add_forecasts(page: Page, runs: Sequence[RunRecord]) -> None:
     stride = math.ceil(len(windows) / max(1, MOST_VALUES // (cost * width)))
     page.heading("Forecast")
     page.forecasts(
-        "Forecast against truth, on test rows",
+        f"Forecast against truth, on {_part(kept[0][1])} rows",
         [str(name) for name in columns[:width]],
         [_compact(window, width) for window in windows[::stride]],
     )
@@ -44,6 +44,13 @@ def add_forecasts(page: Page, runs: Sequence[RunRecord]) -> None:
         page.text(f"The first {width:,} of {len(columns):,} columns are shown.")
     if others := [run.name for _, run, found in kept if found["columns"] != columns]:
         page.text(f"Not shown, because their columns differ: {', '.join(others)}.")
+
+
+def _part(run: RunRecord) -> str:
+    """A run takes its examples from the last part that has windows."""
+    if run.figure("data", "windows", "test") != 0:
+        return "test"
+    return "validation" if run.figure("data", "windows", "val") else "training"
 
 
 def _compact(window: dict[str, Any], width: int) -> dict[str, Any]:

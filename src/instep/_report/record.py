@@ -71,7 +71,7 @@ def read_run(path: Path) -> RunRecord:
     failure = (
         None if result.get("status") == "done" else _optional(folder / "failure.json", newest_format=None)
     )
-    return RunRecord(folder, str(result.get("name") or folder.resolve().name), result, failure)
+    return RunRecord(folder, folder.resolve().name, result, failure)
 
 
 def read_runs(paths: Sequence[Path]) -> list[RunRecord]:

@@ -13,7 +13,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 def number(value: float | None, digits: int = 4) -> str:
     if not is_number(value):
         return ABSENT
-    if isinstance(value, int) or 10 ** (digits - 1) <= abs(value) < 1e12:
+    if isinstance(value, int) or 10 ** (digits - 1) - 0.05 <= abs(value) < 1e12:
         return f"{value:,.0f}"
     return f"{value:.{digits}g}"
 
@@ -36,7 +36,7 @@ def duration(seconds: float | None) -> str:
         (1, 1, "s"),
         (1e-3, 1, "ms"),
     ):
-        if seconds >= size * least:
+        if seconds >= size * least * 0.9995:
             return f"{number(seconds / size, 3)} {unit}"
     return f"{number(seconds * 1e6, 3)} \N{MICRO SIGN}s" if seconds else "0 s"
 

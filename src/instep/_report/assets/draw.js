@@ -36,15 +36,15 @@ function scale([low, high], [from, to], logarithmic) {
 
 // Widen a range by a share of itself, and give a single value some room.
 function padded([low, high], share, logarithmic) {
-  if (logarithmic) return padded([Math.log(low), Math.log(high)], share).map(Math.exp);
+  if (logarithmic) return padded([Math.log(low), Math.log(high)], share).map((v) => Math.exp(clamp(v, -700, 700)));
   const room = (high - low) * share || Math.abs(low) * 0.05 || 1;
   return [low - room, high + room];
 }
 
-function evenTicks([low, high], most, whole) {
+function evenTicks([low, high], most, whole, multiples = [1, 2, 5, 10]) {
   const rough = Math.max((high - low) / most, whole ? 1 : 0);
   const decade = 10 ** Math.floor(Math.log10(rough));
-  const step = decade * [1, 2, 5, 10].find((multiple) => multiple * decade >= rough * 0.999);
+  const step = decade * multiples.find((multiple) => multiple * decade >= rough * 0.999);
   const first = Math.ceil(low / step - 1e-9);
   const length = clamp(Math.floor(high / step + 1e-9) - first + 1, 0, 50);
   return Array.from({ length }, (_, i) => (first + i) * step + 0);

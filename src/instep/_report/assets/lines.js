@@ -43,10 +43,14 @@ function lineChart(figure, first) {
 
   function xTicks() {
     const whole = view.xs.every(Number.isInteger);
-    const label = (tick) => (chart.labels ? (chart.labels[tick] ?? "") : format(tick));
+    const label = (tick) => (chart.labels ? (chart.labels[Math.round(tick)] ?? "") : format(tick));
     const longest = Math.max(5, ...[view.xs[0], view.xs.at(-1)].map((v) => (chart.labels?.[v] ?? "").length));
     const most = clamp(Math.floor((view.right - view.left) / (longest * LETTER + 20)), 1, 12);
-    const ticks = chart.logX ? powerTicks(view.xRange, most, whole ? 2 : 10) : evenTicks(view.xRange, most, whole);
+    // Rows are often hours or months, which go by twelves.
+    const steps = chart.labels && view.xs.length > 10 * most ? [1.2, 2.4, 4.8, 10] : undefined;
+    const ticks = chart.logX
+      ? powerTicks(view.xRange, most, whole ? 2 : 10)
+      : evenTicks(view.xRange, most, whole, steps);
     let reached = -Infinity;
     return ticks.flatMap((tick) => {
       const half = (label(tick).length * LETTER) / 2;

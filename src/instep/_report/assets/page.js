@@ -4,7 +4,8 @@ const charts = JSON.parse(document.getElementById("charts").textContent);
 const KINDS = { lines: lineChart, bars: barChart, forecasts: forecastChart };
 for (const figure of document.querySelectorAll("figure[data-chart]")) {
   const chart = charts[figure.dataset.chart];
-  KINDS[chart.kind](figure, chart);
+  // A task each, so that a chart that cannot be drawn spares the others.
+  queueMicrotask(() => KINDS[chart.kind](figure, chart));
 }
 
 function sortBy(heading) {

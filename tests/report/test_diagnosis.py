@@ -1,0 +1,79 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from instep._report import diagnose, diagnose_ranks
+from tests.report.made_up import account, result
+
+USUAL = {"startup": 2.0, "read": 0.5, "compute": 10.0, "loading": 1.0}
+
+
+def words(diagnosis):
+    return " ".join(diagnosis["sentences"])
+
+
+@given(st.integers(2, 64), st.data(), st.sampled_from(list(USUAL)), st.floats(4, 1000))
+def test_a_delay_is_pinned_on_its_rank_and_phase(size, data, phase, delay):
+    late = data.draw(st.integers(0, size - 1))
+    accounts = [account(rank, **USUAL, wait=delay) for rank in range(size)]
+    accounts[late] = account(late, **USUAL | {phase: USUAL[phase] + delay}, wait=0.0)
+    diagnosis = diagnose_ranks(accounts)
+    assert diagnosis["straggler"] == {"rank": late, "phase": phase}
+    assert diagnosis["bottleneck"] in (phase, "compute")
+    assert f"Rank {late} (node0) is a straggler" in words(diagnosis)
+
+
+@given(st.lists(st.floats(9.5, 10.5), min_size=1, max_size=64))
+def test_jitter_is_not_a_straggler(computes):
+    accounts = [account(rank, compute=seconds, wait=11 - seconds) for rank, seconds in enumerate(computes)]
+    diagnosis = diagnose_ranks(accounts)
+    assert (diagnosis["bottleneck"], diagnosis["straggler"]) == ("compute", None)
+
+
+def test_a_rank_that_nobody_waited_for_is_not_a_straggler():
+    accounts = [account(0, read=5.0, compute=5.0), account(1, read=0.0, compute=10.0)]
+    assert diagnose_ranks(accounts)["straggler"] is None
+
+
+def test_a_long_start_does_not_hide_a_slow_rank():
+    accounts = [
+        account(0, startup=100.0, compute=1.0, wait=2.0),
+        account(1, startup=100.0, compute=3.0, wait=0),
+    ]
+    assert diagnose_ranks(accounts)["straggler"] == {"rank": 1, "phase": "compute"}
+
+
+def test_rates_bytes_memory_and_energy():
+    document = result(ranks=3)
+    document["speed"]["windows_per_second"] = 6000.0  # 2,000 a rank, of 8 MFLOP each
+    for rank, host in zip(document["ranks"], "aab", strict=True):
+        rank |= {"host": host, "joules": 685.0}  # two hosts, for 13.7 s
+    text = words(diagnose(document))
+    assert "16 GFLOP/s a rank, 25% of the 64 GFLOP/s" in text
+    assert "moved 50 MB" in text
+    assert "300 MB, on rank 2" in text
+    assert "1.37 kJ, or 100 W" in text
+    assert "energy" not in words(diagnose(result()))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "config", "advice"),
+    [
+        ({"communicate": 30.0}, {}, "--batch-size or use fewer ranks"),
+        ({"checkpoint": 30.0}, {}, "--checkpoint-every"),
+        ({}, {"engine": "reference"}, "--engine fast"),
+        ({}, {"precision": "fp64"}, "--precision fp32"),
+    ],
+)
+def test_the_advice_follows_the_bottleneck(seconds, config, advice):
+    document = result()
+    document["config"] |= config
+    document["ranks"] = [account(rank, **seconds) for rank in range(2)]
+    assert advice in diagnose(document)["sentences"][-1]
+
+
+@pytest.mark.parametrize(
+    "document", [{}, {"ranks": [], "speed": None}, {"ranks": [{"rank": 0, "seconds": {}}]}]
+)
+def test_nothing_measured_gives_no_diagnosis(document):
+    assert diagnose(document) == {"bottleneck": None, "straggler": None, "sentences": []}
