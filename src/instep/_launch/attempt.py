@@ -1,0 +1,182 @@
+"""One run of a job, from starting its ranks until the last is gone."""
+
+import logging
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from instep._errors import InputError
+from instep._launch.output import Output
+from instep._world.presence import as_error
+from instep._world.watch import failure
+from instep._world.watch.judge import Verdict
+from instep._world.watch.link import Link, Message
+from instep._world.watch.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SECONDS_TO_STOP = 5.0  # For ranks that have not said that they are saving their work.
+
+
+class Attempt:
+    def __init__(
+        self, links: list[Link], size: int, stall_timeout: float, folder: Path, output: Output
+    ) -> None:
+        self._supervisor = Supervisor(links, size, stall_timeout, self._hear)
+        self._links, self._stall_timeout, self._folder, self._output = links, stall_timeout, folder, output
+        self._results: dict[int, bytes] = {}
+        self._master: Message | None = None
+        self._started: list[Message] = []
+        self._ended = 0
+        self._signals: list[int] = []
+        self._stacks_wanted = False
+
+    def run(self, job: bytes, began: float, environment: dict[str, str], **order: Any) -> dict[int, bytes]:
+        """Each rank's pickled result. Raises the first failure, once no process of the job is left."""
+        spans_hosts = len(self._links) > 1
+        self._links[0].send("listen", spans_hosts=spans_hosts, name=self._links[0].name)
+        while self._master is None:
+            self._supervisor.listen(0.5)
+            self._check_keepers()
+        environment |= {"MASTER_ADDR": self._master["address"], "MASTER_PORT": str(self._master["port"])}
+        with self._catching_signals():
+            try:
+                for link in self._links:
+                    link.send("start", job, environment=environment, age=time.perf_counter() - began, **order)
+                report = self._watch()
+            finally:
+                self._end(local=not spans_hosts and self._links[0].name == "")
+        if report:
+            raise as_error(report)
+        interrupted = [
+            status.error["text"]
+            for status in self._supervisor.statuses
+            if status.interrupted and status.error
+        ]
+        if self._signals or interrupted:
+            raise KeyboardInterrupt(*interrupted[:1])
+        return self._results
+
+    def _watch(self) -> dict[str, Any] | None:
+        supervisor, stopping_since = self._supervisor, None
+        while True:
+            supervisor.listen(0.1)
+            statuses = supervisor.statuses
+            if len(self._started) < len(self._links):
+                self._check_keepers()
+                if self._signals:
+                    return None
+                continue
+            verdict = supervisor.verdict()
+            if self._signals and stopping_since is None:
+                stopping_since = time.monotonic()
+                supervisor.tell(
+                    "signal", number=signal.SIGINT if self._signals[0] == signal.SIGINT else signal.SIGTERM
+                )
+            if stopping_since is not None:
+                saving = any(status.handling_stop and not status.gone for status in statuses)
+                waited = time.monotonic() - stopping_since
+                patience = max(self._stall_timeout, 30.0) if saving else _SECONDS_TO_STOP
+                if (
+                    self._signals.count(signal.SIGINT) > 1
+                    or waited > patience
+                    or (verdict and verdict.kind == "stall")
+                ):
+                    return None
+                # A rank that died of the signal itself leaves the others waiting for nothing.
+                if verdict and any(status.waiting for status in statuses):
+                    return self._explain(verdict) if verdict.cause in ("raised", "input") else None
+            elif verdict:
+                return self._explain(verdict)
+            if all(status.ended is not None for status in statuses):
+                if stopping_since is not None and verdict and verdict.cause in ("raised", "input"):
+                    return self._explain(verdict)
+                if stopping_since is not None or all(s.exit_code == 0 or s.interrupted for s in statuses):
+                    return None
+            if self._stacks_wanted:
+                self._stacks_wanted = False
+                for rank, stack in sorted(supervisor.stacks(range(len(statuses))).items()):
+                    logger.warning("Stack of rank %d:\n%s", rank, stack.rstrip() or "It did not answer.")
+                    self._output.note(rank, stack)
+
+    def _explain(self, verdict: Verdict) -> dict[str, Any]:
+        if verdict.cause == "status":
+            self._supervisor.listen(0.05)
+            last_words = "".join(f"\n  {line}" for line in self._output.last_errors[verdict.ranks[0]])
+            verdict = replace(verdict, headline=verdict.headline + last_words)
+        report = self._supervisor.explain(verdict, self._folder / "logs")
+        failure.save(report, self._folder)
+        if self._supervisor.run_logs:
+            failure.save(report, Path(self._supervisor.run_logs).parent)
+        for rank in verdict.ranks if not verdict.error else []:
+            self._output.note(rank, f"instep: {verdict.headline}\n{report['stacks'].get(str(rank), '')}")
+        return report
+
+    def _end(self, local: bool) -> None:
+        self._supervisor.tell("end")
+        deadline = time.monotonic() + (5.0 if local else 3.0)
+        with suppress(InputError):
+            while self._ended < sum(link.open for link in self._links) and time.monotonic() < deadline:
+                self._supervisor.listen(0.05)
+        self._output.flush()
+        if local and not self._ended:  # The keeper itself was killed or is stuck.
+            for started in self._started:
+                shutil.rmtree(started["board"], ignore_errors=True)
+                for pid in started["pids"]:
+                    with suppress(OSError):
+                        os.killpg(pid, signal.SIGKILL)
+
+    def _hear(self, message: Message) -> None:
+        match message["kind"]:
+            case "output":
+                self._output.take(message["rank"], message["stream"], message["data"])
+            case "result":
+                self._results[message["rank"]] = message["data"]
+            case "listening":
+                self._master = message
+            case "started":
+                self._started.append(message)
+            case "ended":
+                self._ended += 1
+            case "refused":
+                raise InputError(message["text"])
+
+    def _check_keepers(self) -> None:
+        for link in self._links:
+            if not link.open:
+                raise KeeperLost(link)
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """The ranks have process groups of their own, so the terminal's signals come only here."""
+
+        def catch(number: int, _: object) -> None:
+            if number in _STOPS:
+                self._signals.append(number)
+            else:
+                self._stacks_wanted = True
+
+        numbers = (
+            (*_STOPS, signal.SIGUSR1, signal.SIGQUIT)
+            if threading.current_thread() is threading.main_thread()
+            else ()
+        )
+        # nohup ignores SIGHUP, and must go on doing so.
+        numbers = tuple(n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
+        before = {number: signal.signal(number, catch) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class KeeperLost(Exception):
+    """A host's keeper ended before it had started any rank."""

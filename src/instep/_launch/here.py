@@ -1,0 +1,94 @@
+"""Run a function as this process's rank: alone, or under a launcher that has already started the others."""
+
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from instep._errors import RankError
+from instep._world import current, init, join, placement
+from instep._world.membership import current_presence
+from instep._world.presence import as_error, error_fields
+from instep._world.rank_log import logging_to
+from instep._world.watch import failure
+from instep._world.watch.judge import raised
+from instep._world.watch.status import Status
+
+
+def run_here(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    folder: str | os.PathLike[str],
+    threads: int | None = None,
+    backend: str = "auto",
+    device: str = "cpu",
+    stall_timeout: float | None = None,
+) -> Any:
+    """`function(*args)`, with this rank's log, and any failure, written in `folder`."""
+    folder, world = Path(folder), current()
+    options: dict[str, Any] = {
+        "threads": threads,
+        "backend": backend,
+        "device": device,
+        "stall_timeout": stall_timeout,
+    }
+    rank, size = (world.rank, world.size) if world else placement()[:2]
+    with logging_to(folder / f"logs/rank-{rank}.log", quiet=rank > 0), interrupting_on_sigterm(size == 1):
+        if rank == 0:
+            (folder / "failure.json").unlink(missing_ok=True)
+        if size == 1:
+            with join(**options):
+                return _run_alone(function, args, folder)
+        try:
+            init(**options)
+        except RankError as error:
+            failure.save(error.failure, folder if error.failure else None)
+            raise
+        if world:  # An earlier job in this process must not appear in this one's account.
+            world._clock.restart(time.perf_counter())
+            world._start_meters()
+        presence = current_presence()
+        assert presence
+        presence.board.write("logs", str(folder.absolute() / "logs"))
+        try:
+            return function(*args)
+        except KeyboardInterrupt as interrupt:
+            presence.file(interrupt)
+            raise
+        except Exception as error:
+            presence.fail(error)
+
+
+def _run_alone(function: Callable[..., Any], args: tuple[Any, ...], folder: Path) -> Any:
+    try:
+        return function(*args)
+    except Exception as error:
+        world = current()
+        status = Status(
+            0, socket.gethostname(), os.getpid(), step=world and world.step, error=error_fields(error)
+        )
+        report = failure.describe(raised(status), {}, folder / "logs")
+        failure.save(report, folder)
+        if report["cause"] == "input":
+            raise
+        raise as_error(report) from error
+
+
+@contextmanager
+def interrupting_on_sigterm(wanted: bool = True) -> Iterator[None]:
+    """Let SIGTERM unwind the stack as Ctrl-C does, unless the program has its own plans for it."""
+    in_main = threading.current_thread() is threading.main_thread()
+    if not (wanted and in_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL):
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,96 @@
+"""What a backend must do, and the two that torch.distributed provides."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Protocol
+
+BACKENDS = ("auto", "gloo", "nccl", "mpi")
+OPS = ("sum", "mean", "min", "max", "product")
+
+# Deciding that a rank is lost is the watchdog's job: it can tell slow from stuck, and a backend cannot.
+NEVER = timedelta(days=20)
+_GLANCE = timedelta(seconds=0.2)
+
+
+class Transport(Protocol):
+    """Each call works in place, on a contiguous NumPy array or tensor, and blocks until it is done."""
+
+    def allreduce(self, buffer: Any, op: str) -> None: ...
+    def broadcast(self, buffer: Any, root: int) -> None: ...
+    def allgather(self, rows: Any, own: Any) -> None: ...
+    def barrier(self) -> None: ...
+
+
+class TorchTransport:
+    """gloo for values in host memory, and NCCL, if asked for, for tensors on a GPU.
+
+    The groups are private, so a script remains free to call `init_process_group` itself. `check` is called
+    now and then during a long wait, and raises to end it.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int, address: str, nccl: bool, check: Callable[[], None]):
+        import torch
+        import torch.distributed as dist
+
+        self._from_numpy, self._tensor, self._check = torch.from_numpy, torch.Tensor, check
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        interfaces = os.environ.get("GLOO_SOCKET_IFNAME") if address != "127.0.0.1" else None
+        options._devices = (
+            [gloo.create_device(interface=name) for name in interfaces.split(",")]
+            if interfaces
+            else [gloo.create_device(hostname=address)]
+        )
+        options._timeout, options._threads = NEVER, 1
+        self._gloo = gloo(dist.PrefixStore("gloo", store), rank, size, options)
+        self._nccl: Any = None
+        if nccl:
+            if address == "127.0.0.1":
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            nccl_options: Any = dist.ProcessGroupNCCL.Options()
+            nccl_options._timeout = NEVER
+            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, nccl_options)
+        self._reductions = {op: dist.AllreduceOptions() for op in OPS if op != "mean"}
+        for op, reduction in self._reductions.items():
+            reduction.reduceOp = getattr(dist.ReduceOp, op.upper())
+        self._broadcast_options = dist.BroadcastOptions
+
+    def allreduce(self, buffer: Any, op: str) -> None:
+        tensor, group = self._route(buffer)
+        self._finish(group.allreduce([tensor], self._reductions[op]), tensor)
+
+    def broadcast(self, buffer: Any, root: int) -> None:
+        tensor, group = self._route(buffer)
+        options = self._broadcast_options()
+        options.rootRank = root
+        self._finish(group.broadcast([tensor], options), tensor)
+
+    def allgather(self, rows: Any, own: Any) -> None:
+        tensor, group = self._route(own)
+        self._finish(group.allgather([list(self._route(rows)[0])], [tensor]), tensor)
+
+    def barrier(self) -> None:
+        self._wait(self._gloo.barrier())
+
+    def _route(self, buffer: Any) -> tuple[Any, Any]:
+        tensor = buffer if isinstance(buffer, self._tensor) else self._from_numpy(buffer)
+        return tensor, self._nccl if self._nccl and tensor.is_cuda else self._gloo
+
+    def _finish(self, work: Any, tensor: Any) -> None:
+        if self._nccl and tensor.is_cuda:
+            work.wait()  # Orders the stream behind the collective; the host goes on.
+        else:
+            self._wait(work)
+
+    def _wait(self, work: Any) -> None:
+        """Wait in short spells, so that signal handlers run and a failure elsewhere is noticed."""
+        while True:
+            try:
+                work.wait(_GLANCE)
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    work.wait()  # Raises the real error, unless the work ended well just now.
+                    return
+            self._check()

@@ -1,0 +1,119 @@
+"""Watch the ranks of one host, and do there what the supervisor asks."""
+
+import os
+import re
+import signal
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from instep._world import board as fields
+from instep._world.board import Board
+from instep._world.presence import STACK_SIGNAL
+from instep._world.watch.link import Link, Message
+from instep._world.watch.status import Status
+
+
+def report_interval(size: int) -> float:
+    """Seconds between reports. The supervisor reads them all, so they thin out in a large job."""
+    return min(1.0, max(0.2, size / 1000))
+
+
+class Reporter:
+    def __init__(self, board: Board, pids: dict[int, int], link: Link) -> None:
+        self.board, self.pids, self._link = board, pids, link
+        self.ended: dict[int, tuple[float, int | None, bool]] = {}
+        self._host, self._kills_for_memory = socket.gethostname(), _out_of_memory_kills()
+        self._processes: dict[int, psutil.Process] = {}
+
+    def note_exit(self, rank: int, code: int | None) -> None:
+        for_memory = code in (None, -signal.SIGKILL) and _out_of_memory_kills() > self._kills_for_memory
+        self.ended.setdefault(rank, (time.time(), code, for_memory))
+
+    def report(self) -> list[Status]:
+        statuses = [self._status(rank) for rank in self.pids]
+        self._link.send("statuses", statuses=[vars(status) for status in statuses])
+        return statuses
+
+    def obey(self, message: Message) -> None:
+        if message["kind"] == "stacks":
+            stacks = self._stacks([rank for rank in message["ranks"] if rank in self.pids], message["wake"])
+            self._link.send("stacks", stacks=stacks, logs=self.board.read("logs"))
+
+    def _status(self, rank: int) -> Status:
+        record = self.board.record(rank)
+        # In this order, a rank that moves on meanwhile cannot seem to have skipped or abandoned a collective.
+        finished, entered, left = (
+            bool(record[fields.FINISHED]),
+            int(record[fields.ENTERED]),
+            int(record[fields.LEFT]),
+        )
+        status = Status(
+            rank, self._host, int(record[fields.PID]) or self.pids[rank], entered=entered, left=left
+        )
+        if record[fields.PID]:
+            status.joined, status.finished, status.call = True, finished, self.board.call(rank, entered)
+            status.heartbeat, status.progress = int(record[fields.HEARTBEAT]), int(record[fields.PROGRESS])
+            status.step = int(record[fields.STEP]) if record[fields.STEP] >= 0 else None
+            status.stall_timeout, status.handling_stop = (
+                record[fields.TIMEOUT],
+                record[fields.HANDLING_STOP] > 0,
+            )
+        if rank in self.ended:
+            status.ended, status.exit_code, status.out_of_memory = self.ended[rank]
+        else:
+            with suppress(psutil.Error, AttributeError):
+                if status.pid not in self._processes:
+                    self._processes[status.pid] = psutil.Process(status.pid)
+                process = self._processes[status.pid]
+                status.stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+                if not status.waiting:
+                    counters = process.io_counters()
+                    status.mebibytes = (
+                        counters.read_chars + counters.write_chars + counters.read_bytes
+                    ) >> 20
+        error = self.board.read(f"error-{rank}")
+        # Under a wrapper script, a Python that failed may be one whose failure the script handles.
+        if error and (error["pid"] in (status.pid, self.pids[rank]) or status.exit_code):
+            status.error = error
+        return status
+
+    def _stacks(self, ranks: list[int], wake: bool) -> dict[int, str]:
+        """A dead rank's is what it wrote as it crashed. With `wake`, a stopped rank is let run to answer."""
+        paths = {rank: self.board.folder / f"stack-{rank}" for rank in ranks}
+        asked = []
+        for rank in ranks:
+            if rank not in self.ended and not self.board.record(rank)[fields.FINISHED]:
+                with suppress(OSError, ValueError):
+                    pid = int((self.board.folder / f"pid-{rank}").read_text())
+                    os.truncate(paths[rank], 0)
+                    os.kill(pid, STACK_SIGNAL)
+                    if wake:
+                        os.kill(pid, signal.SIGCONT)
+                    asked.append(rank)
+        deadline, before = time.monotonic() + 1.0, None
+        while True:
+            stacks = {rank: path.read_text(errors="replace") for rank, path in paths.items() if path.exists()}
+            if not asked or time.monotonic() > deadline or (stacks == before and all(map(stacks.get, asked))):
+                return stacks
+            before = stacks
+            time.sleep(0.03)
+
+
+def _out_of_memory_kills() -> int:
+    """The kernel's count, for this control group if it keeps one, and else for the host."""
+    files = [Path("/proc/vmstat")]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, place = line.split(":", 2)
+            if controller in ("", "memory"):
+                name = "memory.oom_control" if controller else "memory.events"
+                files.insert(0, Path("/sys/fs/cgroup", controller, place.lstrip("/"), name))
+    for file in files:
+        with suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", file.read_text(), flags=re.MULTILINE):
+                return int(count[1])
+    return 0
