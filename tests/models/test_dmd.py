@@ -5,7 +5,7 @@ import torch
 from instep import InputError
 from instep._models.build import build
 from instep._models.contract import ModelSpec
-from tests.models.test_linear import batch_of, fitted
+from tests.models.examples import batch_of, fitted
 
 STEP = 0.02
 MODES = [(0.4, 0.05), (0.9, 0.03), (1.7, 0.02)]  # damped frequency in Hz, damping ratio
@@ -53,8 +53,8 @@ def test_energy_is_each_modes_share():
 def test_filled_targets_are_not_fitted():
     rows = ringdown(3)
     spec = ModelSpec("dmd", 3, 20, 4)
-    spoiled, scored = rows.clone(), torch.ones_like(rows)
-    spoiled[320, 1], scored[320, 1] = 50, 0
+    spoiled, scored = rows.clone(), rows.isfinite()
+    spoiled[320, 1], scored[320, 1] = 50, False
     model = fitted(spec, batch_of(spoiled, torch.arange(301), 20, 4, scored))
     clean = fitted(spec, batch_of(rows, torch.arange(300), 20, 4))
     torch.testing.assert_close(model.state(), clean.state(), rtol=0, atol=0)
@@ -62,7 +62,7 @@ def test_filled_targets_are_not_fitted():
 
 def test_it_says_when_it_must_fit_filled_values(caplog):
     rows = ringdown(3)
-    batch = batch_of(rows, torch.arange(300), 20, 4, torch.tensor([1.0, 1, 0]).expand(800, 3))
+    batch = batch_of(rows, torch.arange(300), 20, 4, torch.tensor([True, True, False]).expand(800, 3))
     model = fitted(ModelSpec("dmd", 3, 20, 4), batch)
     assert "also fits filled values" in caplog.text
     torch.testing.assert_close(model.predict(batch.inputs), batch.targets.copied_out())

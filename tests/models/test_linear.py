@@ -7,17 +7,8 @@ from hypothesis import strategies as st
 from instep import InputError
 from instep._models import linear
 from instep._models.build import build
-from instep._models.contract import Batch, ModelSpec, Windows
-
-
-def batch_of(rows, starts, lookback, horizon, scored=None):
-    return Batch(Windows(rows, starts, lookback), Windows(rows, starts + lookback, horizon), scored)
-
-
-def fitted(spec, *batches):
-    model = build(spec)
-    model.solve(sum((model.sums(batch) for batch in batches), model.zero_sums()))
-    return model
+from instep._models.contract import ModelSpec, Windows
+from tests.models.examples import batch_of, fitted
 
 
 def plain_least_squares(batch, anchor, lead_groups):
@@ -48,7 +39,7 @@ def test_equals_plain_least_squares(lookback, horizon, columns, anchor, density,
     random = np.random.default_rng(cut)
     rows = torch.tensor(random.normal(size=(140, columns)))
     starts = torch.tensor(np.flatnonzero(random.random(120) < density))
-    scored = torch.tensor(random.random(rows.shape) > filled).double() if filled else None
+    scored = torch.tensor(random.random(rows.shape) > filled) if filled else None
     whole, *parts = (
         batch_of(rows, some, lookback, horizon, scored) for some in (starts, starts[:cut], starts[cut:])
     )
@@ -61,7 +52,7 @@ def test_long_windows_leave_filled_targets_out_by_groups_of_leads(monkeypatch):
     monkeypatch.setattr(linear, "_CORRECTION_CELLS", 2 * 6**2)
     random = np.random.default_rng(0)
     rows, scored = torch.tensor(random.normal(size=(200, 2))), torch.tensor(random.random((200, 2)) > 0.1)
-    batch = batch_of(rows, torch.arange(190), 6, 5, scored.double())
+    batch = batch_of(rows, torch.arange(190), 6, 5, scored)
     forecast = fitted(ModelSpec("linear", 2, 6, 5), batch).predict(batch.inputs)
     np.testing.assert_allclose(forecast, plain_least_squares(batch, True, [[0, 1], [2, 3, 4]]), atol=1e-5)
 
@@ -69,7 +60,7 @@ def test_long_windows_leave_filled_targets_out_by_groups_of_leads(monkeypatch):
 @pytest.mark.parametrize("case", ["constant", "nothing observed"])
 def test_with_nothing_to_learn_it_repeats_the_last_row(case):
     rows = torch.ones(50, 2).double() if case == "constant" else torch.randn(50, 2).double()
-    batch = batch_of(rows, torch.arange(40), 6, 3, None if case == "constant" else torch.zeros_like(rows))
+    batch = batch_of(rows, torch.arange(40), 6, 3, None if case == "constant" else rows.isnan())
     forecast = fitted(ModelSpec("linear", 2, 6, 3), batch).predict(batch.inputs)
     torch.testing.assert_close(forecast, rows[5:45, None].expand(-1, 3, -1), atol=1e-5, rtol=0)
 

@@ -34,6 +34,8 @@ def build(
     if framework == "tensorflow":
         if model.keras is None:
             raise InputError(f"The model {spec.name!r} has no TensorFlow twin. Use --framework torch.")
+        if device != "cpu":
+            raise InputError("The TensorFlow twins run on the CPU. Use --device cpu, or --framework torch.")
         return _load(model.keras)(spec, module, precision)
     if engine == "fast" and device == "cpu" and model.fast:
         return _load(model.fast)(spec, module, precision)
@@ -54,6 +56,8 @@ def flops_per_window(spec: ModelSpec, run_length: int) -> float | None:
 
 
 def _entry(name: str) -> Model:
+    if ":" in name:
+        return Model("factory:user_module")
     _check_choice("model", name, list(MODELS))
     return MODELS[name]
 

@@ -38,7 +38,7 @@ MODELS: dict[str, Model] = {
     "cnn": Model(
         "cnn:Cnn", fast="cnn_fast:FastCnn", keras="keras_twins:cnn", flops="cnn:flops", run_length=8
     ),
-    "cnn2d": Model("cnn2d:Cnn2d", keras="keras_twins:cnn2d"),
+    "cnn2d": Model("cnn2d:Cnn2d", fast="cnn2d:FastCnn2d", keras="keras_twins:cnn2d", flops="cnn2d:flops"),
     "stgcn": Model(
         "stgcn:Stgcn",
         fast="stgcn_fast:FastStgcn",

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from instep import __version__
 from instep._errors import InputError, suggest
 from instep._extras import require
 from instep._files import check_format, replacing
@@ -96,7 +95,6 @@ def export_onnx(
     graph = onnx_graph(model, spec, mean, scale, precision, io)
     described = {"model": spec.name, "lookback": spec.lookback, "horizon": spec.horizon, "io": io}
     stored = {**(metadata or {}), **described, "precision": precision, "format": FORMAT}
-    graph.producer_name, graph.producer_version = "instep", __version__
     graph.metadata_props.add(key="instep", value=json.dumps(stored))
     try:
         with replacing(path) as scratch:
