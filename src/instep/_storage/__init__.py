@@ -1,0 +1,1 @@
+"""The storage benchmark: real reads feed emulated accelerators, as in MLPerf Storage."""

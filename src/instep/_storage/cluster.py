@@ -1,0 +1,52 @@
+"""Where the ranks run: started by instep, on one host or several, or already started by a site's launcher."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from instep._errors import InputError
+from instep._launch import Ranks, run_here
+from instep._world import init, placement
+
+# Other hosts learn where S3 is, but use their own credentials.
+_S3_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hosts: tuple[str, ...] = ()
+    remote_shell: str | None = None
+    stall_timeout: float = 60.0
+
+    def run(self, function: Callable[[Any], Any], job: Any, ranks: int, folder: Path) -> list[Any] | None:
+        """`function(job)` on every rank, and its results. Under a launcher, only rank 0 gets them."""
+        try:
+            (folder / "logs").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"{folder} cannot be written: {error.strerror}. Choose another --results-dir."
+            ) from error
+        place = placement()
+        if place.launcher:
+            if place.size != ranks:
+                raise InputError(
+                    f"-n is {ranks}, but {place.launcher} started {place.size} ranks. Leave -n out."
+                )
+            results = run_here(_gathered, function, job, folder=folder, stall_timeout=self.stall_timeout)
+            return None if place.rank else results
+        with Ranks(
+            ranks,
+            preload=[function.__module__],
+            threads=1,
+            hosts=self.hosts,
+            remote_shell=self.remote_shell,
+            stall_timeout=self.stall_timeout,
+            environment={name: os.environ[name] for name in _S3_SETTINGS if name in os.environ},
+        ) as team:
+            return team.run(function, job, folder=folder)
+
+
+def _gathered(function: Callable[[Any], Any], job: Any) -> list[Any]:
+    return init().gather_values(function(job), name="results")

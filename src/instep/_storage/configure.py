@@ -1,0 +1,149 @@
+"""From a workload's file or a forecasting run, and the command line's changes, to one Workload."""
+
+import codecs
+import logging
+import math
+import tomllib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from instep._errors import InputError, listing, suggest
+from instep._files import check_format, read_json
+from instep._storage.workload import CLOSED, PARAMETERS, TRIAL, Workload, checked
+
+log = logging.getLogger(__name__)
+
+BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "workloads").glob("*.toml"))}
+FORMAT = 1
+_FORECAST_FILE_BYTES = 64 * 2**20
+
+
+def configure(
+    workload: str,
+    accelerator: str | None = None,
+    params: Iterable[str] = (),
+    *,
+    category: str = CLOSED,
+    from_run: Path | None = None,
+    needs_accelerator: bool = True,
+) -> Workload:
+    """`workload` is a built-in name, "forecast" or a TOML file; `params` are KEY=VALUE."""
+    if (workload == "forecast") != (from_run is not None):
+        raise InputError(
+            "--workload forecast and --from-run go together: give the folder that `instep train` wrote."
+        )
+    if from_run is not None:
+        base = _forecast(from_run)
+    else:
+        base = _from_file(_find(workload), accelerator, needs_accelerator)
+    changed = _changed(replace(base, category=category), params)
+    if not changed.train and changed.num_checkpoints_read > changed.num_checkpoints_write:
+        return replace(changed, num_checkpoints_read=changed.num_checkpoints_write)
+    return changed
+
+
+def _find(workload: str) -> Path:
+    if workload in BUILT_IN:
+        return BUILT_IN[workload]
+    if not Path(workload).is_file():
+        known = [*BUILT_IN, "forecast"]
+        raise InputError(f"{workload!r} is neither a workload nor a file. {suggest(workload, known)}")
+    return Path(workload)
+
+
+def _from_file(path: Path, accelerator: str | None, needs_accelerator: bool) -> Workload:
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        document = tomllib.loads("\n".join(text.splitlines()))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{path} cannot be read as TOML: {error}. `instep storage configview` prints an example."
+        ) from error
+    version = document.pop("format", FORMAT)
+    if not isinstance(version, int):
+        raise InputError(f"{path}: `format` is this file's version, 1. The data's format is dataset.format.")
+    check_format(path, version, FORMAT)
+    step_seconds = document.pop("accelerators", {})
+    if not isinstance(step_seconds, dict):
+        raise InputError(f"{path}: accelerators must be a table of step seconds, such as h100 = 0.25.")
+    given = {key: checked(key, value, str(path)) for key, value in _flat(document)}
+    values = {PARAMETERS[key].name: value for key, value in given.items()}
+    if not values:
+        raise InputError(f"{path} sets no parameter. `instep storage configview` prints an example.")
+    if step_seconds and accelerator:
+        if accelerator not in step_seconds:
+            raise InputError(
+                f"{path.stem} has no step time for {accelerator!r}. {suggest(accelerator, step_seconds)}"
+            )
+        values["computation_time"] = checked("train.computation_time", step_seconds[accelerator], str(path))
+    elif step_seconds and needs_accelerator:
+        raise InputError(f"{path.stem} needs --accelerator-type: one of {listing(step_seconds)}.")
+    departures = () if path in BUILT_IN.values() else (f"the workload is the file {path.name}",)
+    return Workload(path.stem, accelerator or "", departures=departures, **values)
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _forecast(run: Path) -> Workload:
+    """One accelerator is one rank of the run, fed with windows that are stored whole."""
+    path = run if run.is_file() else run / "result.json"
+    result = read_json(path, newest_format=1)
+    try:
+        config, data, ranks = result["config"], result["data"], len(result["ranks"])
+        windows = data["windows"]["train"]
+        batch = math.ceil(min(config["batch_size"], windows) / ranks)
+        value_bytes = 8 if config.get("precision") == "fp64" else 4
+        window_bytes = (config["lookback"] + config["horizon"]) * len(data["columns"]) * value_bytes
+        step_seconds = batch * ranks / result["speed"]["windows_per_second"]
+        per_file = max(1, min(_FORECAST_FILE_BYTES // window_bytes, windows // 16))
+    except (KeyError, TypeError, ZeroDivisionError) as error:
+        raise InputError(
+            f"{path} lacks the sizes or the speed of a finished training run ({error}). "
+            "Give the folder of a run whose status is done."
+        ) from error
+    return Workload(
+        "forecast",
+        accelerator=f"a rank of {path.resolve().parent.name}",
+        departures=("the workload comes from a forecasting run",),
+        data_folder="data/forecast",
+        format="parquet",
+        num_files_train=math.ceil(windows / per_file),
+        num_samples_per_file=per_file,
+        record_length=float(window_bytes),
+        batch_size=batch,
+        read_threads=2,
+        epochs=5,
+        computation_time=step_seconds,
+    )
+
+
+def _changed(base: Workload, params: Iterable[str]) -> Workload:
+    values, departures = {}, list(base.departures)
+    for param in params:
+        key, equals, text = param.partition("=")
+        if not equals:
+            raise InputError(f"--param {param}: write it as KEY=VALUE, such as reader.read_threads=8.")
+        key = key.strip().lstrip("+").removeprefix("workload.")  # as DLIO's own command line has it
+        value = checked(key, text, "--param")
+        name, category = PARAMETERS[key].name, PARAMETERS[key].metadata["category"]
+        if base.category == CLOSED and category != CLOSED:
+            raise InputError(f"--param: {key} cannot be changed in a closed run. Add --category open.")
+        if value != getattr(base, name) and (category == TRIAL or value == "synthetic"):
+            departures.append(f"{key} is {text}")
+        values[name] = value
+    if "record_length" in values and "record_length_stdev" not in values and base.record_length_stdev:
+        # unet3d's spread of 68 MB around a mean of 1 MB would give files of gigabytes.
+        spread = round(base.record_length_stdev * values["record_length"] / base.record_length)
+        values["record_length_stdev"] = float(spread)
+        log.info("dataset.record_length_stdev is scaled with the record length, to %d.", spread)
+    return replace(base, departures=tuple(departures), **values)

@@ -1,0 +1,122 @@
+"""Several runs as one result: five of them, of one workload, that pass and agree within 5%."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+from instep._errors import InputError, listing
+from instep._files import check_format, read_json, write_json
+from instep._storage.layout import explained
+from instep._storage.pages import write_runs_page
+from instep._storage.summary import FORMAT, NOTICE
+
+RUNS_NEEDED = 5
+MOST_SPREAD_PERCENT = 5.0
+REPORT_NAME = "mlperf_storage_report"
+
+# Label, key in the report, and key in a summary's `metric`, where the mean's key is the overall one too.
+_TRAINING = [
+    ("Samples/s", "train_throughput_samples_per_second", "train_throughput_mean_samples_per_second"),
+    ("MB/s", "train_throughput_MB_per_second", "train_io_mean_MB_per_second"),
+    ("AU %", "train_au_percentage", "train_au_mean_percentage"),
+]
+_CHECKPOINTING = [
+    ("Save GB/s", "save_checkpoint_io_GB_per_second", "save_checkpoint_io_mean_GB_per_second"),
+    ("Load GB/s", "load_checkpoint_io_GB_per_second", "load_checkpoint_io_mean_GB_per_second"),
+]
+_SAME_IN_ALL = (
+    "model",
+    "accelerator_type",
+    "num_accelerators",
+    "num_hosts",
+    "num_files_train",
+    "num_samples_per_file",
+)
+
+
+def reportgen(folder: Path) -> dict[str, Any]:
+    """Write the report beside the runs. Its `problems` are empty if they make a result."""
+    summaries = _summaries(folder)
+    first = next(iter(summaries.values()))
+    figures = [figure for figure in _CHECKPOINTING if figure[2] in first["metric"]] or _TRAINING
+    for key in _SAME_IN_ALL:
+        if any(summary.get(key) != first.get(key) for summary in summaries.values()):
+            values = listing(f"{name} has {summary.get(key)}" for name, summary in summaries.items())
+            raise InputError(
+                f"The runs in {folder} differ in {key}: {values}. Keep each setting in its own folder."
+            )
+    runs = {
+        name: {key: _figure(summary, source, folder / name) for _, key, source in figures}
+        for name, summary in summaries.items()
+    }
+    overall = {key: first.get(key) for key in ("model", "num_files_train", "num_samples_per_file")} | {
+        "num_client_hosts": first.get("num_hosts"),
+        "num_benchmark_runs": len(runs),
+        "train_num_accelerators": first.get("num_accelerators"),
+    }
+    spreads = []
+    for _, key, _ in figures:
+        values = [run[key] for run in runs.values()]
+        for statistic, value in (("mean", fmean(values)), ("stdev", pstdev(values))):
+            overall[re.sub("_(?=samples|MB|GB|percentage)", f"_{statistic}_", key)] = value
+        if key.endswith("per_second") and fmean(values):
+            spreads.append(100 * (max(values) - min(values)) / fmean(values))
+    overall["spread_percentage"] = max(spreads, default=0.0)
+    problems = list(_problems(summaries, overall["spread_percentage"]))
+    warnings = [str(warning) for summary in summaries.values() for warning in summary.get("warnings", ())]
+    report = {
+        "format": FORMAT,
+        "notice": NOTICE,
+        "valid": not problems,
+        "problems": problems,
+        "warnings": list(dict.fromkeys(warnings)),
+        "overall": overall,
+        "runs": runs,
+    }
+    try:
+        write_json(folder / f"{REPORT_NAME}.json", report)
+    except OSError as error:
+        raise explained(error, str(folder / f"{REPORT_NAME}.json"), "written") from error
+    write_runs_page(report, [(label, key) for label, key, _ in figures], folder / f"{REPORT_NAME}.html")
+    return report
+
+
+def _summaries(folder: Path) -> dict[str, dict[str, Any]]:
+    paths = sorted(folder.glob("*/summary.json"), key=lambda path: (len(path.parent.name), path.parent.name))
+    if not paths:
+        raise InputError(
+            f"{folder} holds no run. Give the folder that has run1/summary.json, run2/summary.json and so on."
+        )
+    summaries = {}
+    for path in paths:
+        summary = summaries[path.parent.name] = read_json(path)
+        check_format(path, summary.get("format", FORMAT), FORMAT)  # DLIO's own have no version
+        if not isinstance(summary.get("metric"), dict):
+            raise InputError(f"{path} has no `metric`, so it is not a storage run's summary.")
+        if not summary["metric"]:  # DLIO's datagen leaves one
+            del summaries[path.parent.name]
+    if not summaries:
+        raise InputError(f"No summary.json under {folder} has any figure in its `metric`.")
+    return summaries
+
+
+def _figure(summary: dict[str, Any], key: str, run: Path) -> float:
+    value = summary["metric"].get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise InputError(f"{run / 'summary.json'}: metric.{key} is {value!r}, where a number is expected.")
+    return value
+
+
+def _problems(summaries: dict[str, dict[str, Any]], spread: float) -> Iterator[str]:
+    if len(summaries) < RUNS_NEEDED:
+        yield f"{RUNS_NEEDED} runs are needed, and there are {len(summaries)}: {listing(summaries)}."
+    if spread > MOST_SPREAD_PERCENT:
+        yield f"The fastest and slowest runs differ by {spread:.1f}% of the mean, and must agree within 5%."
+    failed = [
+        name for name, run in summaries.items() if run["metric"].get("train_au_meet_expectation") == "fail"
+    ]
+    if failed:
+        yield f"AU is too low in {listing(failed)}."

@@ -1,0 +1,130 @@
+"""A file seen through one reusable buffer. Every byte that a format asks for passes through it, timed."""
+
+import io
+import mmap
+from collections import Counter
+from collections.abc import Iterator
+from time import perf_counter_ns
+from typing import Any
+
+from instep._storage.latency import bucket
+from instep._storage.stores import Handle, Store
+
+PAGE = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
+
+
+class Damaged(Exception):
+    """A file is not what its format promises. The message completes "FILE ..."."""
+
+
+class Source:
+    """One thread's reader, moved from file to file by `open`.
+
+    A sample is never held whole: the buffer stays in the CPU's cache for the checksum, and a rank's memory
+    does not depend on the size of its samples.
+    """
+
+    _handle: Handle
+
+    def __init__(self, store: Store, transfer_size: int = 0, *, verify: bool = True) -> None:
+        self.store = store
+        self.verify = verify
+        self.transfer_size = -(-(transfer_size or store.transfer_size) // PAGE) * PAGE
+        self.name = ""
+        self.size = 0
+        self.bytes_read = 0
+        self.read_latencies: Counter[int] = Counter()
+        self.open_latencies: Counter[int] = Counter()
+        self._buffer = _aligned_buffer(self.transfer_size)
+        self._start = self._stop = 0  # the part of the file that the buffer holds
+
+    def open(self, name: str) -> "Source":
+        self.name = name
+        began = perf_counter_ns()
+        self._handle = self.store.open(name)
+        self.open_latencies[bucket(perf_counter_ns() - began)] += 1
+        self.size = self._handle.size
+        self._start = self._stop = 0
+        return self
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._handle.close()
+
+    def view(self, start: int, stop: int, until: int = 0) -> memoryview:
+        """The first bytes of start:stop, valid until the next call. It may read ahead to `until`."""
+        if stop > self.size:
+            raise Damaged(f"is cut short: it has {self.size:,} bytes, and needs at least {stop:,}")
+        if not self._start <= start < self._stop:
+            self._fill(start, stop if stop > until else until)
+        end = stop if stop < self._stop else self._stop
+        return self._buffer[start - self._start : end - self._start]
+
+    def views(self, start: int, stop: int, until: int = 0) -> Iterator[memoryview]:
+        while start < stop:
+            view = self.view(start, stop, until)
+            start += len(view)
+            yield view
+
+    def read(self, start: int, count: int, until: int = 0) -> bytes:
+        if self._start <= start and start + count <= self._stop:
+            return self._buffer[start - self._start : start + count - self._start].tobytes()
+        return b"".join([view.tobytes() for view in self.views(start, start + count, until)])
+
+    def pass_over(self, start: int, stop: int, until: int = 0) -> None:
+        """Read these bytes and keep none."""
+        while start < stop:
+            start += len(self.view(start, stop, until))
+
+    def as_file(self) -> Any:
+        """For the libraries that parse a format's header."""
+        return _File(self)
+
+    def _fill(self, start: int, until: int) -> None:
+        offset = start if start == self._stop else start - start % PAGE
+        length = min(self.transfer_size, -(-(until - offset) // PAGE) * PAGE)
+        began = perf_counter_ns()
+        count = self._handle.read_into(self._buffer[:length], offset, until)
+        self.read_latencies[bucket(perf_counter_ns() - began)] += 1
+        self.bytes_read += count
+        self._start, self._stop = offset, offset + count
+        if self._stop <= start:
+            raise Damaged(f"is cut short: it ended at byte {self._stop:,} while it was being read")
+
+
+def _aligned_buffer(size: int) -> memoryview:
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+
+
+class _File(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(0, offset + (0, self._at, self._source.size)[whence])
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._source.size - self._at)
+        data = self._source.read(self._at, left if size is None or size < 0 else min(size, left))
+        self._at += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        memoryview(buffer).cast("B")[: len(data)] = data
+        return len(data)
+
+
+def check_sample_count(found: int, expected: int) -> None:
+    if found != expected:
+        raise Damaged(f"holds {found:,} samples, and dataset.num_samples_per_file is {expected:,}")

@@ -1,0 +1,152 @@
+"""One emulated accelerator's training run: take a batch, compute, meet the others."""
+
+from collections import Counter
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+
+from instep._order import share
+from instep._storage.accelerator import Accelerator, tighten_timers
+from instep._storage.checkpoints import Checkpoints, State
+from instep._storage.feed import Feed, pieces
+from instep._storage.formats import load_format
+from instep._storage.layout import Names, explaining
+from instep._storage.measurements import EpochRecord, RankRecord, describe_host, usage, usage_since
+from instep._storage.source import Source
+from instep._storage.stores import Store
+from instep._storage.workload import Workload
+from instep._world import World, init, progress
+
+_FLOOR_STEPS = 30
+_FLOOR_STEP_SECONDS = 0.0035
+
+
+@dataclass(frozen=True)
+class Training:
+    workload: Workload
+    store: Store
+    names: Names
+    checkpoints: Checkpoints | None
+    verify: bool
+    evict: bool
+    patience: float
+    trace_folder: Path | None
+
+
+def train(job: Training) -> RankRecord:
+    workload = job.workload
+    load_format(workload.format)
+    tighten_timers()
+    sources = [Source(job.store, workload.transfer_size, verify=job.verify) for _ in range(workload.threads)]
+    world = init()
+    state = State(workload.model_size, workload.seed) if job.checkpoints and world.rank == 0 else None
+    if job.trace_folder:
+        world.start_trace(job.trace_folder)
+    overhead = _step_overhead(world, workload.computation_time)
+    epochs, checkpoints = [], []
+    for epoch in range(workload.epochs):
+        if job.evict and workload.reads:
+            _evict(world, job)
+        epochs.append(_epoch(world, job, sources, epoch))
+        if job.checkpoints and state and workload.checkpoints_after(epoch + 1):
+            began = perf_counter()
+            with world.phase("checkpoint"):
+                job.checkpoints.write(job.checkpoints.name(epoch + 1, 0), state, world.beat)
+            checkpoints.append({"epoch": epoch + 1, "bytes": state.size, "seconds": perf_counter() - began})
+    world.barrier(name="last epoch")
+    if job.trace_folder:
+        world.finish_trace()
+    return {
+        "host": describe_host(world.host),
+        "local_rank": world.local_rank,
+        "step_overhead_seconds": overhead,
+        "epochs": epochs,
+        "checkpoints": checkpoints,
+        "read_latencies": list(sum((source.read_latencies for source in sources), Counter()).items()),
+        "open_latencies": list(sum((source.open_latencies for source in sources), Counter()).items()),
+        "account": world.account(),
+    }
+
+
+def _epoch(world: World, job: Training, sources: list[Source], epoch: int) -> EpochRecord:
+    workload = job.workload
+    steps = workload.steps(world.size)
+    left = mine = len(share(range(workload.samples), world.rank, world.size))
+    accelerator = Accelerator(workload.computation_time)
+    work = pieces(workload, epoch, world.rank, world.size)
+    feed = Feed(
+        workload,
+        job.names,
+        sources,
+        work,
+        on_progress=world.beat,
+        patience=job.patience,
+        span=partial(world.phase, "read file") if job.trace_folder else nullcontext,
+    )
+    label = f"epoch {epoch + 1} of {workload.epochs}"
+    bytes_before = sum(source.bytes_read for source in sources)
+    starved = first_step = 0.0
+    world.barrier(name="start of epoch")
+    before, began = usage(), perf_counter()
+    with ExitStack() as reading:
+        if workload.reads:
+            reading.enter_context(feed)
+        for step in range(steps):
+            world.step = epoch * steps + step
+            if workload.reads:
+                count = min(workload.batch_size, left)
+                left -= count
+                asked = perf_counter()
+                with world.phase("read"):
+                    feed.take(count)
+                starved += perf_counter() - asked
+            with world.phase("compute"):
+                accelerator.compute()
+            world.barrier(name="step")
+            if step == 0:
+                first_step, starved = perf_counter() - began, 0.0
+                accelerator.forget()
+            if world.rank == 0:
+                progress(epoch * steps + step + 1, workload.epochs * steps, label)
+        seconds = perf_counter() - began
+    return {
+        **usage_since(before),
+        "steps": steps,
+        "samples": feed.delivered if workload.reads else mine,
+        "bytes_read": sum(source.bytes_read for source in sources) - bytes_before,
+        "seconds": seconds,
+        "first_step_seconds": first_step,
+        "starved_seconds": starved,
+        "reader_busy_seconds": feed.busy_seconds,
+        "reader_cpu_seconds": feed.cpu_seconds + feed.runnable_seconds,
+    }
+
+
+def _step_overhead(world: World, step_seconds: float) -> float:
+    """What a step costs beyond its sleep when nothing is read: the barrier and the timer."""
+    if not step_seconds:
+        return 0.0
+    sleep = min(step_seconds, _FLOOR_STEP_SECONDS)
+    accelerator = Accelerator(sleep)
+    lengths = []
+    world.barrier(name="calibration")
+    with world.phase("calibrate"):
+        for _ in range(_FLOOR_STEPS):
+            began = perf_counter()
+            accelerator.compute()
+            world.barrier(name="calibration")
+            lengths.append(perf_counter() - began)
+    # In so few steps, one hiccup would pass for a cost of every step.
+    return max(0.0, fmean(sorted(lengths)[2:-2]) - sleep)
+
+
+def _evict(world: World, job: Training) -> None:
+    """The ranks of each host share out all the files, since that host may have read any of them."""
+    with world.phase("evict"):
+        for number in range(world.local_rank, job.workload.num_files_train, world.local_size):
+            with explaining(job.store, job.names[number], "read"):
+                job.store.evict(job.names[number])
+            world.beat()
