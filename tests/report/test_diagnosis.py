@@ -46,8 +46,8 @@ def test_a_long_start_does_not_hide_a_slow_rank():
 def test_rates_bytes_memory_and_energy():
     document = result(ranks=3)
     document["speed"]["windows_per_second"] = 6000.0  # 2,000 a rank, of 8 MFLOP each
-    for rank, host in zip(document["ranks"], "aab", strict=True):
-        rank |= {"host": host, "joules": 685.0}  # two hosts, for 13.7 s
+    for rank, joules in zip(document["ranks"], (400.0, 400.0, 570.0), strict=True):
+        rank["joules"] = joules  # in 13.7 s
     text = words(diagnose(document))
     assert "16 GFLOP/s a rank, 25% of the 64 GFLOP/s" in text
     assert "moved 50 MB" in text

@@ -167,6 +167,17 @@ def test_traces_merge_onto_one_clock(tmp_path, caplog):
     assert "leaves out rank 2" in caplog.text
 
 
+def test_operators_add_up_over_the_ranks(tmp_path):
+    run = write_run(tmp_path / "run", result())
+    for rank, seconds in enumerate((0.25, 0.5)):
+        operators = [{"name": "aten::mm", "calls": 3, "seconds": seconds}]
+        operators += [{"name": "aten::add", "calls": 1, "seconds": 0.125}]
+        trace = {"operators": operators, "traceEvents": [{"ph": "X", "ts": 0}]}
+        (tmp_path / f"rank-{rank}.json").write_text(json.dumps(trace))
+    merge_traces(tmp_path, run / "trace.json")
+    assert "aten::mm 750 ms 75% 6 aten::add 250 ms 25% 2" in text_of(run)
+
+
 def test_formulas_stay_text_and_numbers_stay_numbers(tmp_path):
     write_csv(tmp_path / "t.csv", ["=a", "b"], [["=1+1", -1.5], [" @x", None], ["-2+3", 'a,"b"\n']])
     with (tmp_path / "t.csv").open(newline="") as file:

@@ -31,7 +31,7 @@ REMEDIES = {
     "read": "Move the data to faster or local storage.",
     "communicate": "Send fewer, larger messages, or use a faster network.",
     "wait": "Give each rank cores of its own and an equal share of the work; --profile shows each wait.",
-    "other": 'Put that code inside `with world.phase("name")` to see what it is.',
+    "other": 'Put that code inside world.phase("name") to see what it is.',
 }
 TRAINING_REMEDIES = {
     "read": "Convert the data to Parquet, or move it to local storage.",
@@ -88,12 +88,8 @@ def seconds_in(account: Account, *phases: str) -> float:
 
 
 def joules(accounts: Sequence[Account]) -> float | None:
-    """The counters cover a whole host, so each host counts once."""
-    hosts: dict[object, float] = {}
-    for account in accounts:
-        if used := figure(account, "joules"):
-            hosts[account.get("host")] = max(used, hosts.get(account.get("host"), 0.0))
-    return sum(hosts.values()) or None
+    """Each rank reports its share of its host's counters."""
+    return sum(figure(account, "joules") or 0.0 for account in accounts) or None
 
 
 def in_words(phase: str) -> str:
@@ -220,4 +216,4 @@ def _compute_remedy(result: Mapping[str, Any]) -> str:
         return "Use --precision fp32, which does twice the arithmetic in each instruction."
     if achieved and peak and achieved < 0.3 * peak:
         return "Raise --batch-size, because each rank's matrices are too small to keep its cores busy."
-    return "Add ranks on more cores; `instep sweep` shows how far that will scale."
+    return "Add ranks on more cores. A sweep over --ranks shows how far that will scale."

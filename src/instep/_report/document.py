@@ -10,7 +10,7 @@ from instep._report.examples import add_forecasts
 from instep._report.outcome import add_diagnosis, add_failure
 from instep._report.page import Page, Tile
 from instep._report.record import RunRecord, dig, read_runs
-from instep._report.timing import add_rank_times
+from instep._report.timing import add_operators, add_rank_times
 from instep._report.units import count, duration, is_number, number, prefixed
 
 
@@ -53,6 +53,7 @@ def _run_page(run: RunRecord) -> Page:
     if run.ranks:
         page.heading("Time")
         add_rank_times(page, run.ranks)
+        add_operators(page, run.folder / "trace.json")
     _add_settings(page, run)
     return page
 
@@ -92,7 +93,9 @@ def _headlines(run: RunRecord) -> Iterator[Tile]:
 
 def _add_settings(page: Page, run: RunRecord) -> None:
     windows = dig(run.result, "data", "windows") or {}
-    data = {key: value for key, value in (run.result.get("data") or {}).items() if key != "windows"}
+    data = {
+        key: value for key, value in (run.result.get("data") or {}).items() if key not in ("windows", "graph")
+    }
     groups = {
         "Training": run.result.get("config"),
         "Model": run.result.get("model"),

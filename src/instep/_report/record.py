@@ -11,7 +11,7 @@ from instep._errors import InputError, listing
 from instep._files import read_json
 from instep._report.units import is_number
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def dig(document: Any, *keys: str) -> Any:
@@ -87,7 +87,7 @@ def _optional(path: Path, newest_format: int | None = 1) -> dict[str, Any] | Non
     try:
         return read_json(path, newest_format=newest_format)
     except InputError as error:
-        log.warning("The report goes without it: %s", error)
+        logger.warning("The report goes without it: %s", error)
         return None
 
 

@@ -1,11 +1,15 @@
 """Time by rank and phase, as a chart and a table."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from instep._report.diagnosis import Account, phase_means, seconds_in
 from instep._report.page import Cell, Page
 from instep._report.record import figure
+from instep._report.traces import trace_summary
 from instep._report.units import duration, percent, prefixed
+
+MOST_OPERATORS = 30
 
 
 def add_rank_times(page: Page, accounts: Sequence[Account]) -> None:
@@ -23,6 +27,29 @@ def add_rank_times(page: Page, accounts: Sequence[Account]) -> None:
         page.table(
             ["Rank", "Host", "Threads", "Windows", "Wall", *phases, "Utilization", "Peak memory", "Moved"],
             (_row(account, phases) for account in accounts),
+        )
+
+
+def add_operators(page: Page, trace: Path) -> None:
+    """Add the operators that a merged trace timed, if there is one."""
+    if operators := trace_summary(trace).get("operators"):
+        page.subheading("Time by operator")
+        page.text(
+            "Over the profiled steps of all ranks, without the operators that each one calls. "
+            f"For the timeline, open {trace.name} in Perfetto."
+        )
+        total = sum(operator["seconds"] for operator in operators) or 1
+        page.table(
+            ["Operator", "Time", "Share", "Calls"],
+            (
+                [
+                    each["name"],
+                    seconds_cell(each["seconds"]),
+                    share_cell(each["seconds"] / total),
+                    each["calls"],
+                ]
+                for each in operators[:MOST_OPERATORS]
+            ),
         )
 
 

@@ -8,41 +8,61 @@ from typing import Any
 
 from instep._files import replacing
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
+
+# The summary has the first line to itself, so that a report need not parse the events.
+_FIRST_LINE = '{"otherData":'
+_LONGEST_SUMMARY = 1 << 22
 
 
 def merge_traces(folder: Path, out: Path) -> int:
     """Join `folder`/rank-N.json into `out`, a process for each rank, and return how many ranks it holds.
 
-    One rank's events are in memory at a time. A rank that died while writing is left out, with a warning;
+    One rank's events are in memory at a time. A rank whose file cannot be read is left out, with a warning;
     with no rank at all, nothing is written.
     """
-    named = (
-        (re.fullmatch(r"rank-(\d+)\.json", path.name), path) for path in Path(folder).glob("rank-*.json")
-    )
+    named = ((re.fullmatch(r"rank-(\d+)\.json", path.name), path) for path in Path(folder).glob("*.json"))
     paths = dict(sorted((int(match[1]), path) for match, path in named if match))
-    starts = {}
+    starts, dropped = {}, 0
+    operators: dict[str, dict[str, Any]] = {}
     for rank, path in paths.items():
         try:
-            starts[rank] = min(event["ts"] for event in _events(path) if _is_timed(event))
+            trace = _read(path)
+            starts[rank] = min(event["ts"] for event in trace["traceEvents"] if _is_timed(event))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            log.warning("The trace leaves out rank %d, because %s cannot be read: %s", rank, path, error)
+            logger.warning("The trace leaves out rank %d, because %s cannot be read: %s", rank, path, error)
+            continue
+        dropped += trace.get("dropped_spans", 0)
+        for operator in trace.get("operators", []):
+            total = operators.setdefault(operator["name"], operator | {"calls": 0, "seconds": 0.0})
+            total["calls"] += operator["calls"]
+            total["seconds"] += operator["seconds"]
     if not starts:
         return 0
-    origin = min(starts.values())
+    slowest = sorted(operators.values(), key=lambda operator: -operator["seconds"])
+    summary = {"format": 1, "ranks": list(starts), "dropped_spans": dropped, "operators": slowest}
     with replacing(Path(out)) as scratch, scratch.open("w", encoding="utf-8") as file:
-        about = {"format": 1, "ranks": list(starts), "origin_us": origin}
-        file.write(f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":[')
+        file.write(f'{_FIRST_LINE}{json.dumps(summary)},\n"displayTimeUnit":"ms","traceEvents":[')
         for index, rank in enumerate(starts):
-            events = _on_shared_timeline(_events(paths[rank]), rank, origin)
+            events = _on_shared_timeline(_read(paths[rank])["traceEvents"], rank, min(starts.values()))
             file.write("," * bool(index) + json.dumps(events, separators=(",", ":"))[1:-1])
         file.write("]}\n")
     return len(starts)
 
 
-def _events(path: Path) -> list[dict[str, Any]]:
+def trace_summary(path: Path) -> dict[str, Any]:
+    """`otherData` of a merged trace, or nothing if there is no such trace at `path`."""
+    try:
+        with path.open(encoding="utf-8") as file:
+            line = file.readline(_LONGEST_SUMMARY)
+        return json.loads(line.removeprefix(_FIRST_LINE).removesuffix(",\n"))
+    except (OSError, ValueError):
+        return {}
+
+
+def _read(path: Path) -> dict[str, Any]:
     document = json.loads(path.read_bytes())
-    return document if isinstance(document, list) else document["traceEvents"]
+    return {"traceEvents": document} if isinstance(document, list) else document
 
 
 def _is_timed(event: dict[str, Any]) -> bool:

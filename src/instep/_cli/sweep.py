@@ -1,0 +1,135 @@
+"""instep sweep DATA --ranks 1,2 --model lstm,cnn ... --out DIR"""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from instep._cli.train_flags import add_train_flags, given_settings
+from instep._errors import InputError
+from instep._forecast.request import Request
+from instep._forecast.settings import flag
+from instep._report.units import number
+from instep._sweep.document import collect, tally
+from instep._sweep.grid import AXES, WEAK_BATCH, cells_of
+from instep._sweep.outcomes import Outcome
+from instep._sweep.plan import Plan, check_data, holding, make_plan, read_plan
+from instep._sweep.projection import Network
+from instep._sweep.runner import run_cell, run_cells
+from instep._sweep.slurm import write_scripts
+from instep._world import placement, thread_budget
+
+_EXAMPLES = ("lstm,cnn", "torch,tensorflow", "fp32,bf16", "fast,reference", "256,1024", "1,2,4")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATA... --out DIR [--model A,B] [--ranks 1,2] [any flag of instep train]"
+    parser.add_argument("data", nargs="*", metavar="DATA", help="without it, the sweep in --out goes on")
+    parser.conflict_handler = "resolve"  # the flags below take the place of train's
+    grid = parser.add_argument_group("the grid", "Every combination is run.")
+    where = parser.add_argument_group("the sweep")
+    add_train_flags(parser)
+    for axis, example in zip(AXES, _EXAMPLES, strict=True):
+        grid.add_argument(
+            flag(axis),
+            dest=f"each_{axis}",
+            type=_values,
+            action="extend",
+            metavar="A,B",
+            help=f"such as {example}",
+        )
+    grid.add_argument(
+        "--scaling",
+        dest="scalings",
+        type=_words,
+        metavar="A,B",
+        help=f"strong (default) divides --batch-size among the ranks; weak gives it to each ({WEAK_BATCH})",
+    )
+    grid.add_argument(
+        "--repeats", type=int, metavar="N", help="runs of each, with the next seeds (default: 1)"
+    )
+    where.add_argument(
+        "--out", dest="folder", type=Path, required=True, metavar="DIR", help="the sweep's folder"
+    )
+    where.add_argument("--resume", dest="always", action="store_true", help=argparse.SUPPRESS)
+    where.add_argument("--network", metavar="RATE,LATENCY", help="for the projection (default: 100Gbit,10us)")
+    mode = where.add_mutually_exclusive_group()
+    mode.add_argument("--slurm", action="store_true", help="write a job array, and run nothing")
+    mode.add_argument("--collect", action="store_true", help="write the table and report, and run nothing")
+    mode.add_argument("--cell", type=int, metavar="N", help="run this cell alone, as the job array does")
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.cell is not None:
+        run_cell(read_plan(args.folder), args.cell)
+        return 0
+    if placement().size > 1:
+        raise InputError("a sweep starts its own ranks. Run it without a launcher, or use --slurm.")
+    network = Network.parse(args.network) if args.network else None
+    wanted = _wanted(args)
+    if wanted is None:
+        read_plan(args.folder)  # so that a mistyped --out makes no folder
+    with holding(args.folder):
+        plan = make_plan(args.folder, *wanted) if wanted else read_plan(args.folder)
+        plan = replace(plan, network=network or plan.network)
+        plan.save()
+        if args.slurm and (script := write_scripts(plan)):
+            print(f"Wrote the job array. To submit it: {shlex.quote(str(script))} [SBATCH FLAGS]")
+            return 0
+        try:
+            if not args.collect:
+                run_cells(plan)
+        finally:
+            outcomes = collect(plan)
+    _print_outcomes(plan, outcomes)
+    failed = [outcome for outcome in outcomes if outcome.status == "failed"]
+    return 0 if not failed else 2 if all(outcome.bad_input for outcome in failed) else 3
+
+
+def _wanted(args: argparse.Namespace) -> tuple[Any, ...] | None:
+    """The arguments of `make_plan`, or None if the command only goes on with what is stored."""
+    axes = {axis: given for axis in AXES if (given := getattr(args, f"each_{axis}")) is not None}
+    request = Request.gather(args.data, args.config, given_settings(args))
+    if request.data is None:
+        if request.given or axes or args.scalings or args.repeats is not None:
+            raise InputError("no data was named. Give it before the flags: instep sweep DATA --out DIR ...")
+        return None
+    check_data(request.data)
+    shared = {name: value for name, value in request.given.items() if name not in (*AXES, "out", "resume")}
+    axes = {axis: [request.given[axis]] for axis in AXES if axis in request.given} | axes
+    # A ProxyTSPRD config gives each rank's batch, which is weak scaling.
+    each_rank = shared.pop("rank_batch_size", None)
+    weak = each_rank and "batch_size" not in axes
+    if weak:
+        axes["batch_size"] = [each_rank]
+    repeats = 1 if args.repeats is None else args.repeats
+    cells = cells_of(axes, args.scalings or ["weak" if weak else "strong"], repeats)
+    # Every rank of every cell gets the same threads, or more ranks would not mean more cores.
+    threads = 1 if args.slurm else thread_budget(max(cell.ranks for cell in cells))
+    return request.data, shared, cells, threads
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _values(text: str) -> list[int | str]:
+    return [int(word) if word.isdecimal() else word for word in _words(text)]
+
+
+def _print_outcomes(plan: Plan, outcomes: Sequence[Outcome]) -> None:
+    width = max(len(outcome.cell.name) for outcome in outcomes)
+    print(f"{'run':<{width}}  {'status':<11}  {'windows/s':>10}  {'test MSE':>10}")
+    for outcome in outcomes:
+        figures = f"{number(outcome.rate, 3):>10}  {number(outcome.run.figure('test', 'mse')):>10}"
+        print(f"{outcome.cell.name:<{width}}  {outcome.status:<11}  {figures}")
+    print(f"Table: {plan.folder / 'sweep.csv'}\nReport: {plan.folder / 'report.html'}")
+    if any(outcome.status != "done" for outcome in outcomes):
+        again = shlex.join(["instep", "sweep", "--out", str(plan.folder)])
+        print(
+            f"instep: {tally(outcomes)}. Logs: {plan.folder / 'logs'}. To run the rest: {again}",
+            file=sys.stderr,
+        )

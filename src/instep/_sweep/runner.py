@@ -1,0 +1,98 @@
+"""Run the unfinished cells, each in a fresh process, so that a crash or a memory peak stays its own."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+
+from instep._errors import InputError, InstepError
+from instep._files import write_json
+from instep._report.units import number
+from instep._sweep.grid import Cell
+from instep._sweep.outcomes import Outcome, outcome_of
+from instep._sweep.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+def cell_command(plan: Plan) -> list[str]:
+    """The words that run one cell, given its number after them."""
+    return [sys.executable, "-m", "instep", "sweep", f"--out={plan.folder}", "--cell"]
+
+
+def run_cells(plan: Plan) -> None:
+    waiting = [index for index, cell in enumerate(plan.cells) if outcome_of(plan, cell).status != "done"]
+    if len(waiting) < len(plan.cells):
+        logger.info("%d of %d runs are done already.", len(plan.cells) - len(waiting), len(plan.cells))
+    for index in waiting:
+        outcome = _run_apart(plan, index)
+        logger.info("[%d/%d] %s: %s", index + 1, len(plan.cells), outcome.cell.name, _in_a_line(outcome))
+
+
+def run_cell(plan: Plan, index: int) -> None:
+    """Train one cell in this process, which may be one rank of several that a launcher started."""
+    from instep._forecast.job import train
+
+    if not 0 <= index < len(plan.cells):
+        raise InputError(f"--cell is {index}. This sweep's cells are 0 to {len(plan.cells) - 1}.")
+    cell = plan.cells[index]
+    if outcome_of(plan, cell).status == "done":
+        return
+    plan.error_file(cell).unlink(missing_ok=True)
+    folder = plan.run_folder(cell)
+    if os.path.isdir(plan.directory):  # noqa: PTH112
+        os.chdir(plan.directory)
+    try:
+        train(plan.data, **cell.settings(plan.settings), out=folder, resume=(folder / "result.json").exists())
+    except Exception as error:
+        cause = str(error) if isinstance(error, InstepError) else f"{type(error).__name__}: {error}"
+        _note_failure(plan, cell, cause, bad_input=isinstance(error, InputError))
+        raise
+
+
+def _run_apart(plan: Plan, index: int) -> Outcome:
+    cell = plan.cells[index]
+    plan.error_file(cell).unlink(missing_ok=True)
+    with plan.log(cell).open("ab") as log:
+        command = [*cell_command(plan), str(index)]
+        code = _wait(
+            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+        )
+    outcome = outcome_of(plan, cell)
+    if outcome.status != "done" and not outcome.error:
+        ending = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with exit code {code}"
+        _note_failure(plan, cell, f"its process {ending}. See {plan.log(cell)}.", bad_input=False)
+    return outcome_of(plan, cell)
+
+
+def _wait(process: subprocess.Popen[bytes]) -> int:
+    """The cell has a group of its own, so each signal reaches it once, from here, and it can checkpoint."""
+    received = []
+
+    def pass_on(kind: int, _: object) -> None:
+        received.append(kind)
+        process.send_signal(signal.SIGINT)
+
+    watched = [
+        n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN
+    ]
+    before = {kind: signal.signal(kind, pass_on) for kind in watched}
+    try:
+        code = process.wait()
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
+    if received:
+        raise KeyboardInterrupt("interrupted. The same command goes on from here.")
+    return code
+
+
+def _note_failure(plan: Plan, cell: Cell, message: str, *, bad_input: bool) -> None:
+    write_json(plan.error_file(cell), {"format": 1, "message": message, "bad_input": bad_input})
+
+
+def _in_a_line(outcome: Outcome) -> str:
+    if outcome.status != "done":
+        return f"failed: {outcome.error.strip().splitlines()[0]}"
+    return f"{number(outcome.rate, 3)} windows/s, test MSE {number(outcome.run.figure('test', 'mse'))}"

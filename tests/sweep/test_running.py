@@ -1,0 +1,68 @@
+"""Sweeps of real training runs."""
+
+import csv
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
+
+SMALL = ["--lookback=8", "--horizon=2", "--batch-size=64", "--precision=fp64", "--threads=1"]
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = np.arange(600)[:, None]
+    np.save(tmp_path / "waves.npy", np.sin(rows / [5, 9]))
+    return tmp_path / "waves.npy"
+
+
+def table(folder):
+    with (folder / "sweep.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_failed_cell_does_not_stop_the_sweep_and_only_it_runs_again(data, tmp_path, instep_command):
+    out = tmp_path / "out"
+    instep_command("sweep", data, *SMALL, "--epochs", 3, "--model", "=1+1:f", "--out", out, "--slurm")
+    done = instep_command("sweep", data, *SMALL, "--epochs", 3, "--ranks", "1,2", "--out", out, expect=2)
+    assert "2 done, 1 failed" in done.stderr
+    failed, one, two = table(out)
+    assert (failed["status"], failed["model"]) == ("failed", "'=1+1:f")
+    assert "=1+1" in failed["error"]
+    assert [(row["status"], row["ranks"]) for row in (one, two)] == [("done", "1"), ("done", "2")]
+    assert float(one["test_mse"]) == pytest.approx(float(two["test_mse"]), rel=1e-8)
+    results = [out / "runs" / row["name"] / "result.json" for row in (one, two)]
+    first, second = (json.loads(path.read_text())["speed"]["windows_per_second"] for path in results)
+    assert float(two["efficiency"]) == pytest.approx(second / first / 2)
+    page = (out / "report.html").read_text()
+    for expected in ("1 run failed", "This is a projection", ">1,024<", "Efficiency"):
+        assert expected in page
+
+    written = [path.stat().st_mtime_ns for path in results]
+    again = instep_command("sweep", "--out", out, expect=2)
+    assert "2 of 3 runs are done already" in again.stderr
+    assert "[1/3]" in again.stderr
+    assert [path.stat().st_mtime_ns for path in results] == written
+
+
+def test_an_interrupted_cell_goes_on_from_its_checkpoint(data, tmp_path, instep_command):
+    out = tmp_path / "out"
+    command = [sys.executable, "-m", "instep", "sweep", data, *SMALL, "--epochs", "60", "--out", out]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as sweep:
+        while not any(out.glob("runs/*/checkpoint/*")):
+            assert sweep.poll() is None, sweep.stderr.read()
+            time.sleep(0.01)
+        sweep.send_signal(signal.SIGTERM)
+        assert sweep.wait() == 130
+    assert [row["status"] for row in table(out)] == ["interrupted"]
+    instep_command(*command[3:])
+    (row,) = table(out)
+    result = json.loads((out / "runs" / row["name"] / "result.json").read_text())
+    assert (row["status"], len(result["history"])) == ("done", 60)
+    assert result["ranks"][0]["windows"] < 60 * result["data"]["windows"]["train"]
