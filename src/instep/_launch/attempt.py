@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._errors import InputError
+from instep._launch.forked import RESULT_STREAM
 from instep._launch.output import Output
 from instep._world.presence import as_error
 from instep._world.watch import failure
@@ -31,14 +32,16 @@ class Attempt:
     ) -> None:
         self._supervisor = Supervisor(links, size, stall_timeout, self._hear)
         self._links, self._stall_timeout, self._folder, self._output = links, stall_timeout, folder, output
-        self._results: dict[int, bytes] = {}
+        self._results: dict[int, bytearray] = {}
         self._master: Message | None = None
         self._started: list[Message] = []
         self._ended = 0
         self._signals: list[int] = []
         self._stacks_wanted = False
 
-    def run(self, job: bytes, began: float, environment: dict[str, str], **order: Any) -> dict[int, bytes]:
+    def run(
+        self, job: bytes, began: float, environment: dict[str, str], **order: Any
+    ) -> dict[int, bytearray]:
         """Each rank's pickled result. Raises the first failure, once no process of the job is left."""
         spans_hosts = len(self._links) > 1
         self._links[0].send("listen", spans_hosts=spans_hosts, name=self._links[0].name)
@@ -100,6 +103,8 @@ class Attempt:
                     return self._explain(verdict)
                 if stopping_since is not None or all(s.exit_code == 0 or s.interrupted for s in statuses):
                     return None
+            for notice in supervisor.take_notices():
+                logger.warning("%s", notice)
             if self._stacks_wanted:
                 self._stacks_wanted = False
                 for rank, stack in sorted(supervisor.stacks(range(len(statuses))).items()):
@@ -135,10 +140,10 @@ class Attempt:
 
     def _hear(self, message: Message) -> None:
         match message["kind"]:
+            case "output" if message["stream"] == RESULT_STREAM:
+                self._results.setdefault(message["rank"], bytearray()).extend(message["data"])
             case "output":
                 self._output.take(message["rank"], message["stream"], message["data"])
-            case "result":
-                self._results[message["rank"]] = message["data"]
             case "listening":
                 self._master = message
             case "started":

@@ -24,6 +24,7 @@ from instep._world.progress_log import PROGRESS_LOGGER
 
 # Log records share the pipe with what the rank prints, which keeps the two in order.
 RECORD_MARK = b"\x1einstep-record "
+RESULT_STREAM = 3
 
 
 class _ToLauncher(logging.Handler):
@@ -58,7 +59,7 @@ def pack(function: Any, args: tuple[Any, ...]) -> bytes:
     return job.getvalue()
 
 
-def run_function(job: bytes, board: Path, rank: int) -> NoReturn:
+def run_function(job: bytes, board: Path, rank: int, result_pipe: int) -> NoReturn:
     code = 1
     try:
         faulthandler.enable(offer_stacks(board, rank))
@@ -70,7 +71,8 @@ def run_function(job: bytes, board: Path, rank: int) -> NoReturn:
             sys.modules["numpy.random"].seed()
         if "torch" in sys.modules:
             sys.modules["torch"].default_generator.seed()
-        (board / f"result-{rank}").write_bytes(_call(job))
+        with os.fdopen(result_pipe, "wb") as pipe:
+            pipe.write(_call(job))
         for thread in threading.enumerate():
             if not thread.daemon and thread is not threading.current_thread() and not _is_pool(thread):
                 thread.join()

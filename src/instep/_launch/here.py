@@ -4,15 +4,13 @@ import os
 import signal
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from instep._errors import RankError
-from instep._world import current, init, join, placement
-from instep._world.membership import current_presence
+from instep._world import current, failing_together, init, join, placement
 from instep._world.presence import as_error, error_fields
 from instep._world.rank_log import logging_to
 from instep._world.watch import failure
@@ -46,23 +44,12 @@ def run_here(
             with join(**options):
                 return _run_alone(function, args, folder)
         try:
-            init(**options)
+            init(**options)._begin_job()
         except RankError as error:
             failure.save(error.failure, folder if error.failure else None)
             raise
-        if world:  # An earlier job in this process must not appear in this one's account.
-            world._clock.restart(time.perf_counter())
-            world._start_meters()
-        presence = current_presence()
-        assert presence
-        presence.board.write("logs", str(folder.absolute() / "logs"))
-        try:
+        with failing_together(folder / "logs"):
             return function(*args)
-        except KeyboardInterrupt as interrupt:
-            presence.file(interrupt)
-            raise
-        except Exception as error:
-            presence.fail(error)
 
 
 def _run_alone(function: Callable[..., Any], args: tuple[Any, ...], folder: Path) -> Any:

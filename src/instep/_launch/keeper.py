@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from instep._errors import InputError
-from instep._launch.forked import run_function
+from instep._launch.forked import RESULT_STREAM, run_function
 from instep._world import rendezvous
 from instep._world.board import Board, scratch_root
 from instep._world.presence import exit_now
@@ -46,6 +46,7 @@ class Keeper:
         for number in (*_IGNORED, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._outputs: dict[int, tuple[int, int]] = {}
 
     def serve(self) -> None:
         while self._wanted():
@@ -97,7 +98,7 @@ class Keeper:
                 "Start the job from a folder that every host has."
             ) from error
         folder = Path(tempfile.mkdtemp(prefix="instep-", dir=scratch_root()))
-        self._outputs: dict[int, tuple[int, int]] = {}
+        self._outputs = {}
         self._pids: dict[int, int] = {}
         try:
             board = Board(folder, self._ranks)
@@ -106,7 +107,7 @@ class Keeper:
             for rank in self._ranks:
                 self._start_rank(rank, shared, order, folder)
             self._link.send("started", pids=list(self._pids.values()), board=str(folder))
-            self._watch(Reporter(board, self._pids, self._link), folder)
+            self._watch(Reporter(board, self._pids, self._link))
         finally:
             self._end_all()
             shutil.rmtree(folder, ignore_errors=True)
@@ -115,19 +116,19 @@ class Keeper:
     def _start_rank(self, rank: int, shared: dict[str, str], order: Message, folder: Path) -> None:
         place = {"INSTEP_RANK": rank, "RANK": rank, "INSTEP_SIZE": self._size, "WORLD_SIZE": self._size}
         place |= {"LOCAL_RANK": self._ranks.index(rank), "LOCAL_WORLD_SIZE": len(self._ranks)}
-        pipes = {stream: os.pipe() for stream in (1, 2)}
+        pipes = {stream: os.pipe() for stream in (1, 2, RESULT_STREAM)}
 
         def become_rank() -> None:
-            for stream, (_, writer) in pipes.items():
-                os.dup2(writer, stream)
+            for stream in (1, 2):
+                os.dup2(pipes[stream][1], stream)
             os.environ.update(shared | {name: str(value) for name, value in place.items()})
             if order["command"]:
                 _execute(order["command"])
-            for descriptor in (*self._outputs, *pipes[1], *pipes[2]):
+            for descriptor in (*self._outputs, *pipes[1], *pipes[2], pipes[RESULT_STREAM][0]):
                 os.close(descriptor)
             if self._listener:
                 self._listener.close()
-            run_function(order["data"], folder, rank)
+            run_function(order["data"], folder, rank, pipes[RESULT_STREAM][1])
 
         self._pids[rank] = self._fork(become_rank)
         for stream, (reader, writer) in pipes.items():
@@ -161,7 +162,7 @@ class Keeper:
         finally:
             exit_now(1)
 
-    def _watch(self, reporter: Reporter, folder: Path) -> None:
+    def _watch(self, reporter: Reporter) -> None:
         interval, next_report = report_interval(self._size), 0.0
         while self._wanted():
             listeners = [self._listener] if self._listener else []
@@ -176,7 +177,7 @@ class Keeper:
                     self._listener = None
                 elif source == self._wake:
                     os.read(self._wake, 4096)
-                    self._reap(reporter, folder)
+                    self._reap(reporter)
                     next_report = 0.0
                 else:
                     self._forward(source)
@@ -191,16 +192,12 @@ class Keeper:
                 reporter.report()
                 next_report = time.monotonic() + interval
 
-    def _reap(self, reporter: Reporter, folder: Path) -> None:
+    def _reap(self, reporter: Reporter) -> None:
         ranks = {pid: rank for rank, pid in self._pids.items()}
         with suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 if (rank := ranks.get(reaped[0])) is not None:
-                    code = os.waitstatus_to_exitcode(reaped[1])
-                    reporter.note_exit(rank, code)
-                    if code == 0 and (result := folder / f"result-{rank}").exists():
-                        self._link.send("result", result.read_bytes(), rank=rank)
-                        result.unlink()
+                    reporter.note_exit(rank, os.waitstatus_to_exitcode(reaped[1]))
 
     def _forward(self, reader: int) -> None:
         rank, stream = self._outputs[reader]

@@ -117,12 +117,10 @@ class Ranks:
                 f"The function or its arguments cannot be sent to the ranks: {error}. "
                 "Open files, locks and connections inside the function."
             ) from error
-        results = self._run(job, None, Path(folder), echo)
+        results = self._run(job, None, Path(folder), echo, {})
         return [pickle.loads(results[rank]) if rank in results else None for rank in range(self.size)]
 
-    def run_command(
-        self, command: Sequence[str], *, folder: str | os.PathLike[str], echo: Echo | None = None
-    ) -> None:
+    def check_command(self, command: Sequence[str]) -> None:
         if self._hosts[0].is_local and not shutil.which(command[0]):
             hint = (
                 f"Did you mean: python {command[0]}"
@@ -130,19 +128,33 @@ class Ranks:
                 else "Check its name and PATH."
             )
             raise InputError(f"{command[0]} is not a program that can be run. {hint}")
-        self._run(b"", list(command), Path(folder), echo)
+
+    def run_command(
+        self,
+        command: Sequence[str],
+        *,
+        folder: Path,
+        echo: Echo | None = None,
+        environment: Mapping[str, str] = {},
+    ) -> None:
+        self._run(b"", list(command), folder, echo, environment)
 
     def _run(
-        self, job: bytes, command: list[str] | None, folder: Path, echo: Echo | None
-    ) -> dict[int, bytes]:
+        self,
+        job: bytes,
+        command: list[str] | None,
+        folder: Path,
+        echo: Echo | None,
+        environment: Mapping[str, str],
+    ) -> dict[int, bytearray]:
         output, restarts = Output(folder / "logs", self.size, echo), 0
         while True:
             (folder / "failure.json").unlink(missing_ok=True)
             began, self._began = self._began or time.perf_counter(), None
-            counts = {"TORCHELASTIC_RESTART_COUNT": str(restarts)}
+            variables = {**environment, "TORCHELASTIC_RESTART_COUNT": str(restarts)}
             attempt = Attempt(list(self._keepers), self.size, self._stall_timeout, folder, output)
             try:
-                return attempt.run(job, began, counts, command=command, directory=str(Path.cwd()))
+                return attempt.run(job, began, variables, command=command, directory=str(Path.cwd()))
             except KeeperLost as lost:
                 raise self._explain_loss(lost.args[0]) from None
             except RankError as error:

@@ -4,9 +4,19 @@ Importing this loads neither torch nor NumPy.
 """
 
 from instep._world.environment import Placement, placement
-from instep._world.membership import current, init, join
+from instep._world.membership import current, failing_together, init, join
 from instep._world.progress_log import progress
 from instep._world.threads import thread_budget
 from instep._world.world import World
 
-__all__ = ["Placement", "World", "current", "init", "join", "placement", "progress", "thread_budget"]
+__all__ = [
+    "Placement",
+    "World",
+    "current",
+    "failing_together",
+    "init",
+    "join",
+    "placement",
+    "progress",
+    "thread_budget",
+]

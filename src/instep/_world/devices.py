@@ -16,12 +16,12 @@ def check_names(backend: str, device: str) -> None:
 
 
 def choose(backend: str, device: str, place: Placement) -> tuple[str, str]:
-    """The backend and device, with `auto` resolved."""
+    """The backend and device, with the latter resolved. An `auto` backend is settled by all ranks."""
     check_names(backend, device)
     if device == "cpu":
         if backend == "nccl":
             raise InputError("The nccl backend needs GPUs. Add --device cuda, or choose --backend gloo.")
-        return "gloo" if backend == "auto" else backend, device
+        return backend, device
     import torch
 
     if not torch.cuda.is_available():
@@ -39,25 +39,23 @@ def choose(backend: str, device: str, place: Placement) -> tuple[str, str]:
     return backend, f"cuda:{index}"
 
 
-def choose_gpu_backend(backend: str, gpus: list[str]) -> str:
-    """`gpus` has each rank's device identifier, or "". NCCL refuses two ranks on one device."""
+def choose_gpu_backend(backend: str, gpus: list[bytes]) -> str:
+    """`gpus` has each rank's device identifier. NCCL refuses two ranks on one device."""
     import torch.distributed as dist
 
-    usable = all(gpus) and len(set(gpus)) == len(gpus) and dist.is_nccl_available()
+    usable = len(set(gpus)) == len(gpus) and dist.is_nccl_available()
     if backend == "nccl" and not usable:
         raise InputError(
             f"The nccl backend needs a torch built with NCCL and a GPU for each rank, and {len(gpus)} ranks "
-            f"have {len(set(gpus) - {''})}. Start fewer ranks, or choose --backend gloo."
+            f"have {len(set(gpus))}. Start fewer ranks, or choose --backend gloo."
         )
     return "nccl" if usable else "gloo"
 
 
-def gpu_identifier(device: str) -> str:
-    if device == "cpu":
-        return ""
+def gpu_identifier(device: str) -> bytes:
     import torch
 
-    return str(getattr(torch.cuda.get_device_properties(device), "uuid", device))
+    return str(getattr(torch.cuda.get_device_properties(device), "uuid", device)).encode()
 
 
 def nvtx(device: str) -> Any:

@@ -29,10 +29,6 @@ def current() -> World | None:
     return _world
 
 
-def current_presence() -> Presence | None:
-    return _presence
-
-
 def init(
     *,
     backend: str = "auto",
@@ -97,18 +93,33 @@ def join(
     with ExitStack() as undo:
         if folder:
             undo.enter_context(logging_to(folder / f"rank-{rank}.log", quiet=False))
-        world, presence = _world, _presence = connect(Placement(rank, size), request, undo, exchange)
+        world, _presence = connect(Placement(rank, size), request, undo, exchange)
+        _world = world
         try:
-            if presence and folder:
-                presence.board.write("logs", str(folder))
-            yield world
-        except Exception as error:
-            if presence:
-                presence.fail(error)
-            raise
+            with failing_together(folder):
+                yield world
         finally:
             _world, _presence = before
             world.finish_trace()
+
+
+@contextmanager
+def failing_together(logs: Path | None = None) -> Iterator[None]:
+    """Tell the watchdog of an error inside, and raise the job's first failure, as the other ranks will.
+
+    `logs` is named in the message, and failure.json is written beside it.
+    """
+    presence = _presence
+    if presence and logs:
+        presence.board.write("logs", str(logs.absolute()))
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if presence and isinstance(error, Exception):
+            presence.fail(error)
+        if presence:
+            presence.file(error)
+        raise
 
 
 def _process_start() -> float:

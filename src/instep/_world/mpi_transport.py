@@ -50,6 +50,12 @@ class MpiTransport:
     def barrier(self) -> None:
         self._world.Barrier()
 
+    def gather_bytes(self, own: bytes) -> list[bytes]:
+        return self._world.allgather(own)
+
+    def close(self) -> None:
+        """Freeing a communicator is collective, and a rank may be leaving alone. MPI frees it at exit."""
+
 
 def _on_host(buffer: Any) -> Any:
     """A view, except for a tensor on a GPU: not every MPI can read device memory."""

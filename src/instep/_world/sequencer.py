@@ -18,6 +18,7 @@ from instep._world.transport import Transport
 
 _BATCH = 64
 _MOST_KNOWN = 4096
+_abandoned: list["Sequencer"] = []
 
 
 class Sequencer:
@@ -64,13 +65,21 @@ class Sequencer:
                         self._settle()
             except InstepError:
                 raise
-            except RuntimeError as error:
+            except (RuntimeError, OSError) as error:
                 presence.fail(error, consequence=True)
             finally:
                 if clock.nvtx:
                     clock.nvtx.range_pop()
             presence.record[LEFT] = sequence
             return result
+
+    def close(self) -> None:
+        record = self._presence.record
+        if record[ENTERED] > record[LEFT]:  # The destructor of a group with unfinished work would block.
+            _abandoned.append(self)
+        elif hasattr(self, "transport"):
+            self.transport.close()
+            self.store = None
 
     def _introduce(self, sequence: int, what: str, call: str) -> None:
         """gloo aborts the process when sizes differ, so no rank goes ahead until all have agreed."""

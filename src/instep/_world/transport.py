@@ -5,7 +5,10 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Protocol
 
+from instep._world import values
+
 BACKENDS = ("auto", "gloo", "nccl", "mpi")
+SHARED = "shm+gloo"  # What `auto` is on one host with no GPU.
 OPS = ("sum", "mean", "min", "max", "product")
 
 # Deciding that a rank is lost is the watchdog's job: it can tell slow from stuck, and a backend cannot.
@@ -20,6 +23,22 @@ class Transport(Protocol):
     def broadcast(self, buffer: Any, root: int) -> None: ...
     def allgather(self, rows: Any, own: Any) -> None: ...
     def barrier(self) -> None: ...
+    def gather_bytes(self, own: bytes) -> list[bytes]: ...
+    def close(self) -> None: ...
+
+
+def gather_uneven(transport: Transport, size: int, own: Any) -> list[Any]:
+    """Every rank's array or tensor, where the first axis may differ in length."""
+    import numpy as np
+
+    lengths = np.zeros((size, 1), np.int64)
+    transport.allgather(lengths, np.array([len(own)], np.int64))
+    rows = values.zeros_like(own, (size, int(lengths.max()), *own.shape[1:]))
+    if rows.nbytes:
+        padded = values.zeros_like(own, rows.shape[1:])
+        padded[: len(own)] = own
+        transport.allgather(values.as_bytes(rows).reshape(size, -1), values.as_bytes(padded))
+    return [row[:length] for row, length in zip(rows, lengths[:, 0].tolist(), strict=True)]
 
 
 class TorchTransport:
@@ -72,6 +91,16 @@ class TorchTransport:
 
     def barrier(self) -> None:
         self._wait(self._gloo.barrier())
+
+    def gather_bytes(self, own: bytes) -> list[bytes]:
+        import numpy as np
+
+        return [
+            part.tobytes() for part in gather_uneven(self, self._gloo.size(), np.frombuffer(own, np.uint8))
+        ]
+
+    def close(self) -> None:
+        self._gloo = self._nccl = None
 
     def _route(self, buffer: Any) -> tuple[Any, Any]:
         tensor = buffer if isinstance(buffer, self._tensor) else self._from_numpy(buffer)

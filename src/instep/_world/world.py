@@ -7,7 +7,9 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from instep._errors import InputError, listing, suggest
@@ -18,7 +20,7 @@ from instep._world.environment import Placement
 from instep._world.meters import EnergyMeter, gpu_joules, peak_rss_bytes
 from instep._world.sequencer import Sequencer
 from instep._world.trace import Trace
-from instep._world.transport import OPS
+from instep._world.transport import OPS, SHARED, gather_uneven
 from instep._world.watch.wording import name_ranks
 
 _SPANS_IN_A_JOB = 100_000
@@ -45,6 +47,7 @@ class World:
         self.host, self.threads, self.backend, self.device = socket.gethostname(), threads, backend, device
         self.stop_requested = False
         self._clock, self._calls, self._record = clock, calls, clock.record
+        self._backend_loaded, self._jobs = backend == "mpi", 0
         self._start_meters()
 
     def __repr__(self) -> str:
@@ -89,7 +92,7 @@ class World:
         if root not in range(self.size):
             raise InputError(f'The root of "{name}" is {root!r}, but ranks run from 0 to {self.size - 1}.')
         buffer = values.copy_of(x, name)
-        if calls := self._calls:
+        if calls := self._for_tensors():
             what = f"broadcast from rank {root} of {values.describe(buffer)}"
             calls.run(name, what, calls.transport.broadcast, values.as_bytes(buffer), root)
             self._bytes_moved += buffer.nbytes
@@ -99,14 +102,15 @@ class World:
         """Every rank's value, joined along the first axis, whose length may differ. Numbers form a vector."""
         buffer = values.copy_of(x, name)
         buffer = buffer if buffer.ndim else buffer.reshape(1)
-        if not self._calls:
+        if not (calls := self._for_tensors()):
             return buffer
         what = f"allgather of {values.dtype_name(buffer)}[{', '.join(['any', *map(str, buffer.shape[1:])])}]"
-        parts = self._calls.run(name, what, self._gather, buffer)
+        parts = calls.run(name, what, gather_uneven, calls.transport, self.size, buffer)
         joined, at = values.zeros_like(buffer, (sum(map(len, parts)), *buffer.shape[1:])), 0
         for part in parts:
             joined[at : at + len(part)] = part
             at += len(part)
+        self._bytes_moved += joined.nbytes
         return joined
 
     def barrier(self, name: str = "barrier") -> None:
@@ -119,11 +123,10 @@ class World:
         text = json.dumps(value, default=_plain)
         if not self._calls:
             return [json.loads(text)]
-        import numpy as np
-
-        own = np.frombuffer(text.encode(), np.uint8)
-        parts = self._calls.run(name, "gather_values", self._gather, own, settle=True)
-        return [json.loads(part.tobytes()) for part in parts]
+        gather = self._calls.transport.gather_bytes
+        parts = self._calls.run(name, "gather_values", gather, text.encode(), settle=True)
+        self._bytes_moved += sum(map(len, parts))
+        return [json.loads(part) for part in parts]
 
     def agree(self, settings: Mapping[str, Any], name: str = "settings") -> None:
         """Raise InputError on every rank, with the differences, unless all pass the same mapping."""
@@ -206,6 +209,13 @@ class World:
         """Add torch's operators to the trace while inside. It is costly, so enclose only a few steps."""
         return self._clock.trace.operators(self.device != "cpu") if self._clock.trace else nullcontext()
 
+    def _begin_job(self) -> None:
+        """An earlier job in this process must not appear in the next one's account."""
+        self._jobs += 1
+        if self._jobs > 1:
+            self._clock.restart(perf_counter())
+            self._start_meters()
+
     def _start_meters(self) -> None:
         self._bytes_moved, self._energy, self._gpu_joules = 0, EnergyMeter(), gpu_joules(self.device)
 
@@ -213,25 +223,19 @@ class World:
         self.stop_requested = True
 
     def _reduce(self, buffer: Any, name: str, what: str, op: str) -> None:
-        if calls := self._calls:
+        if calls := self._calls if self.backend == SHARED else self._for_tensors():
             calls.run(name, what, calls.transport.allreduce, buffer, "sum" if op == "mean" else op)
             self._bytes_moved += buffer.nbytes
             if op == "mean":
                 buffer /= self.size
 
-    def _gather(self, own: Any) -> list[Any]:
-        import numpy as np
-
-        assert self._calls
-        transport, lengths = self._calls.transport, np.zeros((self.size, 1), np.int64)
-        transport.allgather(lengths, np.array([len(own)], np.int64))
-        rows = values.zeros_like(own, (self.size, int(lengths.max()), *own.shape[1:]))
-        if rows.nbytes:
-            padded = values.zeros_like(own, rows.shape[1:])
-            padded[: len(own)] = own
-            transport.allgather(values.as_bytes(rows).reshape(self.size, -1), values.as_bytes(padded))
-        self._bytes_moved += rows.nbytes
-        return [row[:length] for row, length in zip(rows, lengths[:, 0].tolist(), strict=True)]
+    def _for_tensors(self) -> Sequencer | None:
+        if self._calls and not self._backend_loaded:
+            # Outside the collective, so that the watchdog sees the import's progress.
+            with self._clock.starting_up():
+                import_module("torch.distributed")
+            self._backend_loaded = True
+        return self._calls
 
 
 def _check_op(op: str) -> None:

@@ -35,7 +35,8 @@ class Judge:
     def __init__(self, stall_timeout: float) -> None:
         self.stall_timeout = stall_timeout
         self._seen: dict[tuple[str, int], tuple[Any, float]] = {}
-        self._now = 0.0
+        self._now, self._noticed = 0.0, 0
+        self.notices: list[str] = []  # Of waits that are long, but no failure.
 
     def __call__(self, ranks: Sequence[Status], now: float) -> Verdict | None:
         self._now = now
@@ -101,6 +102,11 @@ class Judge:
                     f"{name_ranks(others).capitalize()} {'is' if len(others) == 1 else 'are'} waiting."
                 )
                 return _stalled(culprits, frozen(culprits[0]), headline, front.collective)
+            if self._noticed < front.entered and moved[front.rank] > timeout + _SILENT_SECONDS:
+                self._noticed, slow = front.entered, name_ranks(rank.rank for rank in missing)
+                self.notices.append(
+                    f'"{front.collective}"{step} still waits for {slow}: slow, but progressing.'
+                )
         elif front:
             # Everyone has arrived. Connecting holds the GIL, so silence in "init" proves nothing.
             stuck = [r for r in alive if r.stopped] or [

@@ -28,6 +28,7 @@ class Reporter:
         self.ended: dict[int, tuple[float, int | None, bool]] = {}
         self._host, self._kills_for_memory = socket.gethostname(), _out_of_memory_kills()
         self._processes: dict[int, psutil.Process] = {}
+        self._peaks: dict[int, int] = {}
 
     def note_exit(self, rank: int, code: int | None) -> None:
         for_memory = code in (None, -signal.SIGKILL) and _out_of_memory_kills() > self._kills_for_memory

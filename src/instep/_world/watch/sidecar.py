@@ -110,9 +110,11 @@ def _supervise(plan: Plan, own: Link, listener: socket.socket | None) -> None:
         supervisor.listen(0.5)
         if verdict := supervisor.verdict():
             report = supervisor.explain(verdict, None) | {"shown": plan.announce}
-            _announce(plan, report)
+            _announce(plan, report["message"])
             supervisor.tell("failure", failure=report)
             return
+        for notice in supervisor.take_notices():
+            _announce(plan, notice)
         if all(status.gone for status in supervisor.statuses):
             supervisor.tell("done")
             return
@@ -161,7 +163,7 @@ def _report(plan: Plan, link: Link, exits: Any) -> None:
                 "stall", "host", [0], headline, advice="Check that it is up, and the network to it."
             )
             report = failure.describe(verdict, {}, reporter.board.read("logs")) | {"shown": plan.announce}
-            _announce(plan, report)
+            _announce(plan, report["message"])
 
     board = reporter.board
     logs = board.read("logs")
@@ -181,7 +183,7 @@ def _report(plan: Plan, link: Link, exits: Any) -> None:
             reporter.note_exit(rank, code)
 
 
-def _announce(plan: Plan, report: dict[str, Any]) -> None:
+def _announce(plan: Plan, message: str) -> None:
     if plan.announce:
         with suppress(OSError):
-            os.write(2, f"instep: {report['message']}\n".encode(errors="replace"))
+            os.write(2, f"instep: {message}\n".encode(errors="replace"))

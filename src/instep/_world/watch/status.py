@@ -12,7 +12,7 @@ class Status:
     joined: bool = False  # It has called init, so the counters below mean something.
     heartbeat: int = 0
     progress: int = 0
-    mebibytes: int = 0  # Read and written, which also counts as progress.
+    mebibytes: int = 0  # Read, written, and newly held in memory: a long load counts as progress.
     entered: int = 0  # The numbers of the last collectives that it entered and left.
     left: int = 0
     call: str = ""

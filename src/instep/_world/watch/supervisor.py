@@ -56,6 +56,10 @@ class Supervisor:
     def verdict(self) -> Verdict | None:
         return self._lost_host() or self._judge(self.statuses, self._now)
 
+    def take_notices(self) -> list[str]:
+        notices, self._judge.notices = self._judge.notices, []
+        return notices
+
     def tell(self, kind: str, **fields: Any) -> None:
         for link in self.links:
             if link.open:

@@ -1,0 +1,127 @@
+"""instep run: any command on N ranks, with the watchdog, logs and clean-up."""
+
+import argparse
+import json
+import logging
+import os
+import shutil
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from instep._errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "instep run -n N [options] -- COMMAND..."
+    parser.epilog = "While it runs, Ctrl-\\ or SIGUSR1 prints every rank's stack."
+    add = parser.add_argument
+    add(
+        "-n", "-np", "--ranks", type=int, metavar="N", help="how many ranks (default: the hosts' slots, or 1)"
+    )
+    hosts = parser.add_mutually_exclusive_group().add_argument
+    hosts("-H", "--hosts", metavar="HOST[:SLOTS],...", help="where to start them (default: here)")
+    hosts("--hostfile", type=Path, metavar="FILE", help="a host on each line, such as $PBS_NODEFILE")
+    add("--remote-shell", metavar="COMMAND", help="what reaches a host: like ssh, or with {host} in it")
+    add("-x", "--env", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for every rank")
+    add("--threads", type=int, metavar="N", help="threads for each rank (default: its share of the cores)")
+    add("--backend", choices=("auto", "gloo", "nccl"), default="auto", help="the default for instep.init()")
+    add("--device", choices=("cpu", "cuda", "auto"), default="cpu", help="the default for instep.init()")
+    add("--stall-timeout", type=float, metavar="SECONDS", help="how long a rank may keep others waiting (60)")
+    add("--max-restarts", type=int, default=0, metavar="N", help="start again after a failure, up to N times")
+    add("--out", type=Path, metavar="DIR", help="for logs and failure.json (default: a new folder in runs/)")
+    add("--profile", action="store_true", help="write trace.json, and say where the time went")
+    add(
+        "--show",
+        choices=("prints", "all", "first", "none"),
+        default="prints",
+        help="what to show besides logging it: every rank's stdout and rank 0's stderr (default), "
+        "everything, only rank 0, or nothing",
+    )
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
+
+
+def main(args: argparse.Namespace) -> None:
+    from instep._launch import Ranks
+    from instep._launch.hosts import read_hostfile
+
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise InputError("There is no command to run. For example: instep run -n 2 -- python train.py")
+    ranks = Ranks(
+        args.ranks,
+        preload=(),
+        threads=args.threads,
+        backend=args.backend,
+        device=args.device,
+        stall_timeout=args.stall_timeout,
+        hosts=read_hostfile(args.hostfile) if args.hostfile else args.hosts,
+        remote_shell=args.remote_shell,
+        max_restarts=args.max_restarts,
+        environment=dict(map(_variable, args.env)),
+    )
+    ranks.check_command(command)
+    folder = _new_folder(args.out)
+    traces = {"INSTEP_TRACE": str(folder.absolute() / "traces")} if args.profile else {}
+    try:
+        with ranks:
+            ranks.run_command(command, folder=folder, echo=partial(_show, args.show), environment=traces)
+    finally:
+        if args.profile:
+            _report_profile(folder)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, given, value = text.partition("=")
+    if not name or not (given or name in os.environ):
+        raise InputError(f"--env {text}: no such variable is set here. Write NAME=VALUE, or export it first.")
+    return name, value if given else os.environ[name]
+
+
+def _new_folder(out: Path | None) -> Path:
+    """Making `logs` is the claim, so two jobs cannot both get one folder."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for number in count(1):
+        folder = out or Path("runs", f"run-{stamp}" + f"-{number}" * (number > 1))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                if not (folder / "result.json").exists():
+                    (folder / "logs").mkdir()
+                    break
+        except OSError as error:
+            raise InputError(f"{folder} cannot be made: {error.strerror}. Choose another --out.") from error
+        if out:
+            raise InputError(f"{out} already holds a run. Choose another --out, or remove it.")
+    return folder
+
+
+def _show(what: str, rank: int, stream: int, line: str) -> None:
+    if what == "all" or (what == "prints" and stream == 1) or (what != "none" and rank == 0):
+        target = sys.stdout if stream == 1 else sys.stderr
+        try:
+            print(f"[{rank}] {line}" if rank else line, end="", file=target, flush=True)
+        except BrokenPipeError:  # As after `| head`. The job goes on, and the logs have it all.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
+        except UnicodeEncodeError:
+            print(line.encode("ascii", "backslashreplace").decode(), end="", file=target, flush=True)
+
+
+def _report_profile(folder: Path) -> None:
+    from instep._report import diagnose_ranks, merge_traces
+
+    traces = folder / "traces"
+    accounts = [json.loads(path.read_bytes())["account"] for path in traces.glob("rank-*.json")]
+    if not accounts:
+        logger.warning("There is no trace: a rank writes one as it exits, if it has called instep.init().")
+        return
+    merge_traces(traces, folder / "trace.json")
+    shutil.rmtree(traces)
+    for sentence in diagnose_ranks(sorted(accounts, key=lambda account: account["rank"]))["sentences"]:
+        logger.info("%s", sentence)
+    logger.info("Open %s in ui.perfetto.dev.", folder / "trace.json")
