@@ -1,0 +1,122 @@
+"""K-means, PCA and truncated SVD on Dask.
+
+Data is float64, in 8 blocks, already in the memory of single-threaded worker processes, one for each
+core (4 at most). scikit-learn gets the same rows in one array, and the same cores. The k-means data is
+12 Gaussian blobs that overlap. instep and scikit-learn take turns, and each one's best of 3 counts.
+dask-ml is timed once, on a cluster of its own, after a warm-up. Its PCA and TruncatedSVD use their
+fastest setting, a randomised solver with no power iteration, which is not exact.
+Client memory is the peak of Python's and NumPy's allocations while all three estimators fit.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import sklearn.cluster
+import sklearn.decomposition
+from threadpoolctl import threadpool_limits
+
+from benchmarks.dask_fits import COMPONENTS, CORES, KMEANS, held, start_cluster
+from benchmarks.harness import Figure, best_seconds, rival_python
+from instep.dask import PCA, KMeans, TruncatedSVD, make_blobs
+
+ROWS, BLOCKS = 2_000_000, 8
+
+
+def run():
+    python = rival_python("dask-ml", ["dask-ml"])
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_data(folder)
+        script = Path(__file__).with_name("dask_fits.py")
+        rival = json.loads(subprocess.check_output([python, script, folder], stderr=sys.stderr))
+        with start_cluster(), threadpool_limits(CORES):
+            yield from k_means(sorted(folder.glob("blobs-*.npy")), rival["KMeans"])
+            yield from decompositions(sorted(folder.glob("tall-*.npy")), rival)
+            yield client_memory()
+
+
+def write_data(folder):
+    blobs, _ = make_blobs(ROWS, 28, 12, cluster_std=6.0, n_parts=BLOCKS, random_state=0, dtype="float64")
+    random = np.random.default_rng(0)
+    scales = 10 * 0.97 ** np.arange(128)
+    for number in range(BLOCKS):
+        np.save(folder / f"blobs-{number}.npy", blobs.blocks[number].compute(scheduler="sync"))
+        tall = random.random((ROWS // BLOCKS, 128))
+        np.save(folder / f"tall-{number}.npy", np.multiply(tall, scales, out=tall))
+
+
+def k_means(files, rival):
+    data, local = held(files), np.concatenate([np.load(file, mmap_mode="r") for file in files])
+    ours = KMeans(**KMEANS, max_samples_per_batch=16384.0, random_state=0)
+    seconds = best_seconds({"ours": lambda: ours.fit(data)})["ours"]
+    ratio, inertia = rival["seconds"] / seconds, ours.inertia_ / rival["value"]
+    yield Figure(
+        "KMeans, 12 clusters, 2 million x 28, beside dask-ml",
+        f"{seconds:.2f} s against {rival['seconds']:.1f} s: {ratio:.0f} times faster; "
+        f"inertia {inertia:.4f} of dask-ml's",
+        "3 times faster, inertia at most 1.01",
+        ratio >= 3 and inertia <= 1.01,
+    )
+    starts = {"a good start": ours.cluster_centers_ + 3, "a poor start (the first 12 rows)": local[:12]}
+    for name, start in starts.items():
+        settings = {"n_clusters": 12, "init": start, "max_iter": KMEANS["max_iter"], "tol": KMEANS["tol"]}
+        yield from_one_start(name, KMeans(**settings), data, sklearn.cluster.KMeans(**settings), local)
+
+
+def from_one_start(name, ours, data, theirs, local):
+    seconds = best_seconds({"ours": lambda: ours.fit(data), "theirs": lambda: theirs.fit(local)})
+    ratio, gap = (
+        seconds["ours"] / seconds["theirs"],
+        abs(ours.cluster_centers_ - theirs.cluster_centers_).max(),
+    )
+    return Figure(
+        f"The same, beside scikit-learn, from {name}",
+        f"{seconds['ours']:.2f} s against {seconds['theirs']:.2f} s: {ratio:.2f} of its time; "
+        f"{ours.n_iter_} and {theirs.n_iter_} iterations; centres differ by {gap:.0e}",
+        "at most 1.5, the same centres",
+        ratio <= 1.5 and gap < 1e-8,
+    )
+
+
+def decompositions(files, rival):
+    data, local = held(files), np.concatenate([np.load(file, mmap_mode="r") for file in files])
+    references = {
+        PCA: sklearn.decomposition.PCA(COMPONENTS),
+        TruncatedSVD: sklearn.decomposition.TruncatedSVD(COMPONENTS, algorithm="arpack", random_state=0),
+    }
+    for kind, reference in references.items():
+        ours, theirs = kind(COMPONENTS), rival[kind.__name__]
+        seconds = best_seconds({"ours": lambda: ours.fit(data)})["ours"]  # noqa: B023
+        local_seconds = best_seconds({"once": lambda: reference.fit(local)}, repeats=1)["once"]  # noqa: B023
+        gap, ratio = abs(ours.components_ - reference.components_).max(), theirs["seconds"] / seconds
+        their_error = abs(theirs["value"] / reference.singular_values_ - 1).max()
+        yield Figure(
+            f"{kind.__name__}, {COMPONENTS} components, 2 million x 128, one pass",
+            f"{seconds:.2f} s against dask-ml's {theirs['seconds']:.1f} s: {ratio:.0f} times faster "
+            f"(its singular values are off by up to {their_error:.0%}); components differ by {gap:.0e} from "
+            f"scikit-learn's, which took {local_seconds:.2f} s in one run",
+            "2 times faster, equal to scikit-learn",
+            ratio >= 2 and gap < 1e-8,
+        )
+
+
+def client_memory():
+    peaks = []
+    for rows in (200_000, 2_000_000):
+        data, _ = make_blobs(rows, 28, 12, n_parts=BLOCKS, random_state=0)
+        tracemalloc.start()
+        for estimator in (KMeans(12, random_state=0), PCA(COMPONENTS), TruncatedSVD(COMPONENTS)):
+            estimator.fit(data)
+        peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
+        tracemalloc.stop()
+    return Figure(
+        "Client memory at 22 MB and at 224 MB of data",
+        f"{peaks[0]:.1f} MB and {peaks[1]:.1f} MB",
+        "flat: under 2 MB more",
+        peaks[1] < peaks[0] + 2,
+    )

@@ -1,0 +1,49 @@
+"""What the estimators share: a client that is never copied, and the columns that fit saw."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.utils.validation import check_is_fitted
+
+from instep._errors import InputError
+from instep.dask._table import Layout, Table
+
+
+class DaskEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    client: Any
+
+    def __sklearn_clone__(self) -> Self:
+        settings = self.get_params(deep=False)
+        twin = type(self)(**{k: v if k == "client" else clone(v, safe=False) for k, v in settings.items()})
+        if hasattr(self, "_sklearn_output_config"):
+            twin._sklearn_output_config = dict(self._sklearn_output_config)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**super().__getstate__(), "client": None}
+        if hasattr(state.get("labels_"), "dask"):
+            del state["labels_"]  # a recipe over the training data, which lives on the cluster
+        return state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _remember(self, layout: Layout) -> None:
+        self.n_features_in_ = layout.width
+        if layout.names is None:
+            vars(self).pop("feature_names_in_", None)
+        else:
+            self.feature_names_in_ = np.array(layout.names, dtype=object)
+
+    def _like_training_data(self, X: Any) -> Table:
+        check_is_fitted(self)
+        table = Table(X, getattr(self, "feature_names_in_", None))
+        if table.layout.width != self.n_features_in_:
+            raise InputError(
+                f"X has {table.layout.width} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input. Pass the columns that fit saw."
+            )
+        return table

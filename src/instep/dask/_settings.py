@@ -1,0 +1,44 @@
+"""Checks of the arguments that the estimators and `make_blobs` share."""
+
+from collections.abc import Collection
+from math import isfinite
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from instep._errors import InputError, suggest
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and isfinite(value)
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """16384.0 counts as whole, because cuML's users write it so."""
+    if not _is_number(value) or value != int(value) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    if not _is_number(value) or value < 0:
+        raise InputError(f"{name} must be a number of at least 0, not {value!r}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        raise InputError(f"{name}={value!r} is not known. {suggest(str(value), known)}")
+    return value
+
+
+def seed_of(random_state: Any) -> int:
+    """One integer that keys every draw. None takes it from NumPy's global generator, as scikit-learn does."""
+    if random_state is None:
+        return int(np.random.randint(2**31))
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31))
+    return whole_number("random_state", random_state, least=0)
