@@ -27,9 +27,8 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
         "reading data", "Each is found from the data where that is unambiguous."
     )
     for flag, (metavar, text) in _FLAGS.items():
-        group.add_argument(
-            f"--{flag}", metavar=metavar, choices=CHOICES.get(flag.replace("-", "_")), help=text
-        )
+        choices, kind = CHOICES.get(flag.replace("-", "_")), int if flag == "max-gap" else str
+        group.add_argument(f"--{flag}", metavar=metavar, type=kind, choices=choices, help=text)
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from instep._series.forecasts import forecast_table, write_table
     from instep._series.reading import read
     from instep._series.scaling import Scaling
+    from instep._series.simulation.climate import simulate_climate
+    from instep._series.simulation.grid import simulate_grid
     from instep._series.windows import Split, WindowSet, last_windows, split
 
 __all__ = [
@@ -21,6 +23,8 @@ __all__ = [
     "forecast_table",
     "last_windows",
     "read",
+    "simulate_climate",
+    "simulate_grid",
     "split",
     "write_table",
 ]
@@ -34,6 +38,8 @@ _HOMES = {
     "forecast_table": "forecasts",
     "last_windows": "windows",
     "read": "reading",
+    "simulate_climate": "simulation.climate",
+    "simulate_grid": "simulation.grid",
     "split": "windows",
     "write_table": "forecasts",
 }

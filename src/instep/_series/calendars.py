@@ -87,3 +87,11 @@ def zone_named(name: str) -> tzinfo:
     if name[0] in "+-" or name == "UTC":
         return datetime.fromisoformat("2000-01-01T00:00" + name.replace("UTC", "Z")).tzinfo or ZoneInfo(name)
     return ZoneInfo(name)
+
+
+def civil_days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
+    """Days from 1970, or the least int64 where there is no such date."""
+    months = ((year - 1970) * 12 + month - 1).astype("M8[M]")
+    days = months.astype("M8[D]") + (day - 1)
+    real = (month >= 1) & (month <= 12) & (day >= 1) & (days < (months + 1).astype("M8[D]"))
+    return np.where(real, days.astype(np.int64), np.iinfo(np.int64).min)

@@ -14,6 +14,7 @@ from instep._errors import InputError, listing
 from instep._files import read_json, replacing, write_json
 from instep._series.blocks import row_blocks
 from instep._series.calendars import Calendar
+from instep._series.graphs import narrowed
 from instep._series.names import find_name
 
 FORMAT = 1
@@ -40,7 +41,7 @@ class Dataset:
     source: str = "the data"  # for messages
     time_column: str | None = None
     series_column: str | None = None
-    series_type: str = "string"  # the Arrow type of the series column
+    series_keys: dict[str, list[Any]] = field(default_factory=dict)  # by column, each series' label
     adjacency: np.ndarray | None = None
     features: int = 1
     ignored: dict[str, str] = field(default_factory=dict)  # what was left out, and why
@@ -192,30 +193,25 @@ class Dataset:
             values=take(self.values),
             observed=None if self.observed is None else take(self.observed),
             series=[self.series[series] for series in chosen],
+            series_keys={
+                name: [keys[series] for series in chosen] for name, keys in self.series_keys.items()
+            },
             segments=make_segments(numbers, ends - (stops - starts), ends),
             first_times=self.times(starts),
         )
 
     def _take_columns(self, places: np.ndarray) -> "Dataset":
-        # The graph survives where the same nodes are taken from each of some features.
-        feature, node = np.divmod(places, len(self.columns) // self.features)
-        features = len(np.unique(feature))
-        fits = len(places) % features == 0
-        if fits:
-            feature, node = feature.reshape(features, -1), node.reshape(features, -1)
-            fits = bool((node == node[0]).all() and (feature == feature[:, :1]).all())
+        features, adjacency = narrowed(self.adjacency, self.features, len(self.columns), places)
         return replace(
             self,
             values=self.values.take(places, axis=1),
             observed=None if self.observed is None else self.observed.take(places, axis=1),
-            features=features if fits else 1,
-            adjacency=self.adjacency[np.ix_(node[0], node[0])]
-            if fits and self.adjacency is not None
-            else None,
+            features=features,
+            adjacency=adjacency,
         )
 
     def save(self, folder: str | Path) -> None:
-        """Write a folder that `open` maps. An array that is a whole file already is linked, not copied."""
+        """Write a folder that `open` maps. An array mapped from its parent folder is linked, not copied."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         held = {item.name: getattr(self, item.name) for item in fields(self)}
@@ -249,11 +245,9 @@ def _link_or_write(array: np.ndarray, path: Path) -> None:
     if isinstance(mapped, np.memmap) and mapped.filename and array.flags.c_contiguous:
         with suppress(OSError, ValueError):
             stored = np.load(mapped.filename, "r")
-            if (stored.shape, stored.dtype) == (array.shape, array.dtype):
-                source = Path(mapped.filename)
-                try:
-                    os.link(source, path)
-                except OSError:  # another file system
-                    path.symlink_to(source.resolve())
+            if (stored.shape, stored.dtype) == (array.shape, array.dtype) and Path(
+                mapped.filename
+            ).parent.samefile(path.parents[1]):
+                os.link(mapped.filename, path)
                 return
     np.save(path, array, allow_pickle=False)

@@ -15,6 +15,7 @@ from instep._files import replacing
 from instep._series.arrow_numpy import from_numpy, from_texts
 from instep._series.calendars import DAY, SECOND, Calendar
 from instep._series.dataset import Dataset
+from instep._series.names import UNNAMED
 
 _EPOCH_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1e-3}
 
@@ -33,10 +34,15 @@ def forecast_table(
             name += "_"
         table[name] = column
 
-    if dataset.series_column or count > 1:
-        names = from_texts(dataset.series).cast(pa.type_for_alias(dataset.series_type))
-        add(dataset.series_column or "series", names.take(from_numpy(np.repeat(np.arange(count), horizon))))
-    add(dataset.time_column or "time", _time_column(dataset.calendar, times))
+    each = from_numpy(np.repeat(np.arange(count), horizon))
+    for name, labels in (dataset.series_keys or ({"series": dataset.series} if count > 1 else {})).items():
+        numbers = all(isinstance(label, int) and abs(label) < 2**63 for label in labels)
+        add(
+            name, (from_numpy(np.array(labels)) if numbers else from_texts(list(map(str, labels)))).take(each)
+        )
+    name = dataset.time_column or ""
+    one_name = name and "," not in name and not name.startswith(UNNAMED)
+    add(name if one_name else "time", _time_column(dataset.calendar, times))
     for suffix, figures in (("", values), ("_lower", lower), ("_upper", upper)):
         if figures is not None:
             columns = np.asarray(figures, np.float64).reshape(count * horizon, -1).T
@@ -52,13 +58,13 @@ def _time_column(calendar: Calendar, times: np.ndarray) -> pa.Array:
     if calendar.scale is not None:
         whole = calendar.scale == 1 and calendar.step == int(calendar.step)
         return from_numpy(times if whole else times / calendar.scale)
-    if calendar.spelling in _EPOCH_UNITS:
+    if calendar.spelling in _EPOCH_UNITS and not calendar.wall:
         unit = _EPOCH_UNITS[calendar.spelling]
         exact = times * 1000 if unit < 1 else times // int(unit)
         return from_numpy(times / unit if unit > 1 and (times % unit).any() else exact)
-    if calendar.spelling == "year":
+    if calendar.spelling == "year" and calendar.step % 12 == 0:
         return from_numpy(times.astype("M8[us]").astype("M8[Y]").astype(np.int64) + 1970)
-    if calendar.spelling == "date":
+    if calendar.spelling == "date" and not (times % DAY).any():
         return from_numpy((times // DAY).astype(np.int32), pa.date32())
     if calendar.zone and calendar.wall:
         local = from_numpy(times, pa.timestamp("us"))

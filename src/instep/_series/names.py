@@ -4,6 +4,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from instep._errors import InputError, suggest
+
+UNNAMED = "Unnamed: "  # and its place: what pandas calls a column that has no name
+
 
 def plain(name: str) -> str:
     """The name without its letter case, accents' encoding, or choice of separator."""
@@ -22,3 +26,21 @@ def natural_key(name: object) -> tuple[list[str | int], str]:
     """Sorts scenario2 before scenario10."""
     parts = re.split(r"([0-9]{1,100})", str(name).casefold())
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], str(name)
+
+
+def split_names(text: str | None, among: Sequence[str]) -> list[str]:
+    """The names in a flag's value, which may be one name that has a comma in it."""
+    if text is None or find_name(text, among) is not None:
+        return [] if text is None else [text]
+    return [] if text == "none" else [name.strip() for name in text.split(",")]
+
+
+def require_names(names: Sequence[str], among: Sequence[str], flag: str, where: str) -> list[str]:
+    """The names as the data spells them."""
+    found, exact = [], set(among)
+    for name in names:
+        place = None if name in exact else find_name(name, among)
+        if place is None and name not in exact:
+            raise InputError(f"{where} has no column {name!r}, which {flag} asks for. {suggest(name, among)}")
+        found.append(name if place is None else among[place])
+    return found

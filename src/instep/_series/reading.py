@@ -1,71 +1,107 @@
-"""Read series from files or memory."""
+"""Read series from files or memory.
 
-from pathlib import Path
+sources -> readers -> parts -> observations -> regular series, with a cache around it all for large data.
+"""
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from instep._errors import InputError
-from instep._series.calendars import Calendar
-from instep._series.dataset import Dataset, make_segments
-from instep._series.names import natural_key
-from instep._series.options import ReadOptions
+from instep._errors import InputError, listing
+from instep._series import cache, graphs
+from instep._series.dataset import Dataset
+from instep._series.observations import collect
+from instep._series.options import DEFAULT_MAX_GAP, ReadOptions
+from instep._series.parts import Part
+from instep._series.readers import choose_readers, memory
+from instep._series.regular import regularise
+from instep._series.sources import Source, find_sources
+from instep._series.stations import side_by_side
+from instep._series.store import Store
+
+logger = logging.getLogger(__name__)
 
 
 def read(source: Any, options: ReadOptions | None = None) -> Dataset:
-    """Regular tables, arrays and grid scenarios."""
+    """Read paths, folders or globs, or pandas, Arrow or NumPy data. What was changed is logged."""
     options = options or ReadOptions()
-    if isinstance(source, list | tuple) and len(source) == 1:
-        source = source[0]
-    if isinstance(source, str | Path):
-        path = Path(source)
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Check the path.")
-        if path.is_dir():
-            return _grid(path)
-        from pyarrow import csv, parquet
-
-        readers = {".npy": np.load, ".parquet": parquet.read_table}
-        source = readers.get(path.suffix, csv.read_csv)(path)
-    if isinstance(source, np.ndarray):
-        values = source.reshape(len(source), -1).astype(np.float64)
-        return _dataset([values], [str(n) for n in range(values.shape[1])], ["0"], [0], Calendar())
-    table = pa.table(source)
-    time = next((f.name for f in table.schema if pa.types.is_timestamp(f.type)), None)
-    key = options.series_column or next((f.name for f in table.schema if "string" in str(f.type)), None)
-    numeric = [f.name for f in table.schema if pa.types.is_floating(f.type) or pa.types.is_integer(f.type)]
-    columns = list(options.columns or numeric)
-    values = np.stack([table[name].to_numpy().astype(np.float64) for name in columns], axis=1)
-    keys = table[key].to_numpy() if key else np.zeros(len(values), int)
-    times = table[time].to_numpy().astype("M8[us]").astype(np.int64) if time else np.arange(len(values))
-    names = sorted(set(keys), key=natural_key)
-    calendar = Calendar(step=int(np.median(np.diff(times))), scale=None if time else 1)
-    parts, firsts = [values[keys == name] for name in names], [times[keys == name][0] for name in names]
-    labels = [str(name) for name in names]
-    return _dataset(parts, columns, labels, firsts, calendar, time_column=time, series_column=key)
+    given = list(source) if isinstance(source, list | tuple) else [source]
+    if not given:
+        raise InputError("No data was given. Name a file or a folder.")
+    if all(isinstance(item, str | os.PathLike) for item in given):
+        sources, name = find_sources(given), listing(map(os.fspath, given), most=3)
+        if cache.wants_cache(sources, options):
+            dataset = cache.cached(sources, options, lambda store: _read_files(sources, name, options, store))
+        else:
+            dataset = _read_files(sources, name, options, Store())
+    else:
+        dataset = _assemble(memory.parts(source, options), "table", memory.NAME, options, Store())
+    if dataset.values.nbytes > 1 << 20:
+        pa.default_memory_pool().release_unused()
+    for note in dataset.notes:
+        logger.warning("%s", note)
+    return dataset
 
 
-def _grid(folder: Path) -> Dataset:
-    from scipy.io import loadmat
-
-    files = sorted(folder.rglob("PMUData.mat"), key=natural_key)
-    structs = [loadmat(file, variable_names=["PMU"])["PMU"][0, 0] for file in files]
-    parts = [np.hstack([struct["f"], struct["Vm"]]) for struct in structs]
-    columns = [f"{name}_{bus + 1}" for name in ("f", "Vm") for bus in range(parts[0].shape[1] // 2)]
-    calendar = Calendar(step=20_000, scale=1e6, seconds=1)
-    names = [file.parent.name for file in files]
-    return _dataset(parts, columns, names, [20_000] * len(parts), calendar, kind="grid", features=2)
+def _read_files(sources: list[Source], name: str, options: ReadOptions, store: Store) -> Dataset:
+    chosen, skipped = choose_readers(sources, name, options)
+    parts = (part for reader, source in chosen for part in reader.parts(source, options))
+    dataset = _assemble(parts, chosen[0][0].KIND, name, options, store)
+    if skipped:
+        dataset.notes.append(f"Skipped {listing(skipped)}: not data of the same kind.")
+    return dataset
 
 
-def _dataset(
-    parts: list, columns: list, names: list, firsts: list, calendar: Calendar, **rest: Any
-) -> Dataset:
-    values = np.ascontiguousarray(np.concatenate(parts))
-    observed = np.isfinite(values)
-    latest = np.maximum.accumulate(observed * np.arange(len(values))[:, None])
-    values = np.nan_to_num(np.take_along_axis(values, latest, axis=0))
-    bounds = np.cumsum([0, *map(len, parts)])
-    segments = make_segments(range(len(parts)), bounds[:-1], bounds[1:])
-    mask = None if observed.all() else observed
-    return Dataset(values, mask, columns, names, segments, np.array(firsts), calendar, **rest)
+def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions, store: Store) -> Dataset:
+    graph = None if options.graph in (None, graphs.NEAREST) else graphs.read_graph(options.graph)
+    observations = collect(parts, name, options, store)
+    layout = observations.layout
+    if kind == "noaa" and options.graph:
+        # --columns may name signals, or the columns that they become.
+        signals = options.columns if {*(options.columns or ())} <= {*layout.columns} else None
+        dataset = regularise(observations, kind, replace(options, columns=signals), store)
+        max_gap = DEFAULT_MAX_GAP if options.max_gap is None else options.max_gap
+        dataset, stations = side_by_side(dataset, max_gap, store)
+        if graph is None:
+            if unplaced := [station for station in stations if station not in layout.positions]:
+                raise InputError(f"{name} gives no position for {listing(unplaced)}. Pass --graph FILE.")
+            graph = graphs.nearest_neighbours(np.array([layout.positions[station] for station in stations]))
+        dataset = _with_graph(dataset, graph, options)
+        return dataset if options.columns == signals else dataset.with_columns(options.columns or ())
+    if graph is not None and layout.nodes is not None:
+        # The format fixes the nodes, so the graph is fitted to them before any column is left out.
+        if len(graph) != len(layout.nodes) and len(graph) <= layout.nodes.max():
+            raise _misfit(
+                options, graph, name, f"{len(layout.nodes)} nodes, numbered up to {layout.nodes.max()}"
+            )
+        in_order = len(graph) == len(layout.nodes) and len(graph) <= layout.nodes.max()
+        if len(graph) > len(layout.nodes) and kind != "grid":
+            raise _misfit(options, graph, name, f"{len(layout.nodes)} nodes")
+        layout.adjacency, graph = graph if in_order else graphs.among(graph, layout.nodes), None
+    if options.graph == graphs.NEAREST and layout.adjacency is None:
+        raise InputError(
+            f"--graph nearest needs the stations' positions, which {name} does not give. NOAA files have "
+            "them, and climate folders take them from stations.csv. For other data, pass --graph FILE."
+        )
+    dataset = regularise(observations, kind, options, store)
+    return dataset if graph is None else _with_graph(dataset, graph, options)
+
+
+def _with_graph(dataset: Dataset, graph: np.ndarray, options: ReadOptions) -> Dataset:
+    features, rest = divmod(len(dataset.columns), len(graph))
+    if rest or dataset.features not in (1, features):
+        has = f"{len(dataset.columns)} columns, which must be one for each node, feature after feature"
+        raise _misfit(options, graph, dataset.source, has)
+    return replace(dataset, adjacency=graph, features=features)
+
+
+def _misfit(options: ReadOptions, graph: np.ndarray, name: str, has: str) -> InputError:
+    return InputError(
+        f"--graph {options.graph} has {len(graph)} nodes, and {name} has {has}. "
+        "Give this data's graph, with its nodes numbered from 0."
+    )

@@ -111,7 +111,7 @@ def last_windows(dataset: Dataset, lookback: int) -> np.ndarray:
     bounds = dataset.series_bounds()
     last = dataset.segments[np.searchsorted(dataset.segments.stop, bounds[1:])]
     for series, start, stop in last[last.stop - last.start < lookback][:1].tolist():
-        gap = start > bounds[series]
+        gap = bool(start > bounds[series])
         name = f"Series {dataset.series[series]!r} in " if len(dataset.series) > 1 else ""
         raise InputError(
             f"{name}{dataset.source} has {stop - start} rows{' since its last long gap' * gap}, and the "

@@ -1,0 +1,60 @@
+"""What a reader hands over: rows as the file has them, in any order, with NaN for what is missing."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+NO_TIME = np.iinfo(np.int64).min
+NUMBER = "number"
+DATE = "date"
+
+
+@dataclass
+class Stamps:
+    """The times of some rows, in each way that they can be read.
+
+    The key is NUMBER for plain numbers, DATE for microseconds from 1970, or else each date order that fits.
+    """
+
+    readings: dict[str, np.ndarray]
+    offsets: np.ndarray | None = None  # seconds ahead of UTC; with these or a zone, the readings are UTC
+    zone: str | None = None
+    days_only: bool = False
+    example: str = ""  # a date whose readings differ
+    misfits: dict[str, str] = field(default_factory=dict)  # a date that rules out each other order
+
+    def take(self, rows: np.ndarray) -> None:
+        self.readings = {order: times[rows] for order, times in self.readings.items()}
+        self.offsets = None if self.offsets is None else self.offsets[rows]
+
+
+@dataclass
+class Rows:
+    values: np.ndarray  # (rows, columns)
+    stamps: Stamps | None = None
+    labels: dict[str, pa.DictionaryArray] = field(default_factory=dict)  # columns that may name series
+    repairs: Counter[str] = field(default_factory=Counter)  # counts, by the keys of `notes.REPAIRS`
+
+
+@dataclass
+class Part:
+    """One file, or one of whatever else makes a series unless a column names the series."""
+
+    where: str  # for messages
+    name: str  # as a series; a path, of which as much is kept as tells the parts apart
+    columns: list[str]
+    rows: Iterable[Rows]
+    time_column: str | None = None
+    series_column: str | None = None  # where the format fixes it
+    whole: bool = True  # False for one of the pieces of a table
+    blank: frozenset[str] = frozenset()  # columns that start with no values, so may not be numbers
+    ignored: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    resample: str | None = None
+    features: int = 1
+    adjacency: np.ndarray | None = None
+    nodes: np.ndarray | None = None  # the number that a graph file gives to each node here
+    positions: dict[str, tuple[float, float]] = field(default_factory=dict)  # latitude, longitude

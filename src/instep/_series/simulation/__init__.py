@@ -1,0 +1,1 @@
+"""Synthetic data in the layouts of real data, at any size and with no download."""

@@ -1,0 +1,173 @@
+"""From what the user typed to files, and from a file to its bytes, uncompressed."""
+
+import glob
+import io
+import lzma
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any
+
+from instep._errors import InputError, listing
+from instep._series.limits import MAX_FILES, check_expansion
+from instep._series.names import natural_key
+
+_CODECS = {b"\x1f\x8b": "gzip", b"BZh9": "bz2", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+ZIP = b"PK\x03\x04"
+
+
+@dataclass
+class Source:
+    """One file. `folder` is the folder that the user named, if the file was found in one."""
+
+    path: Path
+    folder: Path | None = None
+    piped: bytes | None = None  # a pipe can be read only once
+    head: bytes = b""  # the first bytes, uncompressed: what readers recognise a file by
+    packed: bool = False
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def plain_path(self) -> Path:
+        """The path without a compressor's suffix."""
+        return self.path.with_suffix("") if self.path.suffix.lower() in _PACKED else self.path
+
+    @property
+    def suffix(self) -> str:
+        return self.plain_path.suffix.lower()
+
+    def peek(self) -> "Source":
+        self.head = next(self.blocks(1024), b"")
+        return self
+
+    def blocks(self, size: int, first: int | None = None) -> Iterator[bytes]:
+        """The content in blocks of `size` bytes, after one of `first` bytes."""
+        with self.failing_as("file"), ExitStack() as stack:
+            raw: IO[bytes] = stack.enter_context(
+                self.path.open("rb") if self.piped is None else io.BytesIO(self.piped)
+            )
+            stream = stack.enter_context(self._unpacked(raw))
+            self.packed = stream is not raw
+            total = 0
+            while block := stream.read(size if total else first or size):
+                total += len(block)
+                if self.packed:
+                    check_expansion(self, raw.tell(), total)
+                yield block
+
+    def seekable(self) -> Any:
+        """A name or a file, for a library that seeks."""
+        if self.packed or self.piped is not None:
+            return io.BytesIO(b"".join(self.blocks(1 << 22)))
+        return str(self.path)
+
+    def open_archive(self) -> zipfile.ZipFile:
+        archive = zipfile.ZipFile(self.seekable())
+        members = archive.infolist()
+        check_expansion(self, sum(m.compress_size for m in members), sum(m.file_size for m in members))
+        return archive
+
+    @contextmanager
+    def failing_as(self, what: str, *errors: type[Exception]) -> Iterator[None]:
+        """Turn a library's complaint about this file into one that names it."""
+        try:
+            yield
+        except (InputError, MemoryError):
+            raise
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *errors) as error:
+            if isinstance(error, OSError) and error.errno and error.filename:
+                raise InputError(f"{self} cannot be read: {error.strerror}.") from error
+            raise InputError(
+                f"{self} is a truncated or damaged {what} ({str(error).strip()[:200]}). "
+                "Copy or export it again."
+            ) from error
+
+    def _unpacked(self, raw: IO[bytes]) -> Any:
+        magic = raw.read(8)
+        raw.seek(0)
+        codec = next((name for start, name in _CODECS.items() if magic.startswith(start)), None)
+        if codec == "zstd":
+            return import_module("pyarrow").CompressedInputStream(raw, codec)
+        if codec:
+            return import_module(codec).open(raw)
+        if not (magic.startswith(ZIP) and self.path.suffix.lower() == ".zip"):
+            return raw
+        archive = zipfile.ZipFile(raw)
+        files = [
+            m for m in archive.infolist() if not m.is_dir() and not Path(m.filename).name.startswith(".")
+        ]
+        if len(files) != 1 or files[0].flag_bits & 1:
+            names = listing(member.filename for member in files)
+            raise InputError(f"{self} is not an archive of one unencrypted file: it holds {names}. Unzip it.")
+        return archive.open(files[0])
+
+
+def find_sources(names: Sequence[str | os.PathLike[str]]) -> list[Source]:
+    """The files that these paths, folders and globs stand for, in natural order and once each."""
+    found: dict[str, Source] = {}
+    for name in map(os.fspath, names):
+        for path in _matches(name):
+            if path.is_dir():
+                files = _walk(path)
+                if not files:
+                    raise InputError(f"{path} is a folder with no files in it. Check the path.")
+                sources = [Source(file, path) for file in files]
+            else:
+                sources = [Source(path, piped=None if path.is_file() else _drain(path))]
+            for source in sources:
+                found.setdefault(os.path.abspath(source.path), source)  # noqa: PTH100 (links keep their names)
+    return sorted(found.values(), key=natural_key)
+
+
+def _matches(name: str) -> list[Path]:
+    if "://" in name:
+        raise InputError(f"{name} is an address. Series are read from files: download it first.")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (the method raises for an unknown user)
+    if name and os.path.exists(path):  # noqa: PTH110 (the method raises for a name that is too long)
+        return [path]
+    if any(mark in name for mark in "*?["):
+        if matches := glob.glob(str(path), recursive=True):  # noqa: PTH207 (the pattern may be absolute)
+            return [Path(match) for match in matches]
+        raise InputError(f"{name} does not exist, and no file matches it as a pattern. Check the path.")
+    raise InputError(f"{name or repr(name)} does not exist. Check the path.")
+
+
+def _walk(folder: Path) -> list[Path]:
+    def fail(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.")
+
+    def visible(name: str) -> bool:
+        return not name.startswith((".", "_", "~$")) or "=" in name
+
+    files: list[Path] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        here = Path(parent)
+        is_run = here != folder and "result.json" in names
+        if is_run or here.resolve() in visited:
+            folders.clear()
+            continue
+        visited.add(here.resolve())
+        folders[:] = filter(visible, folders)
+        paths = (here / name for name in filter(visible, names))
+        files += [path for path in paths if path.is_file() or not path.exists()]
+        if len(files) > MAX_FILES:
+            raise InputError(f"{folder} holds more than {MAX_FILES:,} files. Name a folder inside it.")
+    return files
+
+
+def _drain(pipe: Path) -> bytes:
+    most = 1 << 30
+    with Source(pipe).failing_as("pipe"), pipe.open("rb") as stream:
+        content = stream.read(most)
+    if len(content) == most:
+        raise InputError(f"{pipe} is a pipe or device that gives more than 1 GiB. Save the data as a file.")
+    return content
