@@ -34,9 +34,9 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def to_json(document: Any) -> str:
+def to_json(document: Any, indent: int | None = 2) -> str:
     """Strict JSON: NaN and the infinities, which other readers refuse, become null."""
-    return json.dumps(_finite(document), indent=2, allow_nan=False)
+    return json.dumps(_finite(document), indent=indent, allow_nan=False)
 
 
 def write_json(path: Path, document: Any) -> None:

@@ -49,7 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with showing_logs():
             return args.entry(args) or 0
     except InstepError as error:
-        print(f"instep: {error}", file=sys.stderr)
+        # Under another launcher every rank has this error, and the watchdog has shown it once.
+        if not getattr(error, "shown", False):
+            print(f"instep: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 3
     except KeyboardInterrupt as interrupt:
         print(f"instep: {str(interrupt) or 'interrupted.'}", file=sys.stderr)

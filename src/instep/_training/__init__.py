@@ -1,1 +1,1 @@
-"""The step loop, precision and checkpoints that every kind of training shares."""
+"""The one step loop, with its sums, precision and checkpoints. It knows nothing of models or data."""

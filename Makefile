@@ -1,0 +1,50 @@
+# Each target sets up what it needs. PYTHON picks the interpreter that .venv is built from.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+PROJECT := pyproject.toml constraints.txt
+
+.PHONY: demo setup test quick lint bench docs gpu-check pins
+
+demo: .venv/has-core  ## train on real airport weather with 2 ranks
+	$(BIN)/instep demo
+
+setup: .venv/has-all  ## .venv with every extra and the development tools, and the programs that tests drive
+	@bash .ci/system-packages
+
+test: lint  ## linter, type checker, import rules and all tests
+	$(BIN)/python -m pytest
+
+quick: setup  ## the tests that are not marked slow
+	$(BIN)/python -m pytest -m "not slow"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup  ## every benchmark beside its rivals
+	$(BIN)/python -m benchmarks
+
+docs: setup  ## the manual, as a site in site/
+	$(BIN)/mkdocs build --strict
+
+gpu-check:  ## on a machine with CUDA, in the environment that has its torch: GPU tests, then GPU benchmarks
+	$(PYTHON) -c "import torch, sys; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA device')"
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m gpu
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks gpu
+
+pins:  ## pin the versions that .venv holds
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -v '^nvidia-' > constraints.txt
+
+# torch goes in first and by its exact version, so that a CPU build is taken where pip is given one.
+.venv/has-core: $(PROJECT)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) torch==2.13.0
+	$(PIP) --editable .
+	touch $@
+
+.venv/has-all: .venv/has-core
+	$(PIP) --editable ".[all,dev]"
+	touch $@

@@ -1,0 +1,33 @@
+"""instep predict"""
+
+import argparse
+from pathlib import Path
+
+from instep._cli.data_flags import add_data_flags
+from instep._cli.train_flags import given_settings
+from instep._errors import InputError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_argument("data", nargs="+", metavar="DATA", help="series that end where the forecast begins")
+    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help=".csv, .tsv or .parquet")
+    parser.add_argument(
+        "--interval", type=float, metavar="LEVEL", help="add bounds at this level, such as 0.9"
+    )
+    parser.add_argument("--runtime", default="torch", choices=["torch", "onnx", "onnx-fp16", "onnx-int8"])
+    add_data_flags(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    from instep._forecast.run import load
+    from instep._series import write_table
+
+    if args.out.exists() and any(Path(path).exists() and args.out.samefile(path) for path in args.data):
+        raise InputError(f"--out {args.out} is the data itself, which would be lost. Choose another file.")
+    reading = {name: value for name, value in given_settings(args).items() if name != "out"}
+    table = load(args.run).predict(
+        args.data, interval=args.interval, runtime=args.runtime, output="arrow", **reading
+    )
+    write_table(table, args.out)
+    print(f"Wrote {len(table):,} rows to {args.out}")

@@ -1,0 +1,192 @@
+"""`instep.train`: from a request to a finished run, on ranks that it starts or that a launcher started."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from instep._errors import InputError
+from instep._forecast import layout
+from instep._forecast.folder import claimed, earlier_result, set_failure_aside
+from instep._forecast.request import Request
+from instep._forecast.run import Run, load
+from instep._forecast.settings import Settings, decides_result, flag
+from instep._launch import Ranks, run_here
+from instep._world import World, init, placement
+
+# What needs NumPy or Arrow is imported after the ranks are started, while they import torch.
+if TYPE_CHECKING:
+    from instep._forecast.preparation import Prepared
+    from instep._forecast.task import Task
+
+logger = logging.getLogger(__name__)
+
+
+def train(data: Any = None, *, config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
+    """Train a forecaster, and write its folder.
+
+    Under `torchrun`, `mpiexec`, `srun` or `instep run`, call it on every rank.
+
+    Args:
+        data: A file, folder or glob, a list of them, or pandas, Arrow or NumPy data.
+        config: A TOML file of settings, or a ProxyTSPRD JSON file. `settings` win over it.
+        **settings: The flags of `instep train` by name, such as `model="lstm"`, `ranks=2` or `out="runs/a"`.
+
+    Raises:
+        InputError: The data or a setting cannot be used, or training diverged.
+        RankError: A rank raised, died or stalled.
+    """
+    request = Request.gather(data, config, settings)
+    return _train_as_one_of_many(request) if placement().size > 1 else _train_on_own_ranks(request)
+
+
+def _train_on_own_ranks(request: Request) -> Run:
+    earlier = earlier_result(request.settings)
+    request = request.continuing(earlier)
+    settings = request.settings
+    count = settings.ranks or 1
+    ranks = None
+    with ExitStack() as stack:
+        if count > 1 or settings.max_restarts:
+            preload = ["torch", "instep._forecast.rank"]
+            ranks = Ranks(count, preload=preload, max_restarts=settings.max_restarts, **_runtime(settings))
+            stack.enter_context(ranks)
+        from instep._forecast.task import Task, write_tables
+
+        prepared = _prepare(request, count, earlier)
+        folder = stack.enter_context(claimed(settings))
+        if _is_done(earlier, folder):
+            return load(folder)
+        tables = write_tables(prepared, folder / layout.SCRATCH / "table")
+        task = Task.of(prepared, request.data, folder, tables)
+        _run_and_record(partial(_run_own, ranks, task, prepared.seconds), task, prepared)
+        return load(folder)
+
+
+def _train_as_one_of_many(request: Request) -> Run:
+    from instep._forecast.task import Task, tables_of_host
+
+    settings = request.settings
+    if settings.ranks not in (None, placement().size):
+        raise InputError(
+            f"--ranks is {settings.ranks}, and {placement().launcher} started {placement().size}. "
+            "Leave --ranks out under a launcher."
+        )
+    if settings.max_restarts:
+        raise InputError(
+            f"--max-restarts cannot restart ranks that {placement().launcher} started. "
+            "Use the launcher's own restarts, and give instep --out DIR --resume."
+        )
+    world = init(**_runtime(settings))
+    shared = {name: value for name, value in settings.to_mapping().items() if _ranks_must_share(name)}
+    world.agree({flag(name): value for name, value in shared.items()}, name="settings")
+    earlier = _from_rank_0(world, lambda: earlier_result(settings), name="earlier run")
+    request = request.continuing(earlier)
+    with ExitStack() as stack:
+        with world.phase("read"):
+            prepared = _prepare(request, world.size, earlier)
+        world.agree(prepared.description(), name="data")
+        folder = Path(_from_rank_0(world, lambda: str(stack.enter_context(claimed(settings))), name="folder"))
+        if not _is_done(earlier, folder):
+            with world.phase("read"):
+                tables = stack.enter_context(tables_of_host(prepared, folder / layout.SCRATCH, world))
+            task = Task.of(prepared, request.data, folder, tables)
+            run = partial(run_here, _train_rank, task, folder=folder, **_runtime(settings))
+            _run_and_record(run, task, prepared) if world.rank == 0 else run()
+        return Run(folder, _from_rank_0(world, lambda: load(folder).result, name="result"))
+
+
+def _prepare(request: Request, ranks: int, earlier: dict[str, Any] | None) -> "Prepared":
+    from instep._forecast.preparation import prepare
+
+    prepared = prepare(request.data, request.settings, ranks)
+    if earlier:
+        prepared.check_same_data(earlier["data"])
+    return prepared
+
+
+def _is_done(earlier: dict[str, Any] | None, folder: Path) -> bool:
+    done = earlier is not None and earlier.get("status") == "done"
+    if done:
+        logger.info("%s has finished already.", folder)
+    return done
+
+
+def _run_and_record(run: Callable[[], dict[str, Any]], task: "Task", prepared: "Prepared") -> None:
+    from instep._forecast import results
+
+    opening = task.opening_result
+    folder = Path(opening["config"]["out"])  # as the user gave it
+    logger.info("%s", prepared.announcement(folder))
+    set_failure_aside(folder)
+    try:
+        outcome = run()
+    except KeyboardInterrupt as interrupt:
+        results.write_unfinished(folder, opening, "interrupted")
+        cause = str(interrupt) or "interrupted."
+        raise KeyboardInterrupt(f"{cause} To continue: instep train --out {folder} --resume") from None
+    except Exception as error:
+        if isinstance(error, InputError) and not (folder / layout.RESULT).exists():
+            # Refused before any training: the folder stays free for the corrected command.
+            set_failure_aside(folder)
+        else:
+            results.write_unfinished(folder, opening, "failed")
+        raise
+    results.write_done(folder, opening, outcome, prepared)
+
+
+def _train_rank(task: "Task") -> dict[str, Any]:
+    """Imports torch in the rank, so that a process which only launches never does."""
+    from instep._forecast.rank import train_rank
+
+    return train_rank(task)
+
+
+def _run_own(ranks: Ranks | None, task: "Task", read_seconds: float) -> dict[str, Any]:
+    """The outcome, with this process's reading in the ranks' accounts."""
+    folder = Path(task.opening_result["config"]["out"])
+    if ranks:
+        outcome = ranks.run(_train_rank, task, folder=folder)[0]
+    else:
+        outcome = run_here(_train_rank, task, folder=folder, **_runtime(task.settings))
+    for account in outcome["ranks"]:
+        seconds = account["seconds"]
+        # Started ranks were starting up meanwhile. A rank in this process began its clock afterwards.
+        overlap = min(read_seconds, seconds["startup"]) if ranks else 0.0
+        added = 0.0 if ranks else read_seconds
+        seconds["startup"] -= overlap
+        seconds["read"] += overlap + added
+        account["utilization"] *= account["wall_seconds"] / (account["wall_seconds"] + added)
+        account["wall_seconds"] += added
+    return outcome
+
+
+def _from_rank_0(world: World, action: Callable[[], Any], *, name: str) -> Any:
+    """What `action` returns on rank 0, or the InputError that it raises, on every rank."""
+    answer: dict[str, Any] = {}
+    if world.rank == 0:
+        try:
+            answer["value"] = action()
+        except InputError as error:
+            answer["refusal"] = str(error)
+    answer = world.gather_values(answer, name=name)[0]
+    if "refusal" in answer:
+        raise InputError(answer["refusal"])
+    return answer["value"]
+
+
+def _ranks_must_share(name: str) -> bool:
+    return name in ("out", "resume") or (decides_result(name) and name != "graph")
+
+
+def _runtime(settings: Settings) -> dict[str, Any]:
+    return {
+        "backend": settings.backend,
+        "device": "cpu" if settings.device == "auto" else settings.device,
+        # Sums inside a matrix product are ordered by its thread count.
+        "threads": 1 if settings.exact else settings.threads,
+        "stall_timeout": settings.stall_timeout,
+    }

@@ -1,0 +1,18 @@
+"""The names in a run's folder, and the version of its JSON files."""
+
+FORMAT = 1
+
+RESULT = "result.json"
+REPORT = "report.html"
+WEIGHTS = "weights.safetensors"
+INTERVALS = "intervals.safetensors"
+SAMPLES = "samples.safetensors"
+FORECASTS = "forecasts.json"
+FAILURE = "failure.json"
+TRACE = "trace.json"
+CHECKPOINTS = "checkpoint"
+LOGS = "logs"
+
+# Only while a job runs.
+SCRATCH = ".scratch"
+RANK_TRACES = f"{SCRATCH}/traces"

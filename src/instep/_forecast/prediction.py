@@ -1,0 +1,42 @@
+"""Forecast the rows that follow each series."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from instep._errors import InputError
+from instep._forecast import layout
+from instep._forecast.trained import TrainedModel
+from instep._models.contract import Windows
+from instep._series import forecast_table, last_windows
+
+_SERIES_AT_ONCE = 256
+
+
+def predict(
+    model: TrainedModel, data: Any, interval: float | None, runtime: str, reading: Mapping[str, Any]
+) -> pa.Table:
+    width = None if interval is None else model.half_width(interval)
+    if interval is not None and width is None:
+        raise InputError(
+            f"an interval needs validation residuals, and {model.folder} has no {layout.INTERVALS}. "
+            "Train with a validation part in --split."
+        )
+    dataset = model.read(data, reading).reshaped(repeat_columns=model.settings.repeat_columns)
+    lookback, forecaster = model.spec.lookback, model.forecaster(runtime)
+    starts = last_windows(dataset, lookback)
+    pieces = []
+    for first in range(0, len(starts), _SERIES_AT_ONCE):
+        places = (starts[first : first + _SERIES_AT_ONCE, None] + np.arange(lookback)).ravel()
+        rows = torch.from_numpy(model.scaling.apply(dataset.values[places]).astype(model.dtype))
+        pieces.append(
+            forecaster(Windows(rows, torch.arange(0, len(rows), lookback), lookback)).double().numpy()
+        )
+    forecast = model.scaling.undo(np.concatenate(pieces))
+    if width is None:
+        return forecast_table(dataset, forecast)
+    reach = width * model.scaling.scale
+    return forecast_table(dataset, forecast, forecast - reach, forecast + reach)

@@ -1,0 +1,125 @@
+"""Add up a global batch's gradient over the ranks, in one reduction."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from instep._order import derive_seed, share
+from instep._training.learner import Learner
+from instep._world import World
+
+
+@dataclass(frozen=True)
+class BatchSum:
+    """The same on every rank. `gradient` times `factor` is that of the batch's summed loss."""
+
+    gradient: torch.Tensor
+    factor: float
+    tallies: list[float]
+    stop: bool
+
+
+class FloatSum:
+    """Each rank takes one slice. Results at different rank counts agree to rounding."""
+
+    def __init__(self, learner: Learner, world: World, seed: int) -> None:
+        self._learner, self._world, self._seed = learner, world, seed
+        self.samples = 0  # that this rank computed
+        self._size = learner.gradient.numel()
+        # The tallies and the wish to stop ride behind the gradient, so that they cost no round trip.
+        self._buffer = learner.gradient.new_zeros(self._size + learner.tallies + 1)
+
+    def __call__(self, epoch: int, batch: range, scale: float) -> BatchSum:
+        world, learner = self._world, self._learner
+        tallies = self._compute(epoch, batch, world.rank, world.size, scale)
+        self.samples += round(tallies[1]) if tallies else 0
+        if world.size == 1 and tallies:
+            return BatchSum(learner.gradient, 1 / scale, tallies, world.stop_requested)
+        gradient, tail = self._buffer[: self._size], self._buffer[self._size :]
+        with world.phase("communicate"):
+            if tallies:
+                gradient.copy_(learner.gradient)
+                tail.copy_(torch.tensor([*tallies, world.stop_requested], dtype=torch.float64))
+            else:
+                self._buffer.zero_()
+                tail[-1] = world.stop_requested
+        world.allreduce_(self._buffer, name="gradients")
+        *totals, stops = tail.tolist()
+        return BatchSum(gradient, 1 / scale, totals, stops > 0)
+
+    def _compute(self, epoch: int, batch: range, part: int, parts: int, scale: float) -> list[float] | None:
+        with self._world.phase("batch"):
+            samples = self._learner.load(epoch, batch, part, parts)
+        if samples is None:
+            return None
+        with self._world.phase("compute"):
+            seed = derive_seed(self._seed, epoch, batch.start, part)
+            torch.default_generator.manual_seed(seed)
+            if self._learner.gradient.is_cuda:
+                torch.cuda.manual_seed(seed)
+            return list(self._learner.backward(samples, scale))
+
+
+def exact_slices(batch_size: int) -> int:
+    """How many slices an exact batch is cut into, which is also the most ranks that it can keep busy."""
+    return max(4, batch_size // 128)
+
+
+class ExactSum(FloatSum):
+    """The same bits at any rank count.
+
+    The batch is cut into slices whose number depends on its size alone. Each slice's gradient is rounded to
+    whole multiples of a power of two. Whole numbers below 2**53 add without error in float64, so the order
+    of the additions does not matter. If a value is too large for that, all ranks redo the batch with a
+    coarser unit.
+    """
+
+    def __init__(self, learner: Learner, world: World, seed: int, batch_size: int) -> None:
+        super().__init__(learner, world, seed)
+        self._slices = exact_slices(batch_size)
+        self._buffer = torch.zeros(self._size + learner.tallies + 3, dtype=torch.float64)
+        self._rounded = torch.zeros_like(learner.gradient)
+
+    def __call__(self, epoch: int, batch: range, scale: float) -> BatchSum:
+        # Mean gradients up to 512 fit at first, in steps of 6e-14.
+        unit = 2.0 ** (len(batch).bit_length() - 44)
+        while True:
+            samples = self._add_own_slices(epoch, batch, scale, unit)
+            self._world.allreduce_(self._buffer, name="gradients")
+            *tallies, too_large, not_finite, stops = self._buffer[self._size :].tolist()
+            if not_finite or not too_large:
+                break
+            unit *= 2.0**20
+        self.samples += samples
+        with self._world.phase("compute"):
+            self._rounded.copy_(self._buffer[: self._size])
+        # The sample count is whole already, and is added as it is.
+        totals = [value if place == 1 else value * unit for place, value in enumerate(tallies)]
+        return BatchSum(self._rounded, unit, totals, stops > 0)
+
+    def _add_own_slices(self, epoch: int, batch: range, scale: float, unit: float) -> int:
+        world = self._world
+        sums = self._buffer.numpy()
+        with world.phase("compute"):
+            sums.fill(0)
+        samples = 0
+        for part in share(range(self._slices), world.rank, world.size):
+            tallies = self._compute(epoch, batch, part, self._slices, scale)
+            if tallies is None:
+                continue
+            samples += round(tallies[1])
+            with world.phase("compute"), np.errstate(over="ignore", invalid="ignore"):
+                gradient = self._learner.gradient.cpu().numpy()
+                peak = max(gradient.max(), -gradient.min())
+                largest = float(np.abs([float(peak) / scale, tallies[0], *tallies[2:]]).max())
+                sums[-3] += largest / unit >= 2.0**53 / self._slices
+                sums[-2] += not math.isfinite(largest)
+                gradient *= 1 / (unit * scale)
+                sums[: self._size] += np.rint(gradient, out=gradient)
+                whole = np.rint(np.divide(tallies, unit))
+                whole[1] = tallies[1]
+                sums[self._size : -3] += whole
+        sums[-1] = world.stop_requested
+        return samples

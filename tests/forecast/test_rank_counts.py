@@ -1,0 +1,52 @@
+"""The first promise: the same answer at any rank count."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import instep
+from tests.forecast.signals import SMALL, waves
+
+
+def weights(run):
+    return load_file(run.folder / "weights.safetensors")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["lstm", "linear"])
+def test_fp64_weights_agree_on_1_2_and_3_ranks(tmp_path, model):
+    settings = SMALL | {"model": model, "precision": "fp64", "epochs": 3, "run_length": 4}
+    runs = [instep.train(waves(), ranks=ranks, out=tmp_path / str(ranks), **settings) for ranks in (1, 2, 3)]
+    for ranks, run in enumerate(runs, 1):
+        result = run.result
+        torch.testing.assert_close(weights(run), weights(runs[0]), rtol=0, atol=1e-8)
+        assert result["test"]["mse"] == pytest.approx(runs[0].result["test"]["mse"], rel=1e-8)
+        assert len(result["ranks"]) == ranks
+        assert sum(rank["windows"] for rank in result["ranks"]) == 391 * len(result["history"])
+
+
+def test_fewer_windows_than_ranks_still_train(tmp_path):
+    settings = SMALL | {"split": "31,6,6", "precision": "fp64"}
+    alone, many = (instep.train(waves(), ranks=n, out=tmp_path / str(n), **settings) for n in (1, 3))
+    assert many.result["data"]["windows"] == {"train": 2, "val": 1, "test": 1}
+    assert [rank["windows"] for rank in many.result["ranks"]] == [6, 6, 0]
+    torch.testing.assert_close(weights(many), weights(alone), rtol=0, atol=1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "counts"),
+    [("lstm", (1, 2, 3, 5)), ("linear", (1, 3)), ("tests.forecast.nets:with_dropout", (1, 3))],
+)
+def test_exact_gives_the_same_bytes(tmp_path, model, counts):
+    settings = SMALL | {"model": model, "epochs": 2, "exact": True}
+    runs = [instep.train(waves(), ranks=ranks, out=tmp_path / str(ranks), **settings) for ranks in counts]
+    assert len({(run.folder / "weights.safetensors").read_bytes() for run in runs}) == 1
+
+
+def test_exact_changes_the_result_by_rounding_only(tmp_path):
+    settings = SMALL | {"epochs": 1, "precision": "fp64", "optimizer": "sgd"}
+    plain, exact = (
+        instep.train(waves(), exact=on, out=tmp_path / str(on), **settings) for on in (False, True)
+    )
+    torch.testing.assert_close(weights(exact), weights(plain), rtol=0, atol=1e-10)

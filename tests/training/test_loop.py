@@ -1,0 +1,76 @@
+"""The loop on a learner whose every gradient is known."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import instep
+from instep._order import Order, share
+from instep._training.loop import Diverged, Loop, Plan
+
+
+class Table:
+    """Sample i has the gradient `rows[i]`, which overflows like fp16 above `ceiling`."""
+
+    tallies = 2
+
+    def __init__(self, rows, ceiling=math.inf, loss=1.0):
+        self.rows, self.ceiling, self.loss = torch.as_tensor(rows), ceiling, loss
+        self.gradient = torch.zeros(self.rows.shape[1], dtype=self.rows.dtype)
+        self.updates = []
+
+    def load(self, epoch, batch, part, parts):
+        return share(batch, part, parts) or None
+
+    def backward(self, samples, scale):
+        self.gradient.copy_(scale * self.rows[samples.start : samples.stop].sum(0))
+        self.gradient[self.gradient.abs() > self.ceiling] = math.inf
+        return self.loss * len(samples), len(samples)
+
+    def update(self, gradient, step):
+        self.updates.append((step, gradient.tolist()))
+
+    def end_epoch(self, epoch, totals):
+        return {}
+
+    def first_bad_tensor(self, gradient):
+        return "the table"
+
+
+def run(table, batch_size, epochs=1, **plan):
+    order = Order(len(table.rows), batch_size)
+    return Loop(table, Plan(epochs, order.steps, order.batch, **plan), instep.init()).run()
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("size", [1e-4, 1, 1e9, 1e30])
+def test_each_update_is_the_mean_over_its_batch_the_short_last_one_too(exact, size):
+    rows = size * np.random.default_rng(0).normal(size=(23, 5))
+    table = Table(rows)
+    progress = run(table, 10, exact=exact)
+    expected = [rows[start : start + 10].mean(0) for start in (0, 10, 20)]
+    np.testing.assert_allclose([update for _, update in table.updates], expected, rtol=0, atol=1e-7 * size)
+    assert progress.history[0]["train_loss"] == pytest.approx(1, abs=1e-7 * max(1, size))
+
+
+def test_ranks_skip_an_overflow_together_until_the_scale_fits():
+    def on_each_rank(exact):
+        rows = np.ones((8, 1))
+        rows[7] = 100  # only the last rank overflows
+        table = Table(rows, ceiling=65504)
+        return run(table, 8, epochs=5, scale_loss=True, exact=exact).skipped_steps, table.updates
+
+    outcomes = instep.launch(lambda: [on_each_rank(False), on_each_rank(True)], ranks=2)
+    expected = (1, [(step, [107 / 8]) for step in range(1, 5)])
+    assert outcomes == [[expected, expected]] * 2
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("scale_loss", [False, True])
+def test_a_loss_that_stays_non_finite_stops_the_run(exact, scale_loss):
+    table = Table(np.ones((50, 2)), loss=math.nan)
+    with pytest.raises(Diverged, match=r"step 2 \(epoch 1\): the loss is nan, and the table"):
+        run(table, 5, exact=exact, scale_loss=scale_loss)
+    assert not table.updates
