@@ -1,5 +1,6 @@
 """From a spec and settings to a model on its engine."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -37,8 +38,10 @@ def build(
         if device != "cpu":
             raise InputError("The TensorFlow twins run on the CPU. Use --device cpu, or --framework torch.")
         return _load(model.keras)(spec, module, precision)
-    if engine == "fast" and device == "cpu" and model.fast:
+    if engine == "fast" and device == "cpu" and model.fast and not _wants_bf16_instructions(model, precision):
         return _load(model.fast)(spec, module, precision)
+    if engine == "fast" and device != "cpu" and model.gpu and os.environ.get("INSTEP_GPU_ENGINE") == "1":
+        return _load(model.gpu)(spec, module, precision, device)
     return ReferenceNetwork(spec, module, precision, device)
 
 
@@ -60,6 +63,15 @@ def _entry(name: str) -> Model:
         return Model("factory:user_module")
     _check_choice("model", name, list(MODELS))
     return MODELS[name]
+
+
+def _wants_bf16_instructions(model: Model, precision: str) -> bool:
+    """torch reaches AMX and AVX512-BF16 through oneDNN. The compiled kernels multiply in float32."""
+    if not model.large_products or precision not in ("amp", "bf16"):
+        return False
+    from instep._models.native.target import this_cpu
+
+    return this_cpu(precision).multiplies_bf16
 
 
 def _check_choice(setting: str, value: str, known: list[str]) -> None:

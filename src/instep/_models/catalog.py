@@ -13,9 +13,10 @@ class Model:
     plain: (spec) -> torch module from (windows, lookback, columns) to (windows, horizon, columns), which
         knows nothing of the anchor. For a solver: (spec) -> Solver.
     fast: (spec, plain module, precision) -> Network on the CPU.
-    gpu: (spec, plain module, precision, device) -> Network.
+    gpu: (spec, plain module, precision, device) -> Network, used with INSTEP_GPU_ENGINE=1.
     keras: (spec, plain module, precision) -> Network in TensorFlow.
     flops: (spec, run_length) -> floating-point operations for one window of a training step.
+    large_products: the step is mostly large matrix products, which a CPU's bf16 instructions speed up.
     run_length: consecutive windows to shuffle as one, on wide data.
     """
 
@@ -25,18 +26,36 @@ class Model:
     keras: str | None = None
     flops: str | None = None
     solver: bool = False
+    large_products: bool = False
     run_length: int = 1
 
 
 MODELS: dict[str, Model] = {
     "lstm": Model(
-        "lstm:single", fast="lstm_fast:FastLstm", keras="keras_twins:lstm", flops="lstm:flops", run_length=8
+        "lstm:single",
+        fast="lstm_fast:FastLstm",
+        gpu="gpu.networks:SharedLstm",
+        keras="keras_twins:lstm",
+        flops="lstm:flops",
+        run_length=8,
     ),
     "stacked-lstm": Model(
-        "lstm:stacked", fast="lstm_fast:FastLstm", keras="keras_twins:lstm", flops="lstm:flops", run_length=8
+        "lstm:stacked",
+        fast="lstm_fast:FastLstm",
+        gpu="gpu.graphs:GraphedNetwork",
+        large_products=True,
+        keras="keras_twins:lstm",
+        flops="lstm:flops",
+        run_length=8,
     ),
     "cnn": Model(
-        "cnn:Cnn", fast="cnn_fast:FastCnn", keras="keras_twins:cnn", flops="cnn:flops", run_length=8
+        "cnn:Cnn",
+        fast="cnn_fast:FastCnn",
+        gpu="gpu.networks:RecentRowsCnn",
+        large_products=True,
+        keras="keras_twins:cnn",
+        flops="cnn:flops",
+        run_length=8,
     ),
     "cnn2d": Model("cnn2d:Cnn2d", fast="cnn2d:FastCnn2d", keras="keras_twins:cnn2d", flops="cnn2d:flops"),
     "stgcn": Model(

@@ -41,7 +41,7 @@ class FastCnn(CompiledNetwork):
             d_filters = (self._operand(d_active).T @ x).view(FILTERS, taps, -1)
             for tap in range(WIDTH):
                 self.grad["conv.weight"][:, :, tap] = d_filters[:, tap] if tap < taps else 0
-        return [jobs[0].fields["head"]]
+        return [job.fields["head"] for job in jobs]
 
     def _divide(self, count: int) -> list[Filled]:
         panel = self.target.panel
@@ -52,12 +52,9 @@ class FastCnn(CompiledNetwork):
             self._features = self._buffer(1 + threads, max(room, count), row)
         while len(self._jobs) < threads:
             self._jobs.append(Filled(head.HeadJob, task=self._task, head=self._head(self.grad)))
-        squares = self._jobs[0].fields["head"].fields["squares"]
         for thread, job in enumerate(self._jobs[:threads]):
             own = share(panels, thread, threads)
-            job.fields["head"].set(
-                begin=own.start * panel, end=min(own.stop * panel, self.outputs), squares=squares
-            )
+            self._assign(job.fields["head"], count, range(self.outputs)[own.start * panel : own.stop * panel])
             job.set(count=count, features=self._features[0], d_features=self._features[1 + thread])
         return self._jobs[:threads]
 

@@ -6,7 +6,7 @@ import torch
 
 from instep._models.contract import Batch, ModelSpec, Windows
 from instep._models.flat import FlatWeights
-from instep._models.native import head
+from instep._models.native import gram, head
 from instep._models.native.calls import Filled
 from instep._models.native.target import this_cpu
 
@@ -45,10 +45,14 @@ class CompiledNetwork(FlatWeights):
         self._task.set(rows=rows, starts=starts, target_rows=target_rows, target_starts=target_starts)
         self._task.set(scored=scored, factor=2 * float(scale) / self.outputs, forecast=None)
         heads = self._compute(rows, starts, training=True)
-        return sum(float(own.fields["squares"].numpy().sum(dtype="float64")) for own in heads) / self.outputs
+        terms = [own.fields["squares"] for own in heads]
+        terms += [own.fields["gram"].fields["cross"] for own in heads if own.fields["gram"].fields["used"]]
+        return (
+            abs(torch.cat(terms).sum(dtype=torch.float64).item()) / self.outputs
+        )  # rounding may dip below 0
 
     def _compute(self, rows: torch.Tensor, starts: torch.Tensor, *, training: bool) -> list[Filled]:
-        """Return the heads whose `squares` add up to the loss."""
+        """Return the heads that did the work."""
         raise NotImplementedError
 
     def _checked(self, windows: Windows, length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -70,13 +74,23 @@ class CompiledNetwork(FlatWeights):
         """Pages that no kernel touches cost no memory, so buffers are sized for the worst case."""
         return self.weights.new_empty(shape)
 
+    def _assign(self, own: Filled, windows: int, outputs: range) -> None:
+        """Give a head its outputs, and choose its method.
+
+        The expanded square cannot leave out single cells, and in 16 bits its terms would cancel.
+        """
+        task = self._task.fields
+        allowed = task["forecast"] is None and task["scored"] is None and 1e-20 < abs(task["factor"]) < 1e20
+        allowed = allowed and self.target.precision in ("fp32", "fp64")
+        own.set(begin=outputs.start, end=outputs.stop)
+        own.fields["gram"].set(used=allowed and gram.pays(windows, len(outputs), own.fields["width"]))
+
     def _head(self, grad: Mapping[str, torch.Tensor]) -> Filled:
         width = self.weight["head.weight"].shape[1]
         return Filled(
             head.Head,
             width=width,
             outputs=self.outputs,
-            end=self.outputs,
             weight=self.weight["head.weight"],
             bias=self.weight["head.bias"],
             d_weight=grad["head.weight"],
@@ -85,4 +99,11 @@ class CompiledNetwork(FlatWeights):
             forward=self._buffer(width, head.OUTPUTS).zero_(),
             backward=self._buffer(head.OUTPUTS, width),
             errors=self._buffer(head.WINDOWS, head.OUTPUTS + self.target.padding),
+            gram=Filled(
+                gram.Gram,
+                width=width,
+                pulled=self._buffer(gram.ROWS, width),
+                **{name: self._buffer(width, width) for name in ("matrix", "packed", "moments")},
+                **{name: self._buffer(width) for name in ("totals", "cross")},
+            ),
         )

@@ -1,10 +1,12 @@
 """`lstm` and `stacked-lstm` on the compiled engine. The algebra is in native/tiles.py and native/cells.py."""
 
+from itertools import pairwise
+
 import torch
 
 from instep._models.compiled import CompiledNetwork
 from instep._models.contract import ModelSpec
-from instep._models.lstm import Lstm
+from instep._models.lstm import WIDTHS, Lstm
 from instep._models.native import cells, tiles
 from instep._models.native.calls import Compiled, Filled
 from instep._order.batches import share
@@ -20,7 +22,7 @@ class FastLstm(CompiledNetwork):
     def __init__(self, spec: ModelSpec, module: Lstm, precision: str) -> None:
         super().__init__(spec, module, precision)
         self._kernel = Compiled(tiles.lstm, self.target)
-        self._sizes = [(layer.input_size, layer.hidden_size) for layer in module.layers]
+        self._sizes = list(pairwise([spec.columns, *WIDTHS[spec.name]]))
         self._packed = [
             {
                 "input_forward": self._buffer(inputs, 4 * width),
@@ -44,6 +46,7 @@ class FastLstm(CompiledNetwork):
         for thread, job in enumerate(jobs):
             own = share(range(len(starts)), thread, threads)
             job.set(packing=False, begin=own.start, end=own.stop)
+            self._assign(job.fields["head"], len(own), range(self.outputs))
         self._kernel(jobs)
         if training:
             for other in self._gradients[1:threads]:

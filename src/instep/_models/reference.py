@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -58,6 +59,10 @@ class ReferenceNetwork(FlatWeights):
             return self.forecast(self._resident(inputs)).to(inputs.rows)
 
     def backward(self, batch: Batch, scale: float) -> float:
+        return self._step(batch, scale).item()
+
+    def _step(self, batch: Batch, scale: float | torch.Tensor) -> torch.Tensor:
+        """Nothing here waits for the device, so that a CUDA graph can hold it."""
         with torch.enable_grad():
             with self._running(training=True):
                 forecast = self.forecast(self._resident(batch.inputs))
@@ -72,7 +77,7 @@ class ReferenceNetwork(FlatWeights):
                 view.zero_()
             else:
                 view.copy_(gradient)
-        return loss.item()
+        return loss.detach()
 
     def _resident(self, windows: Windows) -> Windows:
         """The windows on this device, in the master precision. The table may be huge, and is not copied."""
@@ -90,14 +95,15 @@ class ReferenceNetwork(FlatWeights):
             yield
             return
         device = self.weights.device.type
-        onednn = torch.backends.mkldnn.enabled
+        onednn: Any = torch.backends.mkldnn
+        enabled = onednn.enabled
         # Under autocast, nn.LSTM goes to oneDNN, which refuses bfloat16 on a CPU without AVX-512.
-        torch.backends.mkldnn.enabled = onednn and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        onednn.enabled = enabled and torch.backends.cpu.get_cpu_capability() == "AVX512"
         try:
-            with torch.autocast(device, dtype=autocast_dtype(device)):
+            with torch.autocast(device, dtype=autocast_dtype(device), cache_enabled=False):
                 yield
         finally:
-            torch.backends.mkldnn.enabled = onednn
+            onednn.enabled = enabled
 
     def _stored(self) -> dict[str, torch.Tensor]:
         """The learned weights, and the buffers and frozen parameters that a user's module may have."""

@@ -13,7 +13,6 @@ from typing import Any
 import llvmlite
 from llvmlite import binding, ir
 
-import instep
 from instep._errors import InputError
 from instep._files import replacing
 from instep._models.native.flow import function, repeat
@@ -141,7 +140,7 @@ def cache_folder() -> Path:
 
 def _fingerprint(kernel: Kernel, target: Target) -> str:
     """Of all that decides the code, so that unlike hosts and releases can share one home folder."""
-    digest = hashlib.sha256(repr((instep.__version__, llvmlite.__version__, target)).encode())
+    digest = hashlib.sha256(repr((llvmlite.__version__, target)).encode())
     for source in sorted({*Path(__file__).parent.glob("*.py"), Path(inspect.getfile(kernel))}):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]

@@ -9,8 +9,10 @@ errors exist only as a block that fits the cache.
 
 from collections.abc import Iterator
 
+from instep._models.native import gram
 from instep._models.native.activations import operand
 from instep._models.native.flow import Record, blocks, either, least, loop, repeat, routine, spans, when
+from instep._models.native.gram import Gram
 from instep._models.native.products import clear, pack, pack_transposed, product, transposed_product
 from instep._models.native.values import Flags, Int, Ints, Real, Reals, Variable, target
 
@@ -48,6 +50,7 @@ class Head(Record):
     forward: Reals  # (width, OUTPUTS), packed
     backward: Reals  # (OUTPUTS, width), packed
     errors: Reals  # (WINDOWS, OUTPUTS + padding)
+    gram: Gram
 
 
 class HeadJob(Record):
@@ -60,6 +63,7 @@ class HeadJob(Record):
 
 def head_alone(job: HeadJob) -> None:
     dense_head(job.task, job.head, 0, job.count, job.features, job.d_features, 0)
+    finish_head(job.task, job.head)
 
 
 @routine
@@ -70,37 +74,62 @@ def dense_head(
 
     With `add`, the head's gradients and squares grow; without, they start from nothing.
     """
-    width, row, errors_row = head.width, head.width + target().padding, OUTPUTS + target().padding
     for predicting in either(task.forecast.given()):
-        for output, size in blocks(head.end, OUTPUTS, start=head.begin):
-            pack_transposed(width, size, head.weight + output * width, head.forward)
-            if not predicting:
-                pack(size, width, head.weight + output * width, head.backward)
-                with when(add.equals(0)):
-                    clear(size, head.d_bias + output)
-                    clear(size, head.squares + output)
-            for window, windows in blocks(count, WINDOWS):
-                own = features + window * row
-                product(windows, size, width, own, row, head.forward, head.errors, errors_row, 0)
-                if predicting:
-                    _write_forecasts(task, head, first + window, windows, output, size)
-                    continue
-                _take_errors(task, head, first + window, windows, output, size)
-                d_own, d_weight = d_features + window * row, head.d_weight + output * width
-                product(
-                    windows,
-                    width,
-                    size,
-                    head.errors,
-                    errors_row,
-                    head.backward,
-                    d_own,
-                    row,
-                    output > head.begin,
-                )
-                transposed_product(
-                    size, width, windows, head.errors, errors_row, own, row, d_weight, width, add + window
-                )
+        if predicting:
+            _predict(task, head, first, count, features)
+        else:
+            _train(task, head, first, count, features, d_features, add)
+
+
+def finish_head(task: Task, head: Head) -> None:
+    """Call it after the last windows."""
+    with when(head.gram.used):
+        weight, d_weight = (whole + head.begin * head.width for whole in (head.weight, head.d_weight))
+        gram.finish(head.gram, head.end - head.begin, weight, d_weight, head.d_bias + head.begin, task.factor)
+
+
+def _predict(task: Task, head: Head, first: Int, count: Int, features: Reals) -> None:
+    width, row = head.width, head.width + target().padding
+    for output, size in blocks(head.end, OUTPUTS, start=head.begin):
+        pack_transposed(width, size, head.weight + output * width, head.forward)
+        for window, n in blocks(count, WINDOWS):
+            product(n, size, width, features + window * row, row, head.forward, head.errors, _block_row(), 0)
+            _write_forecasts(task, head, first + window, n, output, size)
+
+
+def _train(
+    task: Task, head: Head, first: Int, count: Int, features: Reals, d_features: Reals, add: Int
+) -> None:
+    width, row, e, e_row = head.width, head.width + target().padding, head.errors, _block_row()
+    starting = add.equals(0)
+    with when(starting):
+        clear(head.end - head.begin, head.d_bias + head.begin)
+        clear(head.outputs, head.squares)
+        with when(head.gram.used):
+            gram.start(head.gram)
+    for output, size in blocks(head.end, OUTPUTS, start=head.begin):
+        weight, d_weight = head.weight + output * width, head.d_weight + output * width
+        pack(size, width, weight, head.backward)
+        with when(head.gram.used.equals(0)):
+            pack_transposed(width, size, weight, head.forward)
+        with when((head.gram.used > 0) & starting):
+            gram.add_weights(head.gram, size, weight)
+        for window, n in blocks(count, WINDOWS):
+            h, d_h = features + window * row, d_features + window * row
+            for expanded in either(head.gram.used):
+                if expanded:
+                    clear(n * e_row, e)
+                else:
+                    product(n, size, width, h, row, head.forward, e, e_row, 0)
+            _take_errors(task, head, first + window, n, output, size)
+            product(n, width, size, e, e_row, head.backward, d_h, row, output > head.begin)
+            transposed_product(size, width, n, e, e_row, h, row, d_weight, width, add + window)
+    with when(head.gram.used):
+        gram.add_windows(head.gram, count, features, d_features, task.factor, add)
+
+
+def _block_row() -> int:
+    return OUTPUTS + target().padding
 
 
 def _write_forecasts(task: Task, head: Head, first: Int, count: Int, output: Int, size: Int) -> None:
@@ -135,7 +164,7 @@ def _cells(
         for anchored in either(task.anchor):
             for window in loop(count):
                 last = task.rows + (task.starts[first + window] + task.lookback - 1) * task.columns + column
-                block = head.errors + window * (OUTPUTS + target().padding) + begin
+                block = head.errors + window * _block_row() + begin
                 for at, width in spans(length):
                     anchor = last[at, width] if anchored else Real.of(0.0, width)
                     yield first + window, output + begin + at, block + at, anchor, width

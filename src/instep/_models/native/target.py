@@ -35,6 +35,10 @@ class Target:
         """Added to a row whose length is a power of two, so that a column does not crowd one cache set."""
         return CACHE_LINE // self.real_bytes
 
+    @property
+    def multiplies_bf16(self) -> bool:
+        return not {"+avx512bf16", "+amx-bf16"}.isdisjoint(self.features.split(","))
+
     def whole_panels(self, columns: int) -> int:
         return -(-columns // self.panel) * self.panel
 

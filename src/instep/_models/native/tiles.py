@@ -11,7 +11,7 @@ of P gathers the gradients of every window that read it, and one product gives w
 from instep._models.native.activations import operand
 from instep._models.native.cells import Layer, gates_row, hidden_row, layer_backward, layer_forward
 from instep._models.native.flow import Record, choose, either, least, loop, repeat, routine, spans, when
-from instep._models.native.head import Head, Task, dense_head
+from instep._models.native.head import Head, Task, dense_head, finish_head
 from instep._models.native.products import (
     clear,
     pack,
@@ -52,6 +52,7 @@ def lstm(job: LstmJob) -> None:
             count = _tile_size(job, done.value)
             _tile(job, done.value, count, training)
             done.value += count
+        finish_head(job.task, job.head)
         for index in loop(job.depth * training):
             _finish_sums(Layer.at(job.layers, index))
 

@@ -1,0 +1,59 @@
+"""One training step of a model, on an engine and as a plain PyTorch loop, over the same batches."""
+
+from itertools import cycle
+
+import numpy as np
+import torch
+
+from instep._models.build import build, plain_module
+from instep._models.catalog import auto_run_length
+from instep._models.contract import Batch, ModelSpec, Windows
+from instep._order.batches import Order
+
+ROWS = 128 * 1400  # as in ProxyTSPRD's grid set, so that runs seldom overlap by chance
+LOOKBACK, HORIZON = 60, 30
+
+
+class Workload:
+    def __init__(self, model, columns, batch_size, device="cpu"):
+        self.spec = ModelSpec(model, columns, LOOKBACK, HORIZON)
+        self.batch_size, self.device = batch_size, device
+        self.run_length = auto_run_length(model, columns, batch_size)
+        rows = torch.randn(ROWS, columns, generator=torch.Generator().manual_seed(0)).to(device)
+        order = Order(ROWS - LOOKBACK - HORIZON, batch_size, run_length=self.run_length)
+        steps = (torch.from_numpy(np.sort(order.samples(0, order.batch(step)))) for step in range(16))
+        self.batches = [
+            Batch(Windows(rows, starts, LOOKBACK), Windows(rows, starts + LOOKBACK, HORIZON))
+            for starts in steps
+        ]
+
+    def network(self, **settings):
+        return build(self.spec, device=self.device, **settings)
+
+    def engine_step(self, **settings):
+        network, batches = self.network(**settings), cycle(self.batches)
+        network.weights.grad = network.gradient
+        optimizer = torch.optim.Adam([network.weights], fused=True)
+
+        def step():
+            network.backward(next(batches), 1 / self.batch_size)
+            optimizer.step()
+
+        return step
+
+    def plain_step(self):
+        """It has no anchor to compute, and never waits for the loss."""
+        module = plain_module(self.spec).to(self.device)
+        optimizer = torch.optim.Adam(module.parameters(), fused=True)
+        rows = self.batches[0].inputs.rows
+        batches = cycle([batch.inputs.starts.to(self.device) for batch in self.batches])
+
+        def step():
+            starts = next(batches)
+            inputs = Windows(rows, starts, LOOKBACK).copied_out()
+            targets = Windows(rows, starts + LOOKBACK, HORIZON).copied_out()
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(module(inputs), targets).backward()
+            optimizer.step()
+
+        return step
