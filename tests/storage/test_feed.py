@@ -1,5 +1,6 @@
 import threading
 import time
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from instep import InputError
 from instep._storage.accelerator import Accelerator
 from instep._storage.feed import Feed, pieces
+from instep._storage.pace import take_step
 from instep._storage.source import Source
 from instep._storage.stores.local import LocalStore
 from instep._storage.workload import Workload
@@ -133,3 +135,16 @@ def test_the_accelerator_repays_short_delays_and_never_runs_fast(delays):
     for _ in delays:
         accelerator.compute()
     assert now == pytest.approx(len(delays) + delays[-1] + sum(max(0, delay - 0.1) for delay in delays[:-1]))
+
+
+def test_only_the_barriers_own_latency_overlaps_the_step():
+    class Late:
+        def barrier(self, name):
+            time.sleep(0.02)
+
+        def phase(self, name):
+            return nullcontext()
+
+    slept = []
+    assert take_step(Late(), Accelerator(0.5, sleep=slept.append), barrier_seconds=0.001) >= 0.02
+    assert slept == [0.499]

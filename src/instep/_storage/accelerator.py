@@ -24,9 +24,10 @@ class Accelerator:
         self._step_seconds, self._clock, self._sleep = step_seconds, clock, sleep
         self._overslept = 0.0
 
-    def compute(self) -> None:
+    def compute(self, already: float = 0.0) -> None:
+        """Finish a step that began `already` seconds ago."""
         if self._step_seconds:
-            due = self._step_seconds - self._overslept
+            due = max(0.0, self._step_seconds - already - self._overslept)
             began = self._clock()
             self._sleep(due)
             self._overslept = min(self._clock() - began - due, _MOST_REPAID * self._step_seconds)

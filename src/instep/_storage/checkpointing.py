@@ -39,7 +39,7 @@ def save_and_load(job: Checkpointing) -> dict[str, Any]:
     checkpoints.prepare()
     checksums, saves, loads = {}, [], []
     for name in names:
-        if saves:
+        if name != names[0]:
             _pause(world, workload.time_between_checkpoints)
         saves.append(_timed(world, "checkpoint", partial(checkpoints.write, name, state, world.beat)))
         checksums[name] = state.checksum

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from instep._errors import InputError
 from instep._launch import Ranks, run_here
 from instep._world import init, placement
 
+_RANK_BYTES = 2**24
 # Other hosts learn where S3 is, but use their own credentials.
 _S3_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED")
 
@@ -36,6 +39,9 @@ class Cluster:
                 )
             results = run_here(_gathered, function, job, folder=folder, stall_timeout=self.stall_timeout)
             return None if place.rank else results
+        most = psutil.virtual_memory().total // _RANK_BYTES
+        if ranks > most and set(self.hosts) <= {"localhost", "127.0.0.1"}:
+            raise InputError(f"This host has memory for about {most} ranks, not {ranks}. Add --hosts.")
         with Ranks(
             ranks,
             preload=[function.__module__],

@@ -1,6 +1,7 @@
 """Generate a data set. A file that is already there is kept, mended or refused, by what it holds."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -14,7 +15,7 @@ from instep._storage.layout import Layout, explaining
 from instep._storage.source import PAGE, Damaged, Source
 from instep._storage.stores import Store, open_store
 from instep._storage.workload import Workload
-from instep._world import init, progress
+from instep._world import init, placement, progress
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +65,14 @@ def datagen(
         )
     with explaining(store, "train", "written"):
         store.make_folders([*layout.folders(), "valid"])  # DLIO lists valid/ even when it does not evaluate
-    counts = cluster.run(generate, job, ranks, folder)
+    try:
+        counts = cluster.run(generate, job, ranks, folder)
+    finally:
+        if placement().rank == 0:
+            with suppress(OSError):
+                store.discard_unfinished()
     if not counts:
         return None
-    with explaining(store, "", "written"):
-        store.discard_unfinished()
     files, size, seconds = zip(*counts, strict=True)
     return Generated(store.locate("train"), sum(files), layout.files - sum(files), sum(size), max(seconds))
 

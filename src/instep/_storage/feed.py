@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 from instep._order import Order, share
+from instep._storage.accelerator import Accelerator
 from instep._storage.formats import load_format
 from instep._storage.layout import Names, explained
 from instep._storage.source import Damaged, Source
@@ -63,6 +64,7 @@ class Feed:
         self._workload, self._names, self._sources, self._work = workload, names, sources, work
         self._on_progress, self._patience, self._span = on_progress, patience, span
         self._format = load_format(workload.format)
+        self._preprocessors = {source: Accelerator(workload.preprocess_time) for source in sources}
         self._lock = threading.Lock()
         self._has_room, self._has_data = threading.Condition(self._lock), threading.Condition(self._lock)
         self._room = workload.batches_ahead * workload.batch_size
@@ -163,7 +165,8 @@ class Feed:
         with source.open(self._names[number]):
             for count in self._format.read(source, wanted, self._workload.num_samples_per_file):
                 if self._workload.preprocess_time:
-                    time.sleep(self._workload.preprocess_time * count)
+                    for _ in range(count):
+                        self._preprocessors[source].compute()
                 yield count
         raise Damaged("holds too few samples")
 

@@ -44,15 +44,17 @@ def reportgen(folder: Path) -> dict[str, Any]:
     figures = [figure for figure in _CHECKPOINTING if figure[2] in first["metric"]] or _TRAINING
     for key in _SAME_IN_ALL:
         if any(summary.get(key) != first.get(key) for summary in summaries.values()):
-            values = listing(f"{name} has {summary.get(key)}" for name, summary in summaries.items())
+            found = listing(f"{name} has {summary.get(key)}" for name, summary in summaries.items())
             raise InputError(
-                f"The runs in {folder} differ in {key}: {values}. Keep each setting in its own folder."
+                f"The runs in {folder} differ in {key}: {found}. Keep each setting in its own folder."
             )
     runs = {
         name: {key: _figure(summary, source, folder / name) for _, key, source in figures}
         for name, summary in summaries.items()
     }
-    overall = {key: first.get(key) for key in ("model", "num_files_train", "num_samples_per_file")} | {
+    overall: dict[str, Any] = {
+        key: first.get(key) for key in ("model", "num_files_train", "num_samples_per_file")
+    } | {
         "num_client_hosts": first.get("num_hosts"),
         "num_benchmark_runs": len(runs),
         "train_num_accelerators": first.get("num_accelerators"),

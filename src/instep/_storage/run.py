@@ -7,6 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
+import psutil
+
 from instep._errors import InputError
 from instep._files import write_json
 from instep._report import merge_traces
@@ -22,6 +24,7 @@ from instep._storage.stores import Store, open_store
 from instep._storage.summary import Summary, checkpoint_summary, training_summary
 from instep._storage.training import Training, train
 from instep._storage.workload import Workload
+from instep._world import placement
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +82,13 @@ def _run_training(workload: Workload, ranks: int, options: RunOptions, store: St
         names = find_files(store, workload)
         workload, sample_bytes = _weighed(workload, store, names)
     load_format(workload.format)
+    if placement().rank == 0:
+        _announce(workload, ranks, options, store, workload.samples * sample_bytes)
     checkpoints = None
     if count := sum(map(workload.checkpoints_after, range(1, workload.epochs + 1))):
         checkpoints = _checkpoints(workload, options)
         remedy = "Set checkpoint.checkpoint_folder to another place."
         check_space(checkpoints.store, count * workload.model_size, "the checkpoints", remedy)
-        checkpoints.prepare()
     job = Training(
         workload,
         store,
@@ -102,6 +106,14 @@ def _run_training(workload: Workload, ranks: int, options: RunOptions, store: St
         if checkpoints:
             checkpoints.clear()
     return training_summary(job, records, sample_bytes, start) if records else None
+
+
+def _announce(workload: Workload, ranks: int, options: RunOptions, store: Store, size: float) -> None:
+    """Say now, and not only after hours, that the run may measure the cache."""
+    memory = psutil.virtual_memory().total * max(1, len(options.cluster.hosts))
+    fits = ", which fits in memory" if 0 < size <= memory and store.cached and not options.evict else ""
+    steps = f"{workload.epochs} x {workload.steps(ranks):,} steps"
+    log.info("%s: %s on %d accelerator(s), reading %s%s.", workload.name, steps, ranks, in_units(size), fits)
 
 
 def _weighed(workload: Workload, store: Store, names: Names) -> tuple[Workload, float]:

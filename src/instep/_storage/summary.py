@@ -3,9 +3,9 @@
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from importlib.metadata import version
 from typing import Any
 
-from instep import __version__
 from instep._report import diagnose_ranks
 from instep._storage import metrics
 from instep._storage.checkpointing import checkpoint_metric
@@ -80,7 +80,7 @@ def _description(workload: Workload, records: Sequence[Mapping[str, Any]], start
     departures = "; ".join(workload.departures)
     return {
         "format": FORMAT,
-        "instep": __version__,
+        "instep": version("instep"),
         "notice": NOTICE,
         "model": workload.name,
         "accelerator_type": workload.accelerator,

@@ -1,11 +1,10 @@
-"""One emulated accelerator's training run: take a batch, compute, meet the others."""
+"""One emulated accelerator's training run: take a batch, meet the others, compute."""
 
 from collections import Counter
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from time import perf_counter
 
 from instep._order import share
@@ -15,13 +14,11 @@ from instep._storage.feed import Feed, pieces
 from instep._storage.formats import load_format
 from instep._storage.layout import Names, explaining
 from instep._storage.measurements import EpochRecord, RankRecord, describe_host, usage, usage_since
+from instep._storage.pace import Pace, calibrate, take_step
 from instep._storage.source import Source
 from instep._storage.stores import Store
 from instep._storage.workload import Workload
 from instep._world import World, init, progress
-
-_FLOOR_STEPS = 30
-_FLOOR_STEP_SECONDS = 0.0035
 
 
 @dataclass(frozen=True)
@@ -42,27 +39,32 @@ def train(job: Training) -> RankRecord:
     tighten_timers()
     sources = [Source(job.store, workload.transfer_size, verify=job.verify) for _ in range(workload.threads)]
     world = init()
-    state = State(workload.model_size, workload.seed) if job.checkpoints and world.rank == 0 else None
+    saving = job.checkpoints if world.rank == 0 else None
+    if saving:
+        saving.prepare()
+        state = State(workload.model_size, workload.seed)
     if job.trace_folder:
         world.start_trace(job.trace_folder)
-    overhead = _step_overhead(world, workload.computation_time)
+    pace = calibrate(world, workload.computation_time)
     epochs, checkpoints = [], []
     for epoch in range(workload.epochs):
         if job.evict and workload.reads:
             _evict(world, job)
-        epochs.append(_epoch(world, job, sources, epoch))
-        if job.checkpoints and state and workload.checkpoints_after(epoch + 1):
+        epochs.append(_epoch(world, job, pace, sources, epoch))
+        if saving and workload.checkpoints_after(epoch + 1):
             began = perf_counter()
             with world.phase("checkpoint"):
-                job.checkpoints.write(job.checkpoints.name(epoch + 1, 0), state, world.beat)
+                saving.write(saving.name(epoch + 1, 0), state, world.beat)
             checkpoints.append({"epoch": epoch + 1, "bytes": state.size, "seconds": perf_counter() - began})
     world.barrier(name="last epoch")
     if job.trace_folder:
         world.finish_trace()
+    if saving:
+        saving.clear()  # here too, because only this host may see them
     return {
         "host": describe_host(world.host),
         "local_rank": world.local_rank,
-        "step_overhead_seconds": overhead,
+        "step_overhead_seconds": pace.overhead_seconds,
         "epochs": epochs,
         "checkpoints": checkpoints,
         "read_latencies": list(sum((source.read_latencies for source in sources), Counter()).items()),
@@ -71,7 +73,7 @@ def train(job: Training) -> RankRecord:
     }
 
 
-def _epoch(world: World, job: Training, sources: list[Source], epoch: int) -> EpochRecord:
+def _epoch(world: World, job: Training, pace: Pace, sources: list[Source], epoch: int) -> EpochRecord:
     workload = job.workload
     steps = workload.steps(world.size)
     left = mine = len(share(range(workload.samples), world.rank, world.size))
@@ -103,9 +105,7 @@ def _epoch(world: World, job: Training, sources: list[Source], epoch: int) -> Ep
                 with world.phase("read"):
                     feed.take(count)
                 starved += perf_counter() - asked
-            with world.phase("compute"):
-                accelerator.compute()
-            world.barrier(name="step")
+            take_step(world, accelerator, pace.barrier_seconds)
             if step == 0:
                 first_step, starved = perf_counter() - began, 0.0
                 accelerator.forget()
@@ -123,24 +123,6 @@ def _epoch(world: World, job: Training, sources: list[Source], epoch: int) -> Ep
         "reader_busy_seconds": feed.busy_seconds,
         "reader_cpu_seconds": feed.cpu_seconds + feed.runnable_seconds,
     }
-
-
-def _step_overhead(world: World, step_seconds: float) -> float:
-    """What a step costs beyond its sleep when nothing is read: the barrier and the timer."""
-    if not step_seconds:
-        return 0.0
-    sleep = min(step_seconds, _FLOOR_STEP_SECONDS)
-    accelerator = Accelerator(sleep)
-    lengths = []
-    world.barrier(name="calibration")
-    with world.phase("calibrate"):
-        for _ in range(_FLOOR_STEPS):
-            began = perf_counter()
-            accelerator.compute()
-            world.barrier(name="calibration")
-            lengths.append(perf_counter() - began)
-    # In so few steps, one hiccup would pass for a cost of every step.
-    return max(0.0, fmean(sorted(lengths)[2:-2]) - sleep)
 
 
 def _evict(world: World, job: Training) -> None:
