@@ -2,8 +2,11 @@
 
 Data is float64, in 8 blocks, already in the memory of single-threaded worker processes, one for each
 core (4 at most). scikit-learn gets the same rows in one array, and the same cores. The k-means data is
-12 Gaussian blobs that overlap. instep and scikit-learn take turns, and each one's best of 3 counts.
-dask-ml is timed once, on a cluster of its own, after a warm-up. Its PCA and TruncatedSVD use their
+12 Gaussian blobs that overlap. instep and scikit-learn take turns, and each one's best of 2 counts
+(one run from the poor start).
+dask-ml is timed once, on a cluster of its own, after a warm-up. Its k-means is stopped after 5
+iterations, because left alone it runs for minutes: its time is a lower bound, and instep's inertia is also
+set beside that of scikit-learn's converged fit from its own k-means++ start. dask-ml's PCA and TruncatedSVD use their
 fastest setting, a randomised solver with no power iteration, which is not exact.
 Client memory is the peak of Python's and NumPy's allocations while all three estimators fit.
 """
@@ -18,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import sklearn.cluster
 import sklearn.decomposition
+from sklearn.metrics import pairwise_distances_argmin_min
 from threadpoolctl import threadpool_limits
 
 from benchmarks.dask_fits import COMPONENTS, CORES, KMEANS, held, start_cluster
@@ -28,6 +32,12 @@ ROWS, BLOCKS = 2_000_000, 8
 
 
 def run():
+    for figure in figures():
+        print(f"{figure.what}: {figure.measured}", file=sys.stderr)
+        yield figure
+
+
+def figures():
     python = rival_python("dask-ml", ["dask-ml"])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -41,7 +51,7 @@ def run():
 
 
 def write_data(folder):
-    blobs, _ = make_blobs(ROWS, 28, 12, cluster_std=6.0, n_parts=BLOCKS, random_state=0, dtype="float64")
+    blobs, _ = make_blobs(ROWS, 28, 12, cluster_std=4.0, n_parts=BLOCKS, random_state=0, dtype="float64")
     random = np.random.default_rng(0)
     scales = 10 * 0.97 ** np.arange(128)
     for number in range(BLOCKS):
@@ -53,23 +63,27 @@ def write_data(folder):
 def k_means(files, rival):
     data, local = held(files), np.concatenate([np.load(file, mmap_mode="r") for file in files])
     ours = KMeans(**KMEANS, max_samples_per_batch=16384.0, random_state=0)
-    seconds = best_seconds({"ours": lambda: ours.fit(data)})["ours"]
-    ratio, inertia = rival["seconds"] / seconds, ours.inertia_ / rival["value"]
+    seconds = best_seconds({"ours": lambda: ours.fit(data)}, 2)["ours"]
+    ratio = rival["seconds"] / seconds
+    inertia = ours.inertia_ / (pairwise_distances_argmin_min(local, np.array(rival["value"]))[1] ** 2).sum()
+    converged = ours.inertia_ / sklearn.cluster.KMeans(12, tol=1e-5, random_state=0).fit(local).inertia_
     yield Figure(
         "KMeans, 12 clusters, 2 million x 28, beside dask-ml",
-        f"{seconds:.2f} s against {rival['seconds']:.1f} s: {ratio:.0f} times faster; "
-        f"inertia {inertia:.4f} of dask-ml's",
+        f"{seconds:.2f} s against {rival['seconds']:.1f} s ({ours.n_iter_} and {rival['iterations']} "
+        f"iterations): {ratio:.0f} times faster; inertia {inertia:.4f} of dask-ml's, "
+        f"{converged:.4f} of scikit-learn's",
         "3 times faster, inertia at most 1.01",
-        ratio >= 3 and inertia <= 1.01,
+        ratio >= 3 and max(inertia, converged) <= 1.01,
     )
     starts = {"a good start": ours.cluster_centers_ + 3, "a poor start (the first 12 rows)": local[:12]}
     for name, start in starts.items():
         settings = {"n_clusters": 12, "init": start, "max_iter": KMEANS["max_iter"], "tol": KMEANS["tol"]}
-        yield from_one_start(name, KMeans(**settings), data, sklearn.cluster.KMeans(**settings), local)
+        ours, theirs = KMeans(**settings), sklearn.cluster.KMeans(**settings)
+        yield from_one_start(name, ours, data, theirs, local, repeats=2 if "good" in name else 1)
 
 
-def from_one_start(name, ours, data, theirs, local):
-    seconds = best_seconds({"ours": lambda: ours.fit(data), "theirs": lambda: theirs.fit(local)})
+def from_one_start(name, ours, data, theirs, local, repeats):
+    seconds = best_seconds({"ours": lambda: ours.fit(data), "theirs": lambda: theirs.fit(local)}, repeats)
     ratio, gap = (
         seconds["ours"] / seconds["theirs"],
         abs(ours.cluster_centers_ - theirs.cluster_centers_).max(),
@@ -89,17 +103,19 @@ def decompositions(files, rival):
         PCA: sklearn.decomposition.PCA(COMPONENTS),
         TruncatedSVD: sklearn.decomposition.TruncatedSVD(COMPONENTS, algorithm="arpack", random_state=0),
     }
+    # The triangular factor has the data's singular values and vectors, and spares ARPACK its many passes.
+    inputs = {PCA: local, TruncatedSVD: np.linalg.cholesky(local.T @ local).T}
     for kind, reference in references.items():
         ours, theirs = kind(COMPONENTS), rival[kind.__name__]
-        seconds = best_seconds({"ours": lambda: ours.fit(data)})["ours"]  # noqa: B023
-        local_seconds = best_seconds({"once": lambda: reference.fit(local)}, repeats=1)["once"]  # noqa: B023
+        seconds = best_seconds({"ours": lambda: ours.fit(data)}, 2)["ours"]  # noqa: B023
+        reference.fit(inputs[kind])
         gap, ratio = abs(ours.components_ - reference.components_).max(), theirs["seconds"] / seconds
         their_error = abs(theirs["value"] / reference.singular_values_ - 1).max()
         yield Figure(
             f"{kind.__name__}, {COMPONENTS} components, 2 million x 128, one pass",
             f"{seconds:.2f} s against dask-ml's {theirs['seconds']:.1f} s: {ratio:.0f} times faster "
             f"(its singular values are off by up to {their_error:.0%}); components differ by {gap:.0e} from "
-            f"scikit-learn's, which took {local_seconds:.2f} s in one run",
+            "scikit-learn's",
             "2 times faster, equal to scikit-learn",
             ratio >= 2 and gap < 1e-8,
         )

@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from instep import InputError
 from instep._models.build import build
 from instep._models.contract import Network, Solver, Windows
 from tests.models.examples import (
@@ -52,6 +53,12 @@ def test_stored_weights_give_the_same_forecast(name):
     other.load_state(safetensors.torch.load(safetensors.torch.save(model.state())))
     inputs = small_batch(spec).inputs
     torch.testing.assert_close(other.predict(inputs), model.predict(inputs), rtol=0, atol=1e-11)
+
+
+@each(EVERY_MODEL)
+def test_another_models_weights_are_refused(name):
+    with pytest.raises(InputError, match="do not fit"):
+        build(small_spec(name)).load_state({"weight": torch.zeros(3, 3)})
 
 
 @each(EVERY_MODEL)

@@ -1,23 +1,29 @@
-"""A script in which one rank is slow in one phase: delayed_job.py RANK PHASE SECONDS OUT"""
+"""A script in which one rank is slow in one phase: delayed_job.py RANK PHASE OUT
+
+The delay is as long as the start-up was, so that it stands out on a busy machine too.
+"""
 
 import json
 import os
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import instep
 
 STEPS = 5
-late, slow_phase, seconds, out = int(sys.argv[1]), sys.argv[2], float(sys.argv[3]), Path(sys.argv[4])
+late, slow_phase, out = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+started = time.perf_counter()
+import_module("torch")
+delay = max(1.0, time.perf_counter() - started) if int(os.environ["RANK"]) == late else 0.0
 
-if slow_phase == "startup" and int(os.environ["RANK"]) == late:
-    time.sleep(seconds)
+time.sleep(delay * (slow_phase == "startup"))
 world = instep.init()
 for _ in range(STEPS):
     for phase in ("read", "compute"):
         with world.phase(phase):
-            time.sleep(0.02 + (seconds / STEPS if (world.rank, phase) == (late, slow_phase) else 0))
+            time.sleep(0.02 + delay / STEPS * (phase == slow_phase))
     world.barrier(name="step")
 accounts = world.gather_values(world.account(), name="accounts")
 if world.rank == 0:

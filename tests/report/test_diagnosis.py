@@ -61,6 +61,7 @@ def test_rates_bytes_memory_and_energy():
     [
         ({"communicate": 30.0}, {}, "--batch-size or use fewer ranks"),
         ({"checkpoint": 30.0}, {}, "--checkpoint-every"),
+        ({"startup": 30.0}, {}, "paid once. After it comes compute: raise --batch-size"),
         ({}, {"engine": "reference"}, "--engine fast"),
         ({}, {"precision": "fp64"}, "--precision fp32"),
     ],

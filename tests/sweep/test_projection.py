@@ -55,6 +55,7 @@ def test_noise_gives_no_negative_cost():
     for slow in (run(1, 256, per_window=1e-3), run(1, 64, fixed=1.0)):
         costs = fit_costs([slow, run(1, 128)])
         assert min(costs.fixed, costs.per_window) == 0 < max(costs.fixed, costs.per_window)
+        assert costs.misfit > 0.2
 
 
 @given(st.floats(1e6, 1e12), st.floats(0, 1e-2), st.integers(1, 100_000))

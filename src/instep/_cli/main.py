@@ -22,6 +22,7 @@ COMMANDS = {
     "report": "write the page for one run, or for several side by side",
     "storage": "measure how many accelerators your storage keeps busy",
     "doctor": "check this machine, and run a real 2-rank reduction",
+    "completion": "print the script that completes these commands in your shell",
 }
 
 

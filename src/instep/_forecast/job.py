@@ -15,7 +15,7 @@ from instep._forecast.request import Request
 from instep._forecast.run import Run, load
 from instep._forecast.settings import Settings, decides_result, flag
 from instep._launch import Ranks, run_here
-from instep._world import World, init, placement
+from instep._world import World, failing_together, init, placement
 
 # What needs NumPy or Arrow is imported after the ranks are started, while they import torch.
 if TYPE_CHECKING:
@@ -40,7 +40,11 @@ def train(data: Any = None, *, config: str | os.PathLike[str] | None = None, **s
         RankError: A rank raised, died or stalled.
     """
     request = Request.gather(data, config, settings)
-    return _train_as_one_of_many(request) if placement().size > 1 else _train_on_own_ranks(request)
+    if placement().size == 1:
+        return _train_on_own_ranks(request)
+    world = _join(request)
+    with failing_together(), world.phase("startup"):
+        return _train_as_one_of_many(request, world)
 
 
 def _train_on_own_ranks(request: Request) -> Run:
@@ -66,9 +70,7 @@ def _train_on_own_ranks(request: Request) -> Run:
         return load(folder)
 
 
-def _train_as_one_of_many(request: Request) -> Run:
-    from instep._forecast.task import Task, tables_of_host
-
+def _join(request: Request) -> World:
     settings = request.settings
     if settings.ranks not in (None, placement().size):
         raise InputError(
@@ -80,7 +82,13 @@ def _train_as_one_of_many(request: Request) -> Run:
             f"--max-restarts cannot restart ranks that {placement().launcher} started. "
             "Use the launcher's own restarts, and give instep --out DIR --resume."
         )
-    world = init(**_runtime(settings))
+    return init(**_runtime(settings))
+
+
+def _train_as_one_of_many(request: Request, world: World) -> Run:
+    from instep._forecast.task import Task, tables_of_host
+
+    settings = request.settings
     shared = {name: value for name, value in settings.to_mapping().items() if _ranks_must_share(name)}
     world.agree({flag(name): value for name, value in shared.items()}, name="settings")
     earlier = _from_rank_0(world, lambda: earlier_result(settings), name="earlier run")

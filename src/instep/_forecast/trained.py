@@ -15,7 +15,7 @@ from instep._forecast import intervals, layout
 from instep._forecast.preparation import table_dtype
 from instep._forecast.request import as_paths
 from instep._forecast.scoring import Forecaster, Units
-from instep._forecast.settings import READING, Settings, checked
+from instep._forecast.settings import READING, Settings, checked, decides_result
 from instep._forecast.tensor_files import read_tensors
 from instep._models.build import build
 from instep._models.contract import ModelSpec, Predictor, Windows
@@ -52,7 +52,9 @@ class TrainedModel:
 
     def _read_result(self) -> None:
         data, model = self.result["data"], self.result["model"]
-        self.settings = Settings.from_mapping({k: v for k, v in self.result["config"].items() if k != "data"})
+        self.settings = Settings.from_mapping(
+            {name: value for name, value in self.result["config"].items() if decides_result(name)}
+        )
         self.columns: list[str] = data["columns"]
         self.scaling = Scaling.from_json(self.result["scaling"])
         scale = self.scaling.scale

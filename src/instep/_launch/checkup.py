@@ -59,7 +59,7 @@ def _machine() -> Iterator[Finding]:
     free = shutil.disk_usage(scratch_root()).free
     scratch = f"{free / 2**20:.0f} MiB free in {scratch_root()}"
     yield _enough(
-        "scratch", free > 32 << 20, scratch, "Reductions will be slower. In Docker, raise --shm-size."
+        "scratch", free > 8 << 20, scratch, "The watchdog keeps its files there."
     )
     readable = EnergyMeter().joules() is not None
     yield Finding(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from instep._errors import InputError, suggest
-from instep._models.catalog import MODELS, Model
+from instep._models.catalog import MODELS, OPTIONS, Model
 from instep._models.contract import ModelSpec, Network, Solver
 from instep._models.reference import PRECISIONS, ReferenceNetwork
 
@@ -29,6 +29,9 @@ def build(
     _check_choice("engine", engine, ["fast", "reference"])
     _check_choice("precision", precision, list(PRECISIONS))
     model = _entry(spec.name)
+    if spec.name in MODELS:
+        for key in spec.options:
+            _check_choice("model option", key, OPTIONS)
     if model.solver:
         return _load(model.plain)(spec)
     module = plain_module(spec, seed)

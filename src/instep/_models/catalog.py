@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 NARROW_COLUMNS = 32  # below this, neighbouring windows have too little work in common to pay for runs
+OPTIONS = ["channels", "control_str", "delays", "features", "rank"]  # that any built-in model reads
 FEWEST_RUNS = 32  # in a batch; with fewer, convergence suffers more than speed gains
 
 

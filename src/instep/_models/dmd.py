@@ -142,7 +142,7 @@ class Dmd(SolvedModel):
         self.load_state({name: torch.from_numpy(value.copy()) for name, value in state.items()})
 
     def load_state(self, state: Mapping[str, torch.Tensor]) -> None:
-        self.module = ReducedOperator(self.spec, self._delays, rank=len(state["operator"])).double()
+        self.module = ReducedOperator(self.spec, self._delays, rank=len(state.get("operator", ()))).double()
         super().load_state(state)
         self.module.unroll()
 

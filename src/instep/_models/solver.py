@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from instep._errors import InputError
 from instep._models.contract import ModelSpec, Windows
 
 Array = NDArray[np.float64]
@@ -29,6 +30,12 @@ class SolvedModel:
         return {name: value.clone() for name, value in self.module.state_dict().items()}
 
     def load_state(self, state: Mapping[str, torch.Tensor]) -> None:
+        shapes = {name: value.shape for name, value in self.module.state_dict().items()}
+        if shapes != {name: value.shape for name, value in state.items()}:
+            raise InputError(
+                f"The stored weights do not fit {self.spec.name}. "
+                "Use the model, columns, lookback and horizon that they were trained with."
+            )
         self.module.load_state_dict(state)
 
 

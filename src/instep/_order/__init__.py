@@ -1,6 +1,7 @@
 """Which samples each rank takes at each step. Everything here is a pure function of its arguments."""
 
 from instep._order.batches import Order, share
+from instep._order.blocks import BlockOrder
 from instep._order.permutation import Permutation, derive_seed
 
-__all__ = ["Order", "Permutation", "derive_seed", "share"]
+__all__ = ["BlockOrder", "Order", "Permutation", "derive_seed", "share"]

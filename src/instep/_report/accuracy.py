@@ -27,7 +27,7 @@ def against(error: float, baseline: float) -> str:
     if ratio >= 2:
         return f"{number(ratio, 3)} times"
     if 0 < ratio < 0.05:
-        return f"1/{number(1 / ratio, 2)} of"
+        return f"{number(1 / ratio, 2)} times below"
     return f"{percent(abs(1 - ratio))} {'below' if ratio < 1 else 'above'}"
 
 
@@ -56,10 +56,16 @@ def add_accuracy(page: Page, run: RunRecord) -> None:
     _add_baselines(page, run)
     with page.side_by_side():
         lines = [lead_line(run, run.model, "mse", 0), lead_line(run, "persistence", "persistence", None)]
-        page.lines("Error by lead time", lines, x_label="rows ahead", y_label="test MSE", from_zero=True)
+        add_lead_errors(page, lines)
         add_learning_curves(page, run)
     _add_coverage(page, test.get("coverage") or {})
     _add_columns(page, test.get("columns") or {})
+
+
+def add_lead_errors(page: Page, lines: list[Line]) -> None:
+    # On an even scale, a model far below its baseline would lie flat on the axis.
+    far_apart = spans_decades([Line("last", [], [line.y[-1] for line in lines if line.y])])
+    page.lines("Error by lead time", lines, log_y=far_apart, from_zero=True, x_label="rows ahead", y_label="test MSE")
 
 
 def lead_line(run: RunRecord, name: str, key: str, colour: int | None) -> Line:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from instep._report.accuracy import baselines, epoch_line, lead_line, spans_decades
+from instep._report.accuracy import add_lead_errors, baselines, epoch_line, lead_line, spans_decades
 from instep._report.diagnosis import phase_means, seconds_in
 from instep._report.examples import add_forecasts
 from instep._report.outcome import add_diagnosis, add_failure
@@ -73,7 +73,7 @@ def add_curves(page: Page, runs: Sequence[RunRecord], out_of: int) -> None:
     leads = [lead_line(run, run.name, "mse", colour) for colour, run in enumerate(runs)]
     if (scored := [run for run in runs if baselines(run)]) and _same_test(scored):
         leads.append(lead_line(scored[0], "persistence", "persistence", None))
-    page.lines("Error by lead time", leads, x_label="rows ahead", y_label="test MSE", from_zero=True)
+    add_lead_errors(page, leads)
 
 
 def add_phase_bars(page: Page, runs: Sequence[RunRecord]) -> None:

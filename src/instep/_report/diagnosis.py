@@ -62,13 +62,7 @@ class Straggler:
 def diagnose(result: Mapping[str, Any]) -> dict[str, Any]:
     """The diagnosis of a training run, from its result.json."""
     remedies = TRAINING_REMEDIES | {"compute": _compute_remedy(result)}
-    accounts, extra = result.get("ranks") or [], list(_arithmetic(result))
-    # The data is read once for all ranks, while they start.
-    reading = figure(result, "speed", "read_seconds") or 0.0
-    if accounts and reading > max(1.0, phase_means(accounts).get("startup", 0.0) / 2):
-        extra.insert(0, f"Reading and preparing the data took {duration(reading)}, before training began.")
-        remedies["startup"] = remedies["read"]
-    return _diagnosis(accounts, remedies, extra)
+    return _diagnosis(result.get("ranks") or [], remedies, list(_arithmetic(result)))
 
 
 def diagnose_ranks(accounts: Sequence[Account], remedies: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -104,7 +98,7 @@ def _diagnosis(accounts: Sequence[Account], remedies: Mapping[str, str], extra: 
     straggler = _find_straggler(accounts, means)
     # The job ends when its slowest rank does, so that rank's time is the one to shorten.
     times = phase_means([straggler.account]) if straggler else means
-    ranked = sorted(times, key=times.__getitem__, reverse=True)
+    ranked = sorted((phase for phase in times if times[phase]), key=times.__getitem__, reverse=True)
     whose = f"rank {straggler.account['rank']}'s" if straggler else "the"
     sentences = [_bottleneck(times, ranked, whose)]
     if straggler:
@@ -114,7 +108,7 @@ def _diagnosis(accounts: Sequence[Account], remedies: Mapping[str, str], extra: 
         sentences.append(f"No one rank holds the others up; waiting is {waiting} of the time.")
     sentences += [*extra, *_resources(accounts, means)]
     if advice := _advice(ranked, straggler, REMEDIES | dict(remedies)):
-        sentences.append(f"To try next: {advice[0].lower()}{advice[1:]}")
+        sentences.append(f"To try next: {_lowered(advice)}")
     return {
         "bottleneck": ranked[0],
         "straggler": straggler and {"rank": straggler.account["rank"], "phase": straggler.phase},
@@ -135,7 +129,7 @@ def _find_straggler(accounts: Sequence[Account], means: Mapping[str, float]) -> 
         held_up = median(seconds_in(account, *SHARED) for account in others) - seconds_in(slowest, *SHARED)
         # A long start-up must not hide a rank that is slow in every step after it.
         span = wall if phase == "startup" else wall - means.get("startup", 0.0)
-        # Ranks that wait while they join the group have not yet a clock that calls it waiting.
+        # Under some launchers a rank's wait for the others to start cannot be told from its own start.
         confirmed = held_up >= excess / 3 or phase == "startup"
         if confirmed and excess >= max(LEAST_SECONDS, LEAST_OF_RUN * span, LEAST_OF_PHASE * usual):
             found.append((excess, Straggler(slowest, phase, usual, held_up)))
@@ -189,7 +183,14 @@ def _advice(ranked: Sequence[str], straggler: Straggler | None, remedies: Mappin
         account = straggler.account
         remedy = STRAGGLER_REMEDIES.get(straggler.phase, SLOW_RANK)
         return remedy.format(rank=account["rank"], host=account.get("host") or "its host")
-    return remedies.get(ranked[0], f"Run with --profile to see inside {in_words(ranked[0])}.")
+    first, *rest = (remedies.get(p, f"Run with --profile to see inside {in_words(p)}.") for p in ranked)
+    if ranked[0] == "startup" and rest:
+        return f"{first} After it comes {in_words(ranked[1])}: {_lowered(rest[0])}"
+    return first
+
+
+def _lowered(sentence: str) -> str:
+    return sentence[:1].lower() + sentence[1:]
 
 
 def _flop_rates(result: Mapping[str, Any]) -> tuple[float | None, float | None]:

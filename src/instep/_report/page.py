@@ -20,6 +20,7 @@ from instep._report.units import ABSENT, is_number, number
 
 Tone = Literal["", "good", "warn", "bad", "info"]
 SCRIPTS = ("draw.js", "lines.js", "bars.js", "page.js")
+MOST_ROWS_UNSCROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,11 @@ class Page:
             f"<tr>{''.join(_cell_html(cell, side) for cell, side in zip(row, align, strict=True))}</tr>"
             for row in cells
         )
+        is_long = len(cells) > MOST_ROWS_UNSCROLLED
         self._body.append(
-            f'<div class="table" tabindex="0"><table><thead><tr>{head}</tr></thead>'
+            f'<div class="table{" long" * is_long}" tabindex="0"><table><thead><tr>{head}</tr></thead>'
             f"<tbody>{body}</tbody></table></div>"
+            + f'<p class="rows">{len(cells):,} rows; scroll for more, or click a column to sort.</p>' * is_long
         )
 
     def lines(

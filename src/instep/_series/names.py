@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from difflib import get_close_matches
 
-from instep._errors import InputError, suggest
+from instep._errors import InputError, listing
 
 UNNAMED = "Unnamed: "  # and its place: what pandas calls a column that has no name
 
@@ -35,12 +36,15 @@ def split_names(text: str | None, among: Sequence[str]) -> list[str]:
     return [] if text == "none" else [name.strip() for name in text.split(",")]
 
 
-def require_names(names: Sequence[str], among: Sequence[str], flag: str, where: str) -> list[str]:
-    """The names as the data spells them."""
-    found, exact = [], set(among)
-    for name in names:
-        place = None if name in exact else find_name(name, among)
-        if place is None and name not in exact:
-            raise InputError(f"{where} has no column {name!r}, which {flag} asks for. {suggest(name, among)}")
-        found.append(name if place is None else among[place])
-    return found
+def require_names(names: Sequence[str], among: Sequence[str], use: str, where: str) -> list[str]:
+    """The names as the data spells them. `use` says what they are needed for."""
+    exact = {name: place for place, name in enumerate(among)}
+    places = [exact[name] if name in exact else find_name(name, among) for name in names]
+    if absent := [name for name, place in zip(names, places, strict=True) if place is None]:
+        spare = [name for place, name in enumerate(among) if place not in places]
+        nearest = get_close_matches(absent[0], spare, n=1)
+        raise InputError(
+            f"{where} has no column {listing(map(repr, absent))} {use}. It has {listing(among, most=20)}. "
+            + (f"Did you mean {nearest[0]!r}?" if nearest else "Give data that has it, or correct the name.")
+        )
+    return [among[place or 0] for place in places]

@@ -15,7 +15,7 @@ import pyarrow as pa
 from instep._errors import InputError, listing
 from instep._series import cache, graphs
 from instep._series.dataset import Dataset
-from instep._series.observations import collect
+from instep._series.observations import Observations, collect
 from instep._series.options import DEFAULT_MAX_GAP, ReadOptions
 from instep._series.parts import Part
 from instep._series.readers import choose_readers, memory
@@ -61,18 +61,9 @@ def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions,
     graph = None if options.graph in (None, graphs.NEAREST) else graphs.read_graph(options.graph)
     observations = collect(parts, name, options, store)
     layout = observations.layout
-    if kind == "noaa" and options.graph:
-        # --columns may name signals, or the columns that they become.
-        signals = options.columns if {*(options.columns or ())} <= {*layout.columns} else None
-        dataset = regularise(observations, kind, replace(options, columns=signals), store)
-        max_gap = DEFAULT_MAX_GAP if options.max_gap is None else options.max_gap
-        dataset, stations = side_by_side(dataset, max_gap, store)
-        if graph is None:
-            if unplaced := [station for station in stations if station not in layout.positions]:
-                raise InputError(f"{name} gives no position for {listing(unplaced)}. Pass --graph FILE.")
-            graph = graphs.nearest_neighbours(np.array([layout.positions[station] for station in stations]))
-        dataset = _with_graph(dataset, graph, options)
-        return dataset if options.columns == signals else dataset.with_columns(options.columns or ())
+    by_station = any(column.rpartition("_")[0] in layout.columns for column in options.columns or ())
+    if kind == "noaa" and (options.graph or by_station):
+        return _stations_as_nodes(observations, graph, by_station, options, store)
     if graph is not None and layout.nodes is not None:
         # The format fixes the nodes, so the graph is fitted to them before any column is left out.
         if len(graph) != len(layout.nodes) and len(graph) <= layout.nodes.max():
@@ -90,6 +81,23 @@ def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions,
         )
     dataset = regularise(observations, kind, options, store)
     return dataset if graph is None else _with_graph(dataset, graph, options)
+
+
+def _stations_as_nodes(
+    observations: Observations, graph: np.ndarray | None, by_station: bool, options: ReadOptions, store: Store
+) -> Dataset:
+    """With `by_station`, the options name columns such as temperature_726430-14920, and not signals."""
+    wanted = options.columns or () if by_station else ()
+    dataset = regularise(observations, "noaa", replace(options, columns=None) if wanted else options, store)
+    max_gap = DEFAULT_MAX_GAP if options.max_gap is None else options.max_gap
+    dataset, stations = side_by_side(dataset, {name.rpartition("_")[2] for name in wanted}, max_gap, store)
+    if options.graph == graphs.NEAREST:
+        positions = observations.layout.positions
+        if unplaced := [station for station in stations if station not in positions]:
+            raise InputError(f"{dataset.source} gives no position for {listing(unplaced)}. Pass --graph FILE.")
+        graph = graphs.nearest_neighbours(np.array([positions[station] for station in stations]))
+    dataset = dataset if graph is None else _with_graph(dataset, graph, options)
+    return dataset.with_columns(wanted or dataset.columns)
 
 
 def _with_graph(dataset: Dataset, graph: np.ndarray, options: ReadOptions) -> Dataset:

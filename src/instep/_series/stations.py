@@ -12,23 +12,24 @@ from instep._series.store import Store
 _LEAST_SHARE = 0.8
 
 
-def side_by_side(dataset: Dataset, max_gap: int, store: Store) -> tuple[Dataset, list[str]]:
+def side_by_side(dataset: Dataset, named: set[str], max_gap: int, store: Store) -> tuple[Dataset, list[str]]:
     """One series with a column for each signal at each station, and the stations that it has.
 
-    It keeps those that report in more than 80% of the hours in which any does.
+    It keeps those that are `named`, or else report in over 80% of the hours in which any does.
     """
     bounds, width = dataset.series_bounds(), len(dataset.columns)
     seen = np.ones(dataset.values.shape, bool) if dataset.observed is None else dataset.observed
     times = dataset.times(np.arange(len(seen)))
     reported = seen.any(axis=1)
     shares = np.add.reduceat(reported, bounds[:-1], dtype=np.int64) / len(np.unique(times[reported]))
-    kept = np.flatnonzero(shares > _LEAST_SHARE)
+    chosen = np.isin(dataset.series, list(named)) if named & {*dataset.series} else shares > _LEAST_SHARE
+    kept = np.flatnonzero(chosen)
     if not len(kept) or dataset.calendar.unit != "fixed":
         raise InputError(
             f"No station in {dataset.source} reports in more than 80% of the hours, so they cannot be the "
             "nodes of a graph. Give stations that cover the same time, or --resample them by the day."
         )
-    hours = np.unique(times[np.repeat(shares > _LEAST_SHARE, np.diff(bounds))])
+    hours = np.unique(times[np.repeat(chosen, np.diff(bounds))])
     counts = np.diff(hours) // int(dataset.calendar.step)
     firsts = np.append(0, np.flatnonzero(counts > max_gap + 1) + 1)
     places = np.append(0, np.cumsum(np.where(counts > max_gap + 1, 1, counts)))
@@ -47,8 +48,8 @@ def side_by_side(dataset: Dataset, max_gap: int, store: Store) -> tuple[Dataset,
         observed[:, node :: len(kept)] &= seen[bounds[series] : bounds[series + 1]].any(axis=0)
 
     stations = [dataset.series[series] for series in kept]
-    notes = [f"Put {len(stations)} stations side by side."]
-    if dropped := [name for name in dataset.series if name not in stations]:
+    notes = [f"Put the stations side by side: {listing(stations)}."]
+    if not named and (dropped := [name for name in dataset.series if name not in stations]):
         notes.append(f"Left out {listing(dropped)}: they report in 80% of the hours or fewer.")
     return replace(
         dataset,

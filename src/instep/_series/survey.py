@@ -46,7 +46,7 @@ def survey(observations: Observations, options: ReadOptions, keep_sparse: bool) 
 
     place_of = {name: place for place, name in enumerate(names)}
     if options.columns:
-        kept = [place_of[name] for name in require_names(options.columns, names, "--columns", source)]
+        kept = [place_of[name] for name in require_names(options.columns, names, "to forecast", source)]
         if empty := [names[place] for place in kept if not count[place]]:
             raise InputError(
                 f"{source} has no values in {listing(empty)}. Give data that has, or other --columns."

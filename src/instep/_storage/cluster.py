@@ -44,7 +44,7 @@ class Cluster:
             raise InputError(f"This host has memory for about {most} ranks, not {ranks}. Add --hosts.")
         with Ranks(
             ranks,
-            preload=[function.__module__],
+            preload=[function.__module__, *["torch"] * (ranks > 1)],  # for the barrier
             threads=1,
             hosts=self.hosts,
             remote_shell=self.remote_shell,

@@ -59,9 +59,9 @@ def _add_epochs(page: Page, summary: Summary) -> None:
                 name,
                 epochs,
                 [_rate(count, seconds) for count, seconds in zip(io[key], io["seconds"], strict=True)],
-                colour=colour,
+                style="dashed" if key == "device_bytes" else "solid",
             )
-            for colour, (name, key) in enumerate(
+            for name, key in (
                 [("read", "bytes_read"), ("from the device", "device_bytes")]
             )
         ]

@@ -95,7 +95,8 @@ def _epoch(world: World, job: Training, pace: Pace, sources: list[Source], epoch
     before, began = usage(), perf_counter()
     with ExitStack() as reading:
         if workload.reads:
-            reading.enter_context(feed)
+            with world.phase("read"):
+                reading.enter_context(feed)
         for step in range(steps):
             world.step = epoch * steps + step
             if workload.reads:

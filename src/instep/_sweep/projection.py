@@ -74,6 +74,7 @@ class Costs:
     gradient_bytes: float
     ring: bool
     sizes: int  # how many batch sizes a rank the fit saw; with one, `fixed` cannot be told and is 0
+    misfit: float = 0.0  # the largest relative distance of a measured step from the line
 
     def step(self, ranks: int, windows: float, network: Network) -> Step:
         compute = self.fixed + self.per_window * max(windows / ranks, 1)
@@ -99,7 +100,7 @@ def measured_step(result: Mapping[str, Any]) -> Step | None:
     reduce = (
         phase_means(ranks).get("communicate", 0.0) / (steps * trained / windows) if len(ranks) > 1 else 0.0
     )
-    reduce = min(reduce, whole)
+    reduce = min(reduce, 0.99 * whole)  # the phase also holds the first epoch's and validation's reductions
     return Step(len(ranks), windows / steps, whole - reduce, reduce)
 
 
@@ -130,7 +131,8 @@ def fit_costs(results: Sequence[Mapping[str, Any]]) -> Costs | None:
     last = usable[-1][0]
     ring = dig(last, "system", "backend") not in ("nccl", "mpi")
     handling = median(within_host) if within_host else 0.0
-    return Costs(fixed, per_window, handling, last["speed"]["gradient_bytes"], ring, len(by_size))
+    misfit = max(abs(median(times) / (fixed + per_window * size) - 1) for size, times in by_size.items())
+    return Costs(fixed, per_window, handling, last["speed"]["gradient_bytes"], ring, len(by_size), misfit)
 
 
 def _sent(ranks: int) -> float:

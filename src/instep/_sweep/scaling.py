@@ -45,6 +45,8 @@ def add_projection(page: Page, curves: Curves, network: Network) -> None:
     caveats += ["It leaves out contention in the network, and waiting that grows with the rank count."]
     if unsure := [name for name in drawn if fits[name].sizes < 2]:
         caveats += [f"A step's fixed cost is unknown for {listing(unsure)}: add a batch size or rank count."]
+    if noisy := [name for name in drawn if fits[name].misfit > 0.2 or not fits[name].per_window]:
+        caveats += [f"Do not trust it for {listing(noisy)}: the times fit no line. Was the machine busy?"]
     page.heading("Projection")
     page.notice("This is a projection from measured costs, not a measurement.", caveats, "warn")
     lines = []

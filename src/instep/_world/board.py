@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 # A record is float64 fields, then a ring of (sequence, checksum, time), then the text of each call in it.
-PID, HEARTBEAT, PROGRESS, ENTERED, LEFT, STEP, HANDLING_STOP, FINISHED, TIMEOUT, ALARM, ARRIVED = range(11)
+PID, HEARTBEAT, PROGRESS, ENTERED, LEFT, STEP, HANDLING_STOP, FINISHED, TIMEOUT, ALARM = range(10)
 _RING, _SLOTS, _TEXT_BYTES = 16, 16, 240
 _TEXTS = 8 * (_RING + 3 * _SLOTS)
 _RECORD_BYTES = _TEXTS + _SLOTS * _TEXT_BYTES
@@ -43,10 +43,6 @@ class Board:
     def record(self, rank: int) -> "memoryview[Any]":
         start = self._index[rank] * _STRIDE
         return self._numbers[start : start + _STRIDE]
-
-    def column(self, field: int) -> "memoryview[Any]":
-        """A live view of one field of every rank."""
-        return self._numbers[field::_STRIDE]
 
     def post(self, rank: int, sequence: int, call: str, time: float) -> int:
         """Say that `rank` enters `call`. Returns the call's checksum."""

@@ -1,8 +1,6 @@
 """Book every second of a rank's life to exactly one phase."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -35,17 +33,6 @@ class PhaseClock:
     def ready(self) -> None:
         """The world is connected. If no phase ever follows, start-up is taken to have ended here."""
         self._startup_until_ready = self._seconds["startup"] + perf_counter() - self._mark
-
-    @contextmanager
-    def starting_up(self) -> Iterator[None]:
-        """For a late part of start-up, which is not the first of the job's own phases."""
-        began = perf_counter()
-        yield
-        if get_ident() == self._thread:
-            seconds = perf_counter() - began
-            self._mark += seconds
-            self._seconds["startup"] += seconds
-            self._startup_until_ready += seconds
 
     def enter(self, name: str) -> float:
         now = perf_counter()

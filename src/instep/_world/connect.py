@@ -15,13 +15,12 @@ from instep._world import devices, rendezvous
 from instep._world.board import STEP, Board, scratch_root
 from instep._world.clock import PhaseClock
 from instep._world.environment import Placement
-from instep._world.host_transport import HostTransport
 from instep._world.mpi_transport import MpiTransport
 from instep._world.presence import Presence
 from instep._world.rendezvous import LOOPBACK, Exchange
 from instep._world.sequencer import Sequencer
 from instep._world.threads import check_thread_limit, limited_threads, thread_budget
-from instep._world.transport import NEVER, SHARED, TorchTransport
+from instep._world.transport import NEVER, TorchTransport
 from instep._world.watch import sidecar
 from instep._world.world import World
 
@@ -53,20 +52,14 @@ def connect(
     devices.check_names(request.backend, request.device)
     if request.threads is not None and (not isinstance(request.threads, int) or request.threads < 1):
         raise InputError(f"threads is {request.threads!r}. Give a whole number from 1.")
-    with ExitStack() as scaffolding:  # What the ranks met through, which a slower rank may still be reading.
-        return _connect(place, request, undo, exchange, scaffolding)
-
-
-def _connect(
-    place: Placement, request: Request, undo: ExitStack, exchange: Exchange | None, scaffolding: ExitStack
-) -> tuple[World, Presence | None]:
     presence, arrived = None, time.perf_counter()
     if place.launcher == "instep":
         first = place.rank - place.local_rank
         board = Board(Path(os.environ["INSTEP_BOARD"]), list(range(first, first + place.local_size)))
         meeting = _Meeting(place, board)
     elif place.size > 1:
-        meet_through = exchange or rendezvous.find_exchange(place, request.stall_timeout, scaffolding)
+        # Kept until the backend is connected, as a slower rank may still be reading from it.
+        meet_through = exchange or rendezvous.find_exchange(place, request.stall_timeout)
         arrived = time.perf_counter()
         meeting = _meet(place, request, meet_through, announce=exchange is None)
         place = meeting.place
@@ -91,7 +84,7 @@ def _connect(
             clock.book_collective("init", arrived, met, met)
             calls = Sequencer(presence, clock, place.size)
             undo.callback(calls.close)
-            if backend != "mpi" and calls.spans_hosts:
+            if backend != "mpi":
                 import torch.distributed  # noqa: F401  Here, so that the import is booked as start-up.
             what = f"init with backend {backend} on {device.partition(':')[0]}"
             backend = calls.run("init", what, _open, calls, meeting, presence, backend, device)
@@ -149,38 +142,22 @@ def _open(calls: Sequencer, meeting: _Meeting, presence: Presence, backend: str,
     place, address, store = meeting.place, meeting.address, meeting.store
     if backend == "mpi":
         calls.transport = MpiTransport(place.rank, place.size)
-    elif calls.spans_hosts:
+    else:
         import torch.distributed as dist
 
-        if store is None:  # `instep run --hosts`, whose first host serves the store.
+        if not calls.spans_hosts:
+            store = dist.FileStore(str(meeting.board.folder / f"store-{calls.sequence}"), -1)
+            store.set_timeout(NEVER)
+        elif store is None:  # `instep run --hosts`, whose first host serves the store.
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store = dist.PrefixStore(
-                f"instep/{calls.sequence}", dist.TCPStore(host, port, None, False, NEVER)
-            )
+            store = dist.PrefixStore(f"instep/{calls.sequence}", dist.TCPStore(host, port, None, False, NEVER))
             address = rendezvous.own_address(host)
         if device != "cpu" and backend != "gloo":
             store.set(f"gpu/{place.rank}", devices.gpu_identifier(device))
             backend = devices.choose_gpu_backend(backend, [store.get(f"gpu/{r}") for r in range(place.size)])
-        calls.transport = TorchTransport(
-            store, place.rank, place.size, address, backend == "nccl", presence.check
-        )
-    else:
-        path = meeting.board.folder / f"store-{calls.sequence}"
-
-        def connect_tensors() -> TorchTransport:
-            import torch.distributed as dist
-
-            files = dist.FileStore(str(path), -1)
-            files.set_timeout(NEVER)
-            return TorchTransport(files, place.rank, place.size, LOOPBACK, backend == "nccl", presence.check)
-
-        calls.transport = HostTransport(presence, connect_tensors, share=backend == "auto")
-        if device == "cpu" and backend == "auto":
-            backend = SHARED
-        if device != "cpu" and backend != "gloo":
-            backend = devices.choose_gpu_backend(
-                backend, calls.transport.gather_bytes(devices.gpu_identifier(device))
-            )
+        # Our launcher kills ranks that wait for a failed one. Under any other, they must be able to raise.
+        check = None if place.launcher == "instep" else presence.check
+        calls.transport = TorchTransport(store, place.rank, place.size, address, backend == "nccl", check)
     calls.transport.barrier()
     if calls.spans_hosts:
         calls.store, calls.host_offset = store, _host_offset(calls, meeting)

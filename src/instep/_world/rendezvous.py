@@ -3,16 +3,14 @@
 import ipaddress
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from instep._errors import InputError, RankError
-from instep._files import replacing
 from instep._world.board import scratch_root
 from instep._world.environment import Placement, first_slurm_host
 from instep._world.mpi_transport import mpi_world
@@ -26,17 +24,19 @@ LOOPBACK = "127.0.0.1"
 _IMPORT_SECONDS = 3.0
 
 
-def find_exchange(place: Placement, stall_timeout: float, cleanup: ExitStack) -> Exchange:
+def find_exchange(place: Placement, stall_timeout: float) -> Exchange:
     """An allgather of text, through whatever this launcher offers."""
+    import torch.distributed as dist
+
     patience = min(stall_timeout + _IMPORT_SECONDS, NEVER.total_seconds())
-    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+    if dist.is_initialized():
         return _through(dist.distributed_c10d._get_default_store(), place, patience)
     if place.local_size == place.size and place.launcher and not _started_by_hand(place):
         pid = launcher_pid(place.launcher)
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        # Process numbers come round again, and a killed job may have left its cards.
-        folder = private_folder(scratch_root() / f"instep-meeting-{pid}-{_start_of(pid)}-{attempt}")
-        return _through(_CardFolder(folder, cleanup), place, patience)
+        # Process numbers come round again, and a killed job may have left its file.
+        name = f"{pid}-{_start_of(pid)}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        folder = private_folder(scratch_root() / f"instep-user-{os.getuid()}")
+        return _through(dist.FileStore(str(folder / name), place.size), place, patience)
     if address := master_address(place):
         return _through(_tcp_store(*address, place, patience), place, patience)
     if place.launcher in ("mpich", "openmpi"):
@@ -120,36 +120,6 @@ def serve_store(listener: socket.socket) -> Any:
     )
 
 
-class _CardFolder:
-    """The little of a torch store that meeting needs, so that ranks on one host can meet without torch."""
-
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
-        self._folder, self._cleanup, self._visits = folder, cleanup, 0
-        cleanup.callback(self._remove)
-
-    def add(self, key: str, amount: int) -> int:
-        self._visits += amount
-        return self._visits
-
-    def set(self, key: str, text: str) -> None:
-        with replacing(self._path(key), durable=False) as scratch:
-            scratch.write_text(text)
-        self._cleanup.callback(self._path(key).unlink, missing_ok=True)
-
-    def check(self, keys: list[str]) -> bool:
-        return all(self._path(key).exists() for key in keys)
-
-    def multi_get(self, keys: list[str]) -> list[bytes]:
-        return [self._path(key).read_bytes() for key in keys]
-
-    def _path(self, key: str) -> Path:
-        return self._folder / key.replace("/", "-")
-
-    def _remove(self) -> None:
-        with suppress(OSError):  # The last rank to leave succeeds.
-            self._folder.rmdir()
-
-
 def _start_of(pid: int) -> str:
     """In ticks since boot, which every rank reads alike. A time of day would depend on when it was read."""
     with suppress(OSError):
@@ -194,13 +164,10 @@ def _through(store: Any, place: Placement, patience: float) -> Exchange:
         keys = [f"{prefix}/{rank}" for rank in range(place.size)]
         store.set(keys[place.rank], text)
         began = time.monotonic()
-        seen: set[int] = set()  # A rank that gives up takes its card away.
         try:
             while not store.check(keys):
-                if (waited := time.monotonic() - began) > patience / 2:
-                    seen |= {rank for rank, key in enumerate(keys) if rank not in seen and store.check([key])}
-                if waited > patience:
-                    raise _absent(sorted(set(range(place.size)) - seen) or [0], patience)
+                if (waited := time.monotonic() - began) > patience:
+                    raise _absent([rank for rank, key in enumerate(keys) if not store.check([key])], patience)
                 time.sleep(min(0.1, 0.002 + waited / 20))
             return [value.decode() for value in store.multi_get(keys)]
         except RankError:

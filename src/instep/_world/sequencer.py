@@ -18,7 +18,6 @@ from instep._world.transport import Transport
 
 _BATCH = 64
 _MOST_KNOWN = 4096
-_abandoned: list["Sequencer"] = []
 
 
 class Sequencer:
@@ -74,10 +73,7 @@ class Sequencer:
             return result
 
     def close(self) -> None:
-        record = self._presence.record
-        if record[ENTERED] > record[LEFT]:  # The destructor of a group with unfinished work would block.
-            _abandoned.append(self)
-        elif hasattr(self, "transport"):
+        if hasattr(self, "transport"):
             self.transport.close()
             self.store = None
 

@@ -1,19 +1,22 @@
 """What a backend must do, and the two that torch.distributed provides."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Protocol
 
 from instep._world import values
 
 BACKENDS = ("auto", "gloo", "nccl", "mpi")
-SHARED = "shm+gloo"  # What `auto` is on one host with no GPU.
 OPS = ("sum", "mean", "min", "max", "product")
 
 # Deciding that a rank is lost is the watchdog's job: it can tell slow from stuck, and a backend cannot.
 NEVER = timedelta(days=20)
 _GLANCE = timedelta(seconds=0.2)
+_SWAPPED = 16 << 20  # Swapping whole tensors needs a second copy, so larger ones go round the ring.
+_TAG = 0
+_abandoned: list[Any] = []
 
 
 class Transport(Protocol):
@@ -41,29 +44,54 @@ def gather_uneven(transport: Transport, size: int, own: Any) -> list[Any]:
     return [row[:length] for row, length in zip(rows, lengths[:, 0].tolist(), strict=True)]
 
 
+@contextmanager
+def _threads_that_never_preempt() -> Iterator[None]:
+    """Threads started inside do not take a core from a running thread when they wake.
+
+    gloo's socket thread spins while another thread holds a connection's lock. When every core is busy, it
+    would displace that very thread, and spin for a whole time slice.
+    """
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 class TorchTransport:
     """gloo for values in host memory, and NCCL, if asked for, for tensors on a GPU.
 
-    The groups are private, so a script remains free to call `init_process_group` itself. `check` is called
-    now and then during a long wait, and raises to end it.
+    The groups are private, so a script remains free to call `init_process_group` itself.
+
+    `check` is called now and then during a long wait, and raises to end it. Without one, barriers and sums of
+    two ranks use gloo's send and receive, whose waits cannot be cut short. These run on the calling thread
+    and take fewer rounds than gloo's collectives do.
     """
 
-    def __init__(self, store: Any, rank: int, size: int, address: str, nccl: bool, check: Callable[[], None]):
+    def __init__(
+        self, store: Any, rank: int, size: int, address: str, nccl: bool, check: Callable[[], None] | None
+    ) -> None:
         import torch
         import torch.distributed as dist
 
         self._from_numpy, self._tensor, self._check = torch.from_numpy, torch.Tensor, check
+        self._rank, self._size = rank, size
+        self._tokens = [torch.zeros(1, dtype=torch.uint8)], [torch.zeros(1, dtype=torch.uint8)]
+        self._theirs = torch.empty(0, dtype=torch.uint8)
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         interfaces = os.environ.get("GLOO_SOCKET_IFNAME") if address != "127.0.0.1" else None
-        options._devices = (
-            [gloo.create_device(interface=name) for name in interfaces.split(",")]
-            if interfaces
-            else [gloo.create_device(hostname=address)]
-        )
+        with _threads_that_never_preempt():
+            options._devices = (
+                [gloo.create_device(interface=name) for name in interfaces.split(",")]
+                if interfaces
+                else [gloo.create_device(hostname=address)]
+            )
         options._timeout, options._threads = NEVER, 1
         self._gloo = gloo(dist.PrefixStore("gloo", store), rank, size, options)
         self._nccl: Any = None
+        self._unfinished = False
         if nccl:
             if address == "127.0.0.1":
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -77,7 +105,14 @@ class TorchTransport:
 
     def allreduce(self, buffer: Any, op: str) -> None:
         tensor, group = self._route(buffer)
-        self._finish(group.allreduce([tensor], self._reductions[op]), tensor)
+        if self._size == 2 and op == "sum" and not self._check and tensor.is_cpu and 0 < tensor.nbytes <= _SWAPPED:
+            if len(self._theirs) < tensor.nbytes:
+                self._theirs = self._theirs.new_empty(tensor.nbytes)
+            theirs = self._theirs[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            self._swap([tensor], [theirs], 1)
+            tensor.add_(theirs)  # a + b is b + a, so both ranks get the same bits.
+        else:
+            self._finish(group.allreduce([tensor], self._reductions[op]), tensor)
 
     def broadcast(self, buffer: Any, root: int) -> None:
         tensor, group = self._route(buffer)
@@ -90,17 +125,30 @@ class TorchTransport:
         self._finish(group.allgather([list(self._route(rows)[0])], [tensor]), tensor)
 
     def barrier(self) -> None:
-        self._wait(self._gloo.barrier())
+        if self._check:
+            self._wait(self._gloo.barrier())
+            return
+        for round_number in range((self._size - 1).bit_length()):  # Each doubles the ranks heard from.
+            self._swap(*self._tokens, 1 << round_number)
 
     def gather_bytes(self, own: bytes) -> list[bytes]:
         import numpy as np
 
         return [
-            part.tobytes() for part in gather_uneven(self, self._gloo.size(), np.frombuffer(own, np.uint8))
+            part.tobytes() for part in gather_uneven(self, self._size, np.frombuffer(own, np.uint8))
         ]
 
     def close(self) -> None:
+        if self._unfinished:  # Its destructor would wait for that work.
+            _abandoned.append((self._gloo, self._nccl))
         self._gloo = self._nccl = None
+
+    def _swap(self, own: list[Any], theirs: list[Any], distance: int) -> None:
+        """Send to the rank that far ahead, and receive from the one that far behind."""
+        receiving = self._gloo.recv(theirs, (self._rank - distance) % self._size, _TAG)
+        sending = self._gloo.send(own, (self._rank + distance) % self._size, _TAG)
+        receiving.wait()
+        sending.wait()
 
     def _route(self, buffer: Any) -> tuple[Any, Any]:
         tensor = buffer if isinstance(buffer, self._tensor) else self._from_numpy(buffer)
@@ -114,12 +162,14 @@ class TorchTransport:
 
     def _wait(self, work: Any) -> None:
         """Wait in short spells, so that signal handlers run and a failure elsewhere is noticed."""
-        while True:
+        self._unfinished = True
+        while self._unfinished:
             try:
                 work.wait(_GLANCE)
-                return
+                self._unfinished = False
             except RuntimeError:
                 if work.is_completed():
+                    self._unfinished = False
                     work.wait()  # Raises the real error, unless the work ended well just now.
-                    return
-            self._check()
+                elif self._check:
+                    self._check()

@@ -7,7 +7,6 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -20,7 +19,7 @@ from instep._world.environment import Placement
 from instep._world.meters import EnergyMeter, gpu_joules, peak_rss_bytes
 from instep._world.sequencer import Sequencer
 from instep._world.trace import Trace
-from instep._world.transport import OPS, SHARED, gather_uneven
+from instep._world.transport import OPS, gather_uneven
 from instep._world.watch.wording import name_ranks
 
 _SPANS_IN_A_JOB = 100_000
@@ -47,7 +46,7 @@ class World:
         self.host, self.threads, self.backend, self.device = socket.gethostname(), threads, backend, device
         self.stop_requested = False
         self._clock, self._calls, self._record = clock, calls, clock.record
-        self._backend_loaded, self._jobs = backend == "mpi", 0
+        self._jobs = 0
         self._start_meters()
 
     def __repr__(self) -> str:
@@ -76,6 +75,8 @@ class World:
     def allreduce_(self, x: Any, name: str = "allreduce", op: str = "sum") -> Any:
         """Reduce in place, with no copy. `x` is contiguous, and float32, float64, int32 or int64."""
         _check_op(op)
+        if not hasattr(x, "dtype"):
+            raise InputError(f'"{name}" cannot reduce a {type(x).__name__} in place. Use allreduce.')
         dtype = values.dtype_name(x)
         contiguous = x.is_contiguous() if values.is_tensor(x) else x.flags.c_contiguous and x.flags.writeable
         if not contiguous or values.reduction_dtypes(x, op, name)[0] != dtype or "complex" in dtype:
@@ -92,7 +93,7 @@ class World:
         if root not in range(self.size):
             raise InputError(f'The root of "{name}" is {root!r}, but ranks run from 0 to {self.size - 1}.')
         buffer = values.copy_of(x, name)
-        if calls := self._for_tensors():
+        if calls := self._calls:
             what = f"broadcast from rank {root} of {values.describe(buffer)}"
             calls.run(name, what, calls.transport.broadcast, values.as_bytes(buffer), root)
             self._bytes_moved += buffer.nbytes
@@ -102,7 +103,7 @@ class World:
         """Every rank's value, joined along the first axis, whose length may differ. Numbers form a vector."""
         buffer = values.copy_of(x, name)
         buffer = buffer if buffer.ndim else buffer.reshape(1)
-        if not (calls := self._for_tensors()):
+        if not (calls := self._calls):
             return buffer
         what = f"allgather of {values.dtype_name(buffer)}[{', '.join(['any', *map(str, buffer.shape[1:])])}]"
         parts = calls.run(name, what, gather_uneven, calls.transport, self.size, buffer)
@@ -223,19 +224,11 @@ class World:
         self.stop_requested = True
 
     def _reduce(self, buffer: Any, name: str, what: str, op: str) -> None:
-        if calls := self._calls if self.backend == SHARED else self._for_tensors():
+        if calls := self._calls:
             calls.run(name, what, calls.transport.allreduce, buffer, "sum" if op == "mean" else op)
             self._bytes_moved += buffer.nbytes
             if op == "mean":
                 buffer /= self.size
-
-    def _for_tensors(self) -> Sequencer | None:
-        if self._calls and not self._backend_loaded:
-            # Outside the collective, so that the watchdog sees the import's progress.
-            with self._clock.starting_up():
-                import_module("torch.distributed")
-            self._backend_loaded = True
-        return self._calls
 
 
 def _check_op(op: str) -> None:

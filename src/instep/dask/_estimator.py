@@ -34,7 +34,7 @@ class DaskEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     def _remember(self, layout: Layout) -> None:
         self.n_features_in_ = layout.width
         if layout.names is None:
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
         else:
             self.feature_names_in_ = np.array(layout.names, dtype=object)
 

@@ -43,7 +43,7 @@ def fused_nearest(rows: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, np
 def fused_cluster_sums(rows: np.ndarray, weights: np.ndarray | None, centres: np.ndarray) -> np.ndarray:
     width = rows.shape[1]
     sums = np.zeros((len(centres), width + 4 - width % 4))  # whole vectors to a row
-    weights = np.empty(0) if weights is None else np.require(weights, np.float64, "CA")
+    weights = np.empty(0) if weights is None else np.require(weights, np.float64, ["C", "A"])
     _run(rows, weights, centres, np.empty(0, np.int32), np.empty(0), sums)
     return np.ascontiguousarray(sums[:, : width + 1])
 
@@ -62,7 +62,7 @@ def _run(rows: np.ndarray, weights: np.ndarray, centres: np.ndarray, *results: n
     offsets[count:] = np.inf
     directions = np.ascontiguousarray(-2 * scaled.reshape(-1, 4, width).transpose(0, 2, 1), np.float32)
     work = _aligned(width), _aligned(len(scaled)), _aligned(3)
-    data = np.require(rows, requirements="CA"), weights, np.ascontiguousarray(centres)
+    data = np.require(rows, requirements=["C", "A"]), weights, np.ascontiguousarray(centres)
     _kernel(rows.dtype)(*data, origin, scale, directions, offsets, *work, *results)
 
 

@@ -5,7 +5,7 @@ The order of every sum is thus set by the blocks alone, never by which worker ra
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import dask
 import distributed
@@ -13,7 +13,6 @@ from dask.delayed import Delayed
 
 from instep._errors import InputError
 
-T = TypeVar("T")
 
 
 def per_block(function: Callable[..., Any], *arguments: Iterable[Any], **shared: Any) -> list[Delayed]:
@@ -56,7 +55,7 @@ class Passes:
     def gather(self, parts: list[Delayed]) -> Sequence[Any]:
         return dask.compute(*parts, scheduler=self._scheduler, optimize_graph=False, traverse=False)
 
-    def reduce(self, parts: list[Delayed], merge: Callable[[Sequence[T]], T], fan_in: int = 16) -> T:
+    def reduce(self, parts: list[Delayed], merge: Callable[..., Any], fan_in: int = 16) -> Any:
         """No task, and not the client either, receives more than `fan_in` partial results."""
         while len(parts) > fan_in:
             task = dask.delayed(merge, name="merge", pure=False)

@@ -44,7 +44,7 @@ class Layout:
                 "Give every row the same length."
             )
         if isinstance(block, np.ma.MaskedArray):
-            return block.astype(self.dtype).filled(np.nan)
+            return np.ma.filled(block.astype(self.dtype), np.nan)
         return namespace(block).asarray(block, dtype=self.dtype)
 
     def check_finite(self, rows: Array, number: int | None) -> None:
@@ -119,7 +119,7 @@ class Table:
 
 def _local_array(data: Any) -> np.ndarray:
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(float_type(data.dtype)).filled(np.nan)
+        data = np.ma.filled(data.astype(float_type(data.dtype)), np.nan)
     try:
         return check_array(data, ensure_all_finite=False, input_name="X")
     except ValueError as error:

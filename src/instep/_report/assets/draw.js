@@ -73,7 +73,7 @@ function legend(items, redraw) {
     };
     return button;
   });
-  return html("div", { class: "legend" }, ...(items.length > 1 ? buttons : []));
+  return html("div", { class: "legend" }, ...buttons);
 }
 
 function tooltip(figure) {

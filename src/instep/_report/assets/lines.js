@@ -16,7 +16,7 @@ function lineChart(figure, first) {
   function load(next) {
     chart = next;
     for (const line of chart.lines) line.points = pointsOf(line);
-    const fresh = legend(chart.lines, draw);
+    const fresh = legend(chart.lines.length > 1 || chart.lines[0].name !== chart.yLabel ? chart.lines : [], draw);
     fresh.append(hint, reset);
     keys.replaceWith(fresh);
     keys = fresh;

@@ -39,8 +39,8 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
     )
     samples: dict[str, list[str]] = {}
     kinds = {name: _kind(name, column, missing, samples) for name, column in cells.items()}
-    wanted = require_names(options.columns or (), names, "--columns", where)
-    keys = require_names(split_names(options.series_column, names), names, "--series-column", where)
+    wanted = require_names(options.columns or (), names, "to forecast", where)
+    keys = require_names(split_names(options.series_column, names), names, "for --series-column", where)
     time = find_time_columns(cells, kinds, options.time_column, wanted + keys, where)
     roles = Roles(time, Style(), labels=list(keys))
     taken = {*keys, *(time.names if time else ())}

@@ -86,7 +86,7 @@ def find_time_columns(
 ) -> TimeColumns | None:
     """`cells` are the table's first rows, and `signals` the columns that the user said are something else."""
     if wanted is not None:
-        names = require_names(split_names(wanted, list(cells)), list(cells), "--time-column", where)
+        names = require_names(split_names(wanted, list(cells)), list(cells), "for --time-column", where)
         if len(names) == 1 and kinds[names[0]] != "clock":
             return TimeColumns(number=names[0]) if kinds[names[0]] == "number" else TimeColumns(names)
         found = _search({name: cells[name] for name in names}, kinds, where)

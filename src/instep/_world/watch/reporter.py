@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,15 +27,18 @@ class Reporter:
     def __init__(self, board: Board, pids: dict[int, int], link: Link) -> None:
         self.board, self.pids, self._link = board, pids, link
         self.ended: dict[int, tuple[float, int | None, bool]] = {}
-        self._host, self._kills_for_memory = socket.gethostname(), _out_of_memory_kills()
+        self._host = socket.gethostname()
+        # Readings from the last few seconds: an older kill on this host was some other process's.
+        self._kills_for_memory = deque([_out_of_memory_kills()], maxlen=25)
         self._processes: dict[int, psutil.Process] = {}
         self._peaks: dict[int, int] = {}
 
     def note_exit(self, rank: int, code: int | None) -> None:
-        for_memory = code in (None, -signal.SIGKILL) and _out_of_memory_kills() > self._kills_for_memory
+        for_memory = code in (None, -signal.SIGKILL) and _out_of_memory_kills() > self._kills_for_memory[0]
         self.ended.setdefault(rank, (time.time(), code, for_memory))
 
     def report(self) -> list[Status]:
+        self._kills_for_memory.append(_out_of_memory_kills())
         statuses = [self._status(rank) for rank in self.pids]
         self._link.send("statuses", statuses=[vars(status) for status in statuses])
         return statuses
@@ -72,10 +76,10 @@ class Reporter:
                 process = self._processes[status.pid]
                 status.stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
                 if not status.waiting:
+                    self._peaks[rank] = max(self._peaks.get(rank, 0), process.memory_info().rss)
                     counters = process.io_counters()
-                    status.mebibytes = (
-                        counters.read_chars + counters.write_chars + counters.read_bytes
-                    ) >> 20
+                    moved = counters.read_chars + counters.write_chars + counters.read_bytes
+                    status.mebibytes = (moved + self._peaks[rank]) >> 20
         error = self.board.read(f"error-{rank}")
         # Under a wrapper script, a Python that failed may be one whose failure the script handles.
         if error and (error["pid"] in (status.pid, self.pids[rank]) or status.exit_code):
@@ -105,16 +109,8 @@ class Reporter:
 
 
 def _out_of_memory_kills() -> int:
-    """The kernel's count, for this control group if it keeps one, and else for the host."""
-    files = [Path("/proc/vmstat")]
+    """The kernel's count for the whole host, which includes kills for a control group's limit."""
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, place = line.split(":", 2)
-            if controller in ("", "memory"):
-                name = "memory.oom_control" if controller else "memory.events"
-                files.insert(0, Path("/sys/fs/cgroup", controller, place.lstrip("/"), name))
-    for file in files:
-        with suppress(OSError):
-            if count := re.search(r"^oom_kill (\d+)", file.read_text(), flags=re.MULTILINE):
-                return int(count[1])
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), flags=re.MULTILINE):
+            return int(count[1])
     return 0

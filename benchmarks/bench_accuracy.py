@@ -1,0 +1,88 @@
+"""Accuracy on real data.
+
+Test MSE on standardised columns, with default settings unless stated. The grid data is split 8,1,1 by
+scenario, with 60 rows in and 30 out. ETTh1 is split 8640,2880,2880, with 336 rows in, and every test window is
+scored. Times are CPU seconds on one thread, without imports: for instep the whole of `instep.train`, which
+also reads the file, scores every part and writes the report; for neuralforecast its `fit` alone.
+
+The rival's training is held to a few core-minutes in all, in steps of 256 windows, with no tuning, so its
+errors are those of a short run and not the best that these models can reach. The published figures are from
+the [FITS repository](https://github.com/VEWOXIC/FITS), after its authors stopped dropping the last test batch.
+They tuned the lookback, so the comparison is not strictly like for like.
+"""
+
+import json
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import process_time
+
+import instep
+import instep._forecast.rank  # so that no training's time includes importing torch
+from benchmarks.harness import Figure, real_data, rival_python
+
+LOOKBACK = 336
+PUBLISHED = {
+    96: {"FITS": 0.375, "PatchTST": 0.385, "DLinear": 0.384},
+    192: {"FITS": 0.407, "PatchTST": 0.413, "DLinear": 0.443},
+    336: {"FITS": 0.430, "PatchTST": 0.440, "DLinear": 0.446},
+    720: {"FITS": 0.427, "PatchTST": 0.456, "DLinear": 0.504},
+}
+
+
+def timed_training(data, **settings):
+    with TemporaryDirectory() as scratch:
+        started = process_time()
+        result = instep.train(data, threads=1, out=Path(scratch, "run"), **settings).result
+        return result, process_time() - started
+
+
+def grid_figures(grid):
+    def train(model, **settings):
+        return timed_training(grid / "scenarios", model=model, split="8,1,1", **settings)
+
+    result, seconds = train("auto")
+    mse, persistence = result["test"]["mse"], result["test"]["baselines"]["persistence"]["mse"]
+    yield Figure("Grid, persistence", f"{persistence:.4g}")
+    measured = f"{mse:.2g} in {seconds:.1f} s; it chose {result['model']['name']}"
+    yield Figure("Grid, `auto`", measured, "under 0.0004", mse < 0.0004)
+    for model in ("linear", "dmd", "lstm", "cnn", "cnn2d"):
+        result, seconds = train(model)
+        yield Figure(f"Grid, `{model}`", f"{result['test']['mse']:.2g} in {seconds:.1f} s")
+    result, seconds = train("stgcn", graph=grid / "grid_graph.csv", epochs=5)
+    yield Figure("Grid, `stgcn`, 5 epochs", f"{result['test']['mse']:.2g} in {seconds:.1f} s")
+
+
+def ett_figures(path, rival):
+    def train(model, horizon, **settings):
+        window = {"lookback": LOOKBACK, "horizon": horizon}
+        return timed_training(path, model=model, split="8640,2880,2880", **window, **settings)
+
+    result, seconds = train("auto", 96, epochs=2)
+    mse = result["test"]["mse"]
+    measured = f"{mse:.4f} in {seconds:.1f} s; it chose {result['model']['name']}"
+    yield Figure("ETTh1, 96 ahead, `auto`, 2 epochs", measured, "at most 0.372", mse <= 0.372)
+    printed, _ = rival.communicate()
+    if rival.returncode:
+        raise RuntimeError(f"neuralforecast ended with exit code {rival.returncode}")
+    rivals = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+    for horizon, published in PUBLISHED.items():
+        result, seconds = train("linear", horizon)
+        test, where = result["test"], f"ETTh1, {horizon} ahead"
+        quoted = ", ".join(f"{name} {mse:.3f}" for name, mse in published.items())
+        measured = f"{test['mse']:.4f} in {seconds:.1f} s; its 90% interval covers {test['coverage']['0.9']:.1%}"
+        yield Figure(f"{where}, `linear`", measured, f"below {quoted}", test["mse"] < min(published.values()))
+        for other in (line for line in rivals if line["horizon"] == horizon):
+            yield Figure(
+                f"{where}, neuralforecast {other['model']}, {other['steps']} steps",
+                f"{other['mse']:.4f} in {other['seconds']:.1f} s, {other['seconds'] / seconds:.1f} times as long",
+            )
+
+
+def run():
+    python = rival_python("neuralforecast", ["torch==2.13.0"], ["neuralforecast==3.3.0"])
+    ett, script = real_data() / "ett/ETTh1.csv", Path(__file__).with_name("neuralforecast_rival.py")
+    command = [python, script, ett, *map(str, [LOOKBACK, *PUBLISHED])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as rival:  # on the other core
+        yield from grid_figures(real_data() / "grid")
+        yield from ett_figures(ett, rival)

@@ -1,0 +1,195 @@
+"""A shuffle for rows on disk: long reads, bounded memory, and no rank that reads everything.
+
+The rows are cut into *stretches*, which are read side by side, each from a random place. A *window* is the
+next block of every stretch. A block is cut again into *lanes*, and the rows of a lane are shuffled. The
+positions of an epoch are dealt to the lanes in turn:
+
+    lane of position p = the bits of (p mod lanes), reversed
+
+Any run of positions is therefore spread evenly over the halves, quarters, eighths... of the lanes. A batch
+is a run of positions sorted by lane, so a rank's contiguous slice of it always comes from the same lanes, and
+it reads those alone. Only row numbers enter: files, row groups and the number of ranks do not.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from hashlib import shake_128
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from instep._order.permutation import derive_seed
+
+MOST_STRETCHES = 1 << 14
+_LANES = 256
+_LEAST_LANE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class BlockOrder:
+    """The order of `count` rows in every epoch. A window has `window_rows` at most, or one row a stretch."""
+
+    count: int
+    window_rows: int
+    seed: int = 0
+    shuffle: bool = True
+    stretches: int = 16
+
+    def __post_init__(self) -> None:
+        if self.count < 0 or self.window_rows < 1:
+            raise ValueError(f"{self} needs count >= 0 and window_rows >= 1")
+        if not 1 <= self.stretches <= MOST_STRETCHES or self.stretches.bit_count() != 1:
+            raise ValueError(f"{self} needs a power of two up to {MOST_STRETCHES} for stretches")
+
+    @cached_property
+    def lanes(self) -> int:
+        if not self.shuffle:
+            return 1
+        roomy = min(self.count, self.window_rows) >= _LANES * _LEAST_LANE_ROWS
+        return max(self.stretches, _LANES if roomy else 1)
+
+    @cached_property
+    def window_size(self) -> int:
+        """Positions in every window but the last, which may have fewer."""
+        depth = max(1, -(-self.count // self.lanes))
+        windows = -(-depth // max(1, self.window_rows // self.lanes))
+        return -(-depth // windows) * self.lanes
+
+    @property
+    def windows(self) -> int:
+        return -(-self.count // self.window_size)
+
+    def window(self, epoch: int, number: int) -> "Window":
+        if not 0 <= number < self.windows:
+            raise IndexError(f"window {number} is not among the epoch's {self.windows}")
+        return Window(self, epoch, number)
+
+    def lane_of(self, positions: NDArray[np.integer]) -> NDArray[np.uint16]:
+        return _reversed_bits(self.lanes)[positions & (self.lanes - 1)]
+
+    def arrange(self, batch: range) -> NDArray[np.int64]:
+        """The positions of a global batch, in the order in which ranks divide them."""
+        positions = np.arange(batch.start, batch.stop)
+        return positions[np.argsort(self.lane_of(positions), kind="stable")]
+
+    def rows(self, epoch: int, batch: range) -> NDArray[np.int64]:
+        """The row numbers of a global batch: the plain form of what a reader does window by window."""
+        positions = self.arrange(batch)
+        rows = np.empty_like(positions)
+        for number in np.unique(positions // self.window_size):
+            window = self.window(epoch, int(number))
+            inside = positions // self.window_size == number
+            at = positions[inside] - window.positions.start
+            lanes = np.unique(self.lane_of(at))
+            read = np.concatenate([np.arange(run.start, run.stop) for run in window.row_ranges(lanes)])
+            rows[inside] = read[window.locate(at, lanes)]
+        return rows
+
+
+class Window:
+    """The rows that are mixed together, and the positions that they take. Lanes are given ascending."""
+
+    def __init__(self, order: BlockOrder, epoch: int, number: int) -> None:
+        start = number * order.window_size
+        self.positions = range(start, min(start + order.window_size, order.count))
+        self._order, self._key = order, (order.seed, epoch, number)
+        self._lane_rows = _deal(len(self.positions), order.lanes)
+        if not order.shuffle:
+            self._sizes, self._starts, self._entries = [order.count], [0], [0]
+            return
+        key = order.seed, epoch
+        sizes = _deal(order.count, order.stretches)
+        on_disk = _shuffled(order.stretches, *key, "stretches")
+        starts = np.empty_like(sizes)
+        starts[on_disk] = np.cumsum(sizes[on_disk]) - sizes[on_disk]
+        starts += derive_seed(*key, "rotation") % order.count
+        # Were all stretches read from their starts, files that are sorted alike would line up.
+        entries = _draws(order.stretches, *key, "entries") % np.maximum(sizes, 1) * (order.windows > 1)
+        self._sizes, self._starts, self._entries = sizes.tolist(), starts.tolist(), entries.tolist()
+
+    def stretches_of(self, lanes: NDArray[np.integer]) -> list[int]:
+        return np.unique(lanes // (self._order.lanes // len(self._sizes))).tolist()
+
+    def row_ranges(self, lanes: NDArray[np.integer]) -> list[range]:
+        """What to read for these lanes."""
+        stretches = len(self._sizes)
+        by_stretch = self._lane_rows.reshape(stretches, -1)
+        offsets = (self.positions.start // stretches + np.cumsum(by_stretch, axis=1) - by_stretch).ravel()
+        owners = lanes // by_stretch.shape[1]
+        return self._ranges(
+            zip(*(a.tolist() for a in (owners, offsets[lanes], self._lane_rows[lanes])), strict=True)
+        )
+
+    def later_ranges(self, lanes: NDArray[np.integer]) -> list[range]:
+        """What the rest of the epoch takes from these lanes' stretches."""
+        done = _deal(self.positions.stop, len(self._sizes)).tolist()
+        return self._ranges((at, done[at], self._sizes[at] - done[at]) for at in self.stretches_of(lanes))
+
+    def _ranges(self, spans: Iterable[tuple[int, int, int]]) -> list[range]:
+        """Row numbers for spans of (stretch, offset from its entry, length)."""
+        ranges: list[range] = []
+        for stretch, offset, length in spans:
+            for part in _around(self._entries[stretch] + offset, length, self._sizes[stretch]):
+                for run in _around(self._starts[stretch] + part.start, len(part), self._order.count):
+                    joins = ranges and ranges[-1].stop == run.start
+                    ranges.append(range(ranges.pop().start, run.stop) if joins else run)
+        return ranges
+
+    def locate(self, at: NDArray[np.integer], lanes: NDArray[np.integer]) -> NDArray[np.integer]:
+        """For positions counted from the window's start, their places in `row_ranges(lanes)` end to end."""
+        order = self._order
+        if not order.shuffle or not at.size:
+            return at
+        sizes = self._lane_rows[lanes]
+        depth = int(sizes.max())
+        kind = np.int32 if len(self.positions) < 2**30 else np.int64
+        turns = _draws(order.lanes, *self._key, "turns")[lanes]
+        # Lanes hold different rows, so one shuffle can serve all of a size, each entering at its own place.
+        table = np.empty((len(lanes), depth), kind)
+        for size in set(sizes.tolist()) - {0}:
+            twice = np.tile(_shuffled(size, *self._key, size).astype(kind), 2)
+            table[sizes == size, :size] = sliding_window_view(twice, size)[turns[sizes == size] % size]
+        table += (np.cumsum(sizes) - sizes).astype(kind)[:, None]
+
+        table_row = np.zeros(order.lanes, np.int64)
+        table_row[lanes] = np.arange(len(lanes)) * depth
+        table_row = table_row[_reversed_bits(order.lanes)]
+        found = np.empty(at.shape, kind)
+        for start in range(0, len(at), 1 << 15):  # pieces that stay in cache
+            piece = at[start : start + (1 << 15)].astype(np.int64)
+            cells = table_row.take(piece & (order.lanes - 1), mode="clip")
+            cells += piece >> (order.lanes.bit_length() - 1)
+            table.ravel().take(cells, out=found[start : start + len(piece)], mode="clip")
+        return found
+
+
+@cache
+def _reversed_bits(lanes: int) -> NDArray[np.uint16]:
+    bits = lanes.bit_length() - 1
+    return np.array([int(f"{lane:0{bits}b}"[::-1], 2) for lane in range(lanes)], np.uint16)
+
+
+def _deal(positions: int, lanes: int) -> NDArray[np.int64]:
+    """How many of the first `positions` fall to each lane."""
+    each, extra = divmod(positions, lanes)
+    return each + (_reversed_bits(lanes) < extra).astype(np.int64)
+
+
+def _around(start: int, length: int, size: int) -> list[range]:
+    """`length` places from `start` on a ring of `size`."""
+    if not length:
+        return []
+    start %= size
+    return [run for run in (range(start, min(start + length, size)), range(start + length - size)) if run]
+
+
+def _draws(count: int, *key: int | str) -> NDArray[np.int64]:
+    """Random numbers from a hash, since NumPy's generators may change between its releases."""
+    digest = shake_128("/".join(map(str, key)).encode()).digest(8 * count)
+    return np.frombuffer(digest, "<i8") & (2**63 - 1)
+
+
+def _shuffled(size: int, *key: int | str) -> NDArray[np.int64]:
+    return np.argsort(_draws(size, *key))

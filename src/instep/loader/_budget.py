@@ -1,0 +1,39 @@
+"""How a memory budget is divided.
+
+Two windows are alive at a time: one being handed out, and one being shuffled column by column. The columns
+being shuffled need a second copy. What remains is spare, for rows decoded ahead of their window.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from instep._errors import InputError
+from instep.loader._columns import Column
+
+LEAST_BYTES = 1 << 20
+_INDEX_BYTES = 16  # a row's share of the tables that place it
+_MOST_WINDOW_ROWS = 1 << 19  # a column of them stays in cache, and more would mix little better
+
+
+def parse_bytes(size: Any) -> int:
+    """Bytes from a number, or from text such as "512MB" or "2 GiB"."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
+    if not found:
+        raise InputError(f"memory is {size!r}. Give a number of bytes, or a size such as '512MB' or '2GiB'.")
+    number, unit, binary = found.groups()
+    count = int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(unit or " ")))
+    if count < LEAST_BYTES:
+        raise InputError(f"memory is {count} bytes, and the least is 1 MiB. Give a unit, as in '512MB'.")
+    return count
+
+
+def window_rows(memory: int, columns: Sequence[Column]) -> int:
+    fitting = int(memory / 8 / (sum(column.row_bytes for column in columns) + _INDEX_BYTES))
+    return max(1, min(fitting, _MOST_WINDOW_ROWS))
+
+
+def spare_bytes(memory: int, columns: Sequence[Column], rows_held: int, threads: int) -> float:
+    widths = sorted((column.row_bytes for column in columns), reverse=True)
+    in_use = rows_held * (2 * (sum(widths) + _INDEX_BYTES) + sum(widths[:threads]))
+    return max(memory / 16, memory * 0.8 - in_use)

@@ -1,0 +1,78 @@
+"""What one rank reads for one window, and where each of those rows goes."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from instep._order import BlockOrder, share
+from instep.loader._schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows of a window for `batches` whole batches, or for some places in a batch that may go past it."""
+
+    index: pa.Array
+    batches: int = 1
+    places: NDArray[np.int64] | None = None
+    completes: bool = True
+
+
+class Plan:
+    def __init__(self, order: BlockOrder, epoch: int, number: int, schedule: Schedule, rank: int) -> None:
+        self._order, self._schedule, self._rank = order, schedule, rank
+        self._window = order.window(epoch, number)
+        span = self._window.positions
+        self._first, self._last = schedule.step_at(span.start), schedule.step_at(span.stop - 1)
+        # The last batch always gets arrays of its own: the user's loop variable would keep the window alive.
+        self._body = range(self._first + (schedule.batch(self._first).start < span.start), self._last)
+        edges = [self._first] if self._first < min(self._body.start, self._last) else []
+        self._edges = {step: self._edge(step) for step in [*edges, self._last]}
+        # A batch's arrangement depends on its start modulo the lanes, so the arrangements repeat.
+        self._period = order.lanes // math.gcd(order.lanes, schedule.batch_size)
+        self._patterns = [self._mine(step) for step in self._body[: self._period]]
+        used = np.zeros(order.lanes, bool)
+        for at in [*self._patterns, *(at for at, _ in self._edges.values())]:
+            used[order.lane_of(at)] = True
+        self._lanes = np.flatnonzero(used)
+        self.ranges = self._window.row_ranges(self._lanes)
+        more = schedule.batch(schedule.steps - 1).stop > span.stop
+        self.later = self._window.later_ranges(self._lanes) if more else []
+        self.stretches = len(self._window.stretches_of(self._lanes))
+
+    def parts(self) -> list[Part]:
+        """In the order of the steps. Each index counts in `ranges` laid end to end."""
+        pieces = [at for at, _ in self._edges.values()]
+        if self._body:
+            pieces.insert(-1, self._body_positions())
+        kind = np.int32 if len(self._window.positions) < 2**31 else np.int64
+        located = self._window.locate(np.concatenate(pieces, dtype=kind), self._lanes)
+        bounds = accumulate(map(len, pieces), initial=0)
+        indexes = [pa.array(located[start:stop]) for start, stop in pairwise(bounds)]
+        body = [Part(indexes.pop(-2), len(self._body))] if self._body else []
+        edges = [
+            Part(index, 1, places, self._schedule.batch(step).stop <= self._window.positions.stop)
+            for index, (step, (_, places)) in zip(indexes, self._edges.items(), strict=True)
+        ]
+        return [*edges[:-1], *body, edges[-1]]
+
+    def _mine(self, step: int) -> NDArray[np.int64]:
+        """This rank's positions in a batch, counted from the window's start."""
+        batch = self._schedule.batch(step)
+        mine = share(range(len(batch)), self._rank, self._schedule.ranks)
+        return self._order.arrange(batch)[mine.start : mine.stop] - self._window.positions.start
+
+    def _edge(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        at = self._mine(step)
+        places = np.flatnonzero((at >= 0) & (at < len(self._window.positions)))
+        return at[places], places
+
+    def _body_positions(self) -> NDArray[np.integer]:
+        kind = np.int32 if len(self._window.positions) < 2**30 else np.int64
+        cycles = np.arange(-(-len(self._body) // self._period)) * self._period * self._schedule.batch_size
+        tiled = cycles.astype(kind)[:, None] + np.concatenate(self._patterns, dtype=kind)
+        return tiled.ravel()[: len(self._body) * len(self._patterns[0])]

@@ -1,0 +1,139 @@
+"""One rank's batches for the rest of an epoch, as NumPy arrays, prepared one window ahead."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from instep import _world
+from instep._order import BlockOrder
+from instep.loader._arrays import cut
+from instep.loader._budget import spare_bytes
+from instep.loader._columns import Column
+from instep.loader._parquet import Arrays
+from instep.loader._plan import Part, Plan
+from instep.loader._reader import Reader
+from instep.loader._schedule import Schedule
+from instep.loader._sources import Source
+from instep.loader._table import TableSource
+
+log = logging.getLogger(__name__)
+
+_REMOTE_THREADS = 3  # beyond the budget, since they mostly wait for the network
+
+Batches = Iterator[tuple[Any, ...]]
+"""Each batch has an array for every key of every column."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    source: Source
+    columns: Sequence[Column]
+    order: BlockOrder
+    schedule: Schedule
+    epoch: int
+    rank: int
+    threads: int
+    memory: int
+
+    def batches(self) -> Generator[tuple[Any, ...], None, None]:
+        if not self.schedule.steps:
+            return
+        pool = ThreadPoolExecutor(self.threads + _REMOTE_THREADS * self.source.remote, "instep-decode")
+        ahead = ThreadPoolExecutor(1, "instep-loader")
+        windows = self._windows(pool)
+        try:
+            coming = ahead.submit(next, windows, None)
+            while True:
+                with _booked_as_reading():
+                    ready = coming.result()
+                if ready is None:
+                    return
+                coming = ahead.submit(next, windows, None)
+                while ready:
+                    yield from ready.popleft()
+        finally:
+            # The collector may close this generator on any thread, and a thread cannot wait for itself.
+            wait = not threading.current_thread().name.startswith("instep-")
+            pool.shutdown(wait=wait, cancel_futures=True)
+            ahead.shutdown(wait=wait, cancel_futures=True)
+
+    def _windows(self, pool: Executor) -> Iterator[deque[Batches]]:
+        schedule, size = self.schedule, self.order.window_size
+        read = self._reader(pool)
+        in_order = not self.order.shuffle and schedule.ranks == 1
+        cutters = [_Cutter(column, in_order) for column in self.columns]
+        warned = False
+        for number in range(schedule.start // size, -(-schedule.batch(schedule.steps - 1).stop // size)):
+            plan = Plan(self.order, self.epoch, number, schedule, self.rank)
+            parts = pool.submit(plan.parts)
+            by_column = pool.map(_Cutter.cut, cutters, read(plan), repeat(parts.result()))
+            yield deque(zip(*chain(*part), strict=True) for part in zip(*by_column, strict=True))
+            if not warned and (used := sum(cutter.window_bytes for cutter in cutters)) > self.memory / 2:
+                warned = True
+                log.warning(
+                    "%d rows of %s take %d MB, too much for a budget of %d MB. "
+                    "Lower window_rows or raise memory.",
+                    size,
+                    self.source.description,
+                    used // 10**6,
+                    self.memory // 10**6,
+                )
+
+    def _reader(self, pool: Executor) -> Callable[[Plan], Arrays]:
+        source = self.source
+        if isinstance(source, TableSource):
+            return lambda plan: [source.column(column, plan.ranges) for column in self.columns]
+        rows_held = self.order.window_size // (self.schedule.ranks if self.order.shuffle else 1)
+        spare = spare_bytes(self.memory, self.columns, rows_held, self.threads)
+        reader = Reader(source, self.columns, pool, self.threads, spare)
+        return lambda plan: reader.read(plan.ranges, plan.later, plan.stretches)
+
+
+class _Cutter:
+    """Turns one column's windows into batches, and keeps the start of a batch that the next window finishes."""
+
+    def __init__(self, column: Column, in_order: bool) -> None:
+        self._column, self._in_order = column, in_order
+        self._begun: list[tuple[pa.Array, Any]] = []
+        self.window_bytes = 0
+
+    def cut(self, arrays: list[pa.Array], parts: list[Part]) -> list[list[Iterator[Any]]]:
+        """Empties `arrays`, so that their memory is free before the shuffled copy is made."""
+        window = pa.concat_arrays(arrays) if arrays else self._column.empty()
+        arrays.clear()
+        self.window_bytes = window.get_total_buffer_size()
+        finished = []
+        for part in parts:
+            if self._in_order and part.places is None:
+                rows = window.slice(part.index[0].as_py(), len(part.index))
+            else:
+                rows = pc.take(window, part.index, boundscheck=False)
+            if part.places is not None:
+                self._begun.append((rows, part.places))
+                if not part.completes:
+                    continue
+                pieces, places = zip(*self._begun, strict=True)
+                if len(pieces) > 1:
+                    rows = pa.concat_arrays(pieces).take(np.argsort(np.concatenate(places)))
+                self._begun = []
+            finished.append(cut(self._column, rows, part.batches))
+        return finished
+
+
+def _booked_as_reading() -> Any:
+    world = _world.current()
+    return (
+        world.phase("read")
+        if world and threading.current_thread() is threading.main_thread()
+        else nullcontext()
+    )

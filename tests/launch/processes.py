@@ -1,0 +1,79 @@
+"""Start commands as a user would, and see what they leave behind."""
+
+import os
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+INSTEP = [sys.executable, "-m", "instep"]
+FAULTY = [sys.executable, str(Path(__file__).with_name("faulty.py"))]
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return value
+
+
+class Job:
+    """A command whose descendants, however far they stray, can be found by a mark in their environment."""
+
+    def __init__(self, command, folder, **variables):
+        self.mark = secrets.token_hex(8)
+        path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+        environment = (
+            os.environ | {"PYTHON_JOB_MARK": self.mark, "PATH": path, "PYTHONPATH": str(ROOT)} | variables
+        )
+        self._out, self._err = (folder / f"{self.mark}.{name}" for name in ("out", "err"))
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                cwd=folder,
+                env=environment,
+            )
+
+    @property
+    def stdout(self):
+        return self._out.read_text()
+
+    @property
+    def stderr(self):
+        return self._err.read_text()
+
+    def members(self):
+        found = []
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if self.mark.encode() in Path(f"/proc/{pid}/environ").read_bytes():
+                    found.append(psutil.Process(pid))
+        return found
+
+    def await_output(self, text, count=1):
+        assert eventually(lambda: (self.stdout + self.stderr).count(text) >= count), self.stdout + self.stderr
+
+    def finish(self, expect=0):
+        """`expect` is an exit code, or None for any failure. No process may remain."""
+        try:
+            code = self.process.wait(120)
+            assert code == expect or (expect is None and code), f"exit {code}\n{self.stdout}\n{self.stderr}"
+            assert eventually(lambda: not self.members(), 20), [p.cmdline() for p in self.members()]
+        finally:
+            self.kill()
+        return self
+
+    def kill(self):
+        for member in self.members():
+            with suppress(psutil.Error):
+                member.kill()
+        self.process.wait()

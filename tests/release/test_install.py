@@ -1,0 +1,66 @@
+"""A wheel and a git URL, installed and used outside the checkout."""
+
+import json
+import os
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.forecast.signals import SMALL, flags, waves
+
+ROOT = Path(__file__).parents[2]
+# What the extras and the tests bring. The core must run without them.
+NOT_CORE = "pandas tensorflow keras pyspark dask numba sklearn onnx onnxruntime mpi4py h5py openpyxl s3fs"
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def install(source, target):
+    """Into a folder that wins over the checkout. The dependencies are this environment's."""
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"]
+    call(*pip, "--target", target, source)
+    blocker = f"import sys\nsys.modules.update(dict.fromkeys({NOT_CORE.split()}))\n"
+    (target / "sitecustomize.py").write_text(blocker)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), *site.getsitepackages()])}
+    assert call(sys.executable, "-c", "import instep; print(instep.__file__)", env=environment).startswith(str(target))
+    return environment
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_the_demo_with_no_extra(tmp_path):
+    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    environment = install(next(tmp_path.glob("*.whl")), tmp_path / "site")
+    assert (tmp_path / "site/instep/py.typed").exists()
+    instep = tmp_path / "site/bin/instep"
+    assert "demo/report.html" in call(instep, "demo", "--out", "demo", cwd=tmp_path, env=environment)
+    export = [instep, "export", "demo", "--out", "demo.onnx"]
+    refused = subprocess.run(export, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert refused.returncode == 2
+    assert 'pip install "instep[onnx]"' in refused.stderr
+
+
+@pytest.mark.slow
+def test_a_git_url_trains_and_predicts(tmp_path):
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("this is not a git checkout")
+    options = {"cwd": tmp_path, "env": install(f"git+{ROOT.as_uri()}", tmp_path / "site")}
+    waves().to_csv(tmp_path / "data.csv", index=False)
+    printed = call(sys.executable, "-m", "instep", "train", "data.csv", *flags(out="a", json=True, **SMALL), **options)
+    assert json.loads(printed)["status"] == "done"
+    call(sys.executable, "-m", "instep", "predict", "a", "data.csv", "--out", "next.csv", **options)
+    assert len((tmp_path / "next.csv").read_text().splitlines()) == 1 + SMALL["horizon"]
+
+
+def test_bash_completes_commands_and_flags(instep_command, tmp_path):
+    (tmp_path / "completion").write_text(instep_command("completion", "bash").stdout)
+    script = 'source completion; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _shtab_instep; echo "${COMPREPLY[@]}"'
+    assert call("bash", "-c", script, "_", "instep", "tra", cwd=tmp_path).split() == ["train"]
+    assert call("bash", "-c", script, "_", "instep", "train", "--look", cwd=tmp_path).split() == ["--lookback"]

@@ -1,0 +1,162 @@
+"""Every collective against NumPy, on real ranks."""
+
+import time
+
+import numpy as np
+import pytest
+
+import instep
+from instep._launch import Ranks
+from instep._world import join
+
+ORACLES = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max, "product": np.prod}
+DTYPES = ["bool", "uint8", "int16", "int32", "int64", "uint32", "float16", "float32", "float64", ">f4"]
+
+
+def sample(rank, shape, dtype):
+    return np.asarray(np.random.default_rng(rank).integers(0, 4, shape)).astype(dtype)
+
+
+def check_collectives(backend):
+    """Also run under every other launcher, and across hosts."""
+    import torch
+
+    world = instep.init(backend=backend)
+    rank, ranks, last = world.rank, range(world.size), world.size - 1
+    for dtype in DTYPES:
+        for shape in [(), (0,), (2, 3)]:
+            everyone = np.stack([sample(r, shape, dtype) for r in ranks])
+            own = sample(rank, shape, dtype)
+            for op, oracle in ORACLES.items():
+                result = world.allreduce(own, op=op)
+                assert isinstance(result, np.ndarray) and result.shape == shape
+                np.testing.assert_allclose(result, oracle(everyone.astype(float), axis=0), rtol=1e-3)
+            np.testing.assert_array_equal(world.broadcast(own, root=last), everyone[last])
+            np.testing.assert_array_equal(own, everyone[rank])
+
+    for length in (1, 300_001, 40_001):
+        terms = [np.random.default_rng(r).standard_normal(length, np.float32) for r in ranks]
+        tensor = torch.tensor(terms[rank], requires_grad=True)
+        assert world.allreduce_(tensor) is tensor
+        np.testing.assert_allclose(tensor.detach(), np.sum(terms, axis=0, dtype=float), atol=1e-5)
+        assert len(set(world.gather_values(tensor.detach().numpy().tobytes().hex()[-4000:]))) == 1
+
+    strided = torch.arange(6.0).reshape(2, 3).T.bfloat16()
+    assert torch.equal(world.allreduce(strided), strided * world.size)
+    assert world.allreduce(2**60 // world.size + 1) == (2**60 // world.size + 1) * world.size
+    assert world.allreduce(1 + 2j) == (1 + 2j) * world.size
+    assert type(world.allreduce(0.5)) is float and type(world.allreduce(np.float32(1))) is np.float32
+    assert world.allgather(rank).tolist() == list(ranks)
+    uneven = world.allgather(torch.full((rank, 2), rank))
+    assert uneven.tolist() == [[r, r] for r in ranks for _ in range(r)]
+    assert world.allgather(np.zeros((0, 3))).shape == (0, 3)
+    assert world.gather_values({"é": [None] * rank}) == [{"é": [None] * r} for r in ranks]
+    world.agree({"lr": 0.1, "shape": (2, 3)})
+    return world.backend
+
+
+@pytest.fixture(scope="module")
+def three():
+    with Ranks(3, preload=["torch", "numpy.testing", __name__]) as ranks:
+        yield ranks
+
+
+def test_collectives_on_three_ranks(three, tmp_path):
+    assert three.run(check_collectives, "auto", folder=tmp_path) == ["gloo"] * 3
+
+
+@pytest.mark.slow
+def test_collectives_on_two_ranks():
+    assert instep.launch(check_collectives, 2, args=["gloo"]) == ["gloo"] * 2
+
+
+def test_collectives_alone():
+    with join():
+        check_collectives("auto")
+
+
+def arrive_in_turn():
+    world, times = instep.init(), []
+    for late in range(world.size):
+        time.sleep(0.1 * (world.rank == late))
+        entered = time.monotonic()
+        world.barrier()
+        times.append((entered, time.monotonic()))
+    return times
+
+
+def test_nobody_leaves_a_barrier_before_all_have_entered(three, tmp_path):
+    times = np.array(three.run(arrive_in_turn, folder=tmp_path))
+    assert (times[..., 0].max(axis=0) <= times[..., 1].min(axis=0)).all()
+
+
+def differ():
+    world = instep.init()
+    world.agree({"seed": 0, "lr": 0.2 if world.rank == 1 else 0.1, **({"exact": True} if world.rank else {})})
+
+
+def test_ranks_are_told_which_settings_differ(three, tmp_path):
+    with pytest.raises(instep.InputError) as caught:
+        three.run(differ, folder=tmp_path)
+    assert "lr is 0.1 on ranks 0 and 2, 0.2 on rank 1" in str(caught.value)
+    assert "exact is not set on rank 0, true on ranks 1 and 2" in str(caught.value)
+    assert "seed" not in str(caught.value)
+
+
+def be_late(where):
+    import os
+
+    if where == "startup" and os.environ["RANK"] == "1":
+        time.sleep(0.6)
+    world = instep.init()
+    with world.phase("read"):
+        time.sleep(0.6 * (where == "read" and world.rank == 1))
+    world.allreduce(np.ones(1000))
+    return world.account()
+
+
+@pytest.mark.parametrize("where", ["startup", "read"])
+def test_waiting_is_kept_apart_from_moving_bytes(three, tmp_path, where):
+    prompt, late, _ = three.run(be_late, where, folder=tmp_path)
+    assert late["seconds"][where] >= 0.6
+    assert prompt["seconds"]["wait"] > max(0.3, late["seconds"]["wait"], prompt["seconds"]["communicate"])
+    assert sum(prompt["seconds"].values()) == pytest.approx(prompt["wall_seconds"])
+    assert prompt["bytes_moved"] == 8000
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda w: w.allreduce("text"), "gather_values"),
+        (lambda w: w.allreduce([[1], [1, 2]]), "gather_values"),
+        (lambda w: w.allreduce(1, op="avg"), "no reduction 'avg'"),
+        (lambda w: w.allreduce(1j, op="max"), "complex"),
+        (lambda w: w.allreduce_(np.ones((4, 4)).T[:2]), "contiguous"),
+        (lambda w: w.allreduce_(np.ones(4, int), op="mean"), "in place"),
+        (lambda w: w.allreduce_(3.0), "in place"),
+        (lambda w: w.broadcast(1, root=1), "ranks run from 0 to 0"),
+        (lambda w: w.gather_values(object()), "cannot be sent"),
+    ],
+)
+def test_bad_arguments(call, words):
+    with join() as world, pytest.raises(instep.InputError, match=words):
+        call(world)
+
+
+def on_own_gpu():
+    import torch
+
+    world = instep.init(device="cuda")
+    total = world.allreduce(torch.ones(3, device=world.device))
+    return world.device, world.backend, total.device.type, total.tolist()
+
+
+@pytest.mark.gpu
+def test_each_rank_gets_its_own_gpu_where_there_are_enough():
+    import torch
+
+    count = torch.cuda.device_count()
+    expected = [
+        (f"cuda:{rank % count}", "nccl" if count > 1 else "gloo", "cuda", [2, 2, 2]) for rank in (0, 1)
+    ]
+    assert instep.launch(on_own_gpu, 2) == expected
