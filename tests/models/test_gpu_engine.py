@@ -1,20 +1,28 @@
 """The GPU engine: its tensor code on the CPU, its kernels in Triton's interpreter, and all of it on CUDA."""
 
+import itertools
+import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import instep
 from instep._models.build import build, plain_module
 from instep._models.contract import Batch, ModelSpec
+from instep._models.gpu import device
+from instep._models.gpu.graphs import GraphedNetwork
 from instep._models.gpu.networks import FP32_SHARED_BYTES, RecentRowsCnn, SharedLstm
+from instep._models.reference import ReferenceNetwork
 from tests.models.oracle import TOLERANCE, assert_matches_reference, random_batch
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -25,6 +33,10 @@ needs_triton = pytest.mark.skipif(
     not (find_spec("triton") or TRITON_FOLDER.is_dir()),
     reason=f"pip install --no-deps --target {TRITON_FOLDER} triton",
 )
+
+ENGINES = {"lstm": SharedLstm, "stacked-lstm": GraphedNetwork, "cnn": RecentRowsCnn}
+WAVES = np.sin(np.arange(300)[:, None] / [5, 9])
+SMALL = {"lookback": 8, "horizon": 2, "batch_size": 50, "epochs": 2, "precision": "fp64"}
 
 
 def plain_recurrence(projected, offsets, w_hidden, places, steps):
@@ -76,17 +88,67 @@ def test_the_cnn_needs_only_its_last_rows():
     )
 
 
-def test_a_captured_step_sees_new_windows_weights_and_scale():
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_captured_step_sees_new_windows_weights_and_scale(stages):
     """Here a "graph" is the step itself, which like a real one can see only the tensors it was given."""
     spec, captured = ModelSpec("lstm", 5, 6, 2), []
     network, everything = shared_lstm(spec), random_batch(spec, 40, run=40, masked=True)
-    network.capture = lambda step: captured.append(step) or step
+    network.capture = lambda step, count: captured.append(count) or step
+    network.after_head = (lambda: None) if stages == 2 else None
     for first in range(4):
         network.weights.mul_(1.1)
         assert_matches_reference(
             network, moved_on(everything, slice(first, first + 8)), 1e-12, scale=first + 1.0
         )
-    assert len(captured) == 1
+    assert captured == [stages]
+
+
+@pytest.mark.parametrize(("name", "engine"), ENGINES.items())
+def test_the_head_is_final_between_the_stages(name, engine):
+    spec, between = ModelSpec(name, 3, 4, 2), []
+    network = shared_lstm(spec) if name == "lstm" else engine(spec, plain_module(spec), "fp64", "cpu")
+    network.after_head = lambda: between.append(network.gradient.clone())
+    assert_matches_reference(network, random_batch(spec, 5, masked=True), 1e-12)
+    ((body, head),) = (seen.tensor_split([network.head_start]) for seen in between)
+    assert body.isnan().all()
+    assert torch.equal(head, torch.cat([network.grad["head.weight"].flatten(), network.grad["head.bias"]]))
+
+
+@pytest.mark.parametrize("name", ["lstm", "cnn", "cnn2d", "stgcn"])
+def test_no_step_reads_a_value_or_mixes_devices(name):
+    """Tensors on `meta` have no values, and refuse those of the CPU: as strict as a CUDA graph is."""
+    spec = ModelSpec(name, 4, 20, 2, adjacency=np.ones((2, 2)), options={"features": 2})
+    network = ENGINES.get(name, ReferenceNetwork)(spec, plain_module(spec), "fp32", "meta")
+    batch = random_batch(spec, 6, run=2, masked=True, precision="fp32", device="meta")
+    if name == "lstm":
+        network.recurrence = plain_recurrence
+        network.plan(batch.inputs)
+    assert network._step(batch, 1.0).is_meta
+    assert network.predict(batch.inputs).shape == (6, 2, 4)
+
+
+def test_the_gemm_rate_counts_two_operations_a_product(monkeypatch):
+    monkeypatch.setattr(device, "perf_counter", itertools.count(step=0.5).__next__)
+    assert device.gemm_rate("cpu", "amp", size=8) == 2 * 8**3 / 0.5
+
+
+def train_with_overlap(folder):
+    """One rank of `instep.train`, with the GPU engine's tensor code on the CPU."""
+    from instep._forecast import rank
+
+    os.environ["INSTEP_OVERLAP"] = "1"
+    rank.build = lambda spec, **_: shared_lstm(spec)
+    return instep.train(WAVES, out=folder, profile=True, **SMALL).result["test"]["mse"]
+
+
+@pytest.mark.slow
+def test_an_overlapped_reduction_gives_the_same_run(tmp_path):
+    """The last batch holds one window, so the other ranks send a head that they did not compute."""
+    alone = instep.train(WAVES, out=tmp_path / "alone", engine="reference", **SMALL).result
+    assert alone["data"]["windows"]["train"] % SMALL["batch_size"] == 1
+    errors = instep.launch(partial(train_with_overlap, tmp_path / "three"), ranks=3)
+    assert errors == pytest.approx([alone["test"]["mse"]] * 3, rel=1e-9)
+    assert "head gradients" in (tmp_path / "three/trace.json").read_text()
 
 
 def interpret_kernels():
@@ -134,15 +196,17 @@ def test_triton_kernels_without_a_device(check, interpret, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["fast", "reference"])
+@pytest.mark.parametrize("switch", ["0", "1", "cudnn", "two stages"])
 @pytest.mark.parametrize("precision", list(TOLERANCE))
 @pytest.mark.parametrize("name", ["lstm", "stacked-lstm", "cnn"])
-def test_on_cuda_eager_captured_and_replayed_steps_match_the_cpu(name, precision, engine, monkeypatch):
-    monkeypatch.setenv("INSTEP_GPU_ENGINE", "1")
+def test_on_cuda_eager_captured_and_replayed_steps_match_the_cpu(name, precision, switch, monkeypatch):
+    monkeypatch.setenv("INSTEP_GPU_ENGINE", "1" if switch == "two stages" else switch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     spec = ModelSpec(name, 136, 20, 5)
-    network = build(spec, engine=engine, precision=precision, device="cuda:0")
-    assert network.engine == engine
+    network = build(spec, precision=precision, device="cuda:0")
+    assert network.engine == ("reference" if switch == "0" else "fast")
+    if switch == "two stages":
+        network.after_head = lambda: None
     everything = random_batch(spec, 64, run=8, masked=True, precision=precision, device="cuda:0")
     for first in (0, 0, 8, 16):
         batch = moved_on(everything, slice(first, first + 40))
@@ -150,6 +214,30 @@ def test_on_cuda_eager_captured_and_replayed_steps_match_the_cpu(name, precision
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "ranks", "switches"),
+    [
+        *((model, 1, {}) for model in ("lstm", "cnn2d", "linear", "dmd")),
+        ("lstm", 2, {}),
+        ("lstm", 1, {"INSTEP_GPU_ENGINE": "1"}),
+        ("lstm", 2, {"INSTEP_GPU_ENGINE": "1", "INSTEP_OVERLAP": "1"}),
+        ("cnn", 2, {"INSTEP_GPU_ENGINE": "1", "INSTEP_OVERLAP": "1"}),
+    ],
+)
+def test_on_cuda_a_whole_run_matches_the_cpu(model, ranks, switches, tmp_path, instep_command):
+    """Two ranks reduce through NCCL where there are two devices, and through gloo on one."""
+    np.save(tmp_path / "waves.npy", WAVES)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+    flags += [f"--model={model}", f"--ranks={ranks}", "--device=cuda", "--profile", "--json"]
+    done = instep_command("train", "waves.npy", *flags, cwd=tmp_path, env=os.environ | switches)
+    found = json.loads(done.stdout)
+    expected = instep.train(WAVES, model=model, engine="reference", out=tmp_path / "cpu", **SMALL).result
+    assert found["test"]["mse"] == pytest.approx(expected["test"]["mse"], rel=1e-6, abs=1e-12)
+    assert found["system"]["gpu"] == torch.cuda.get_device_name()
+    assert found["speed"]["gemm_flops_per_second"] > 0
+    assert all(account["peak_device_bytes"] > 0 for account in found["ranks"])
+
+
 def test_the_gpu_engine_is_not_the_default(monkeypatch):
     monkeypatch.delenv("INSTEP_GPU_ENGINE", raising=False)
-    assert build(ModelSpec("lstm", 3, 5, 2), device="cuda:0").engine == "reference"
+    assert build(ModelSpec("lstm", 3, 5, 2), device="meta").engine == "reference"

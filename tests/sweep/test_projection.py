@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from instep import InputError
@@ -29,6 +29,7 @@ def run(ranks, batch, fixed=0.002, per_window=1e-4, handling=0.001, hosts=1, cor
 
 @given(st.floats(1e-5, 0.1), st.floats(1e-6, 1e-2), st.floats(1e-5, 0.1))
 def test_the_fit_recovers_known_costs(fixed, per_window, handling):
+    assume(1.5 * handling < 99 * (fixed + 64 * per_window))  # a step is taken to be at least 1% compute
     costs = fit_costs([run(ranks, 256, fixed, per_window, handling) for ranks in (1, 2, 4)])
     assert (costs.fixed, costs.per_window, costs.handling) == pytest.approx((fixed, per_window, handling))
 

@@ -1,6 +1,7 @@
 """Fit one model on this rank: by the training loop, or in closed form from reduced sums."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -15,6 +16,7 @@ from instep._models.contract import Network, Solver
 from instep._order import Order, share
 from instep._training.checkpoints import Checkpoints
 from instep._training.loop import Loop, Plan
+from instep._training.overlap import HeadFirst
 from instep._world import World
 
 _WINDOWS_IN_A_SUM = 8192
@@ -70,6 +72,9 @@ class Fitter:
             scale_loss=settings.precision in ("fp16", "amp"),
             checkpoint_every=settings.checkpoint_every,
             profile=settings.profile,
+            overlap=network
+            if isinstance(network, HeadFirst) and os.getenv("INSTEP_OVERLAP") == "1"
+            else None,
         )
         loop = Loop(learner, plan, self.world, checkpoints)
         progress = loop.run()

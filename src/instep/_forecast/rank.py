@@ -18,6 +18,7 @@ from instep._forecast.task import Task
 from instep._forecast.tensor_files import write_tensors
 from instep._models.build import build, flops_per_window
 from instep._models.contract import ModelSpec, Network, Solver, Windows
+from instep._models.gpu.device import gemm_rate, has_room
 from instep._training.checkpoints import Checkpoints
 from instep._training.loop import Diverged
 from instep._world import World, init
@@ -61,6 +62,11 @@ def train_rank(task: Task) -> dict[str, Any]:
     if first_step := next(iter(fits.values())).first_step_ended:
         outcome["speed"]["first_step_seconds"] = account["wall_seconds"] - (perf_counter() - first_step)
     account["windows"] = sum(fit.windows for fit in fits.values())
+    if world.device != "cpu":
+        account["peak_device_bytes"] = torch.cuda.max_memory_reserved(world.device)
+        if world.rank == 0:
+            outcome["system"]["gpu"] = torch.cuda.get_device_name(world.device)
+            outcome["speed"]["gemm_flops_per_second"] = gemm_rate(world.device, settings.precision)
     outcome["ranks"] = world.gather_values(account, name="accounts")
     return outcome if world.rank == 0 else {}
 
@@ -68,7 +74,9 @@ def train_rank(task: Task) -> dict[str, Any]:
 def _build(task: Task, world: World) -> dict[str, Candidate]:
     settings = task.settings
     with world.phase("read"):
-        tables = {dtype: table.tensor(world.device) for dtype, table in task.tables.items()}
+        tables = _tables(task, world.device)
+    if settings.exact and world.device != "cpu":
+        torch.backends.cudnn.deterministic = True
     window = settings.lookback, settings.horizon
     options = {"features": task.features, **(settings.model_options or {})}
     built = {}
@@ -94,6 +102,17 @@ def _build(task: Task, world: World) -> dict[str, Candidate]:
             spec, model, *(Part(part, rows, tables.get("bool"), *window) for part in parts)
         )
     return built
+
+
+def _tables(task: Task, device: str) -> dict[str, torch.Tensor]:
+    tables = {dtype: table.tensor() for dtype, table in task.tables.items()}
+    size = sum(table.nbytes for table in tables.values())
+    if device != "cpu" and not has_room(device, size):
+        logger.warning(
+            "The data (%.1f GB) would crowd %s, so each batch is copied there.", size / 1e9, device
+        )
+        return tables
+    return {dtype: table.to(device) for dtype, table in tables.items()}
 
 
 def _fit(built: dict[str, Candidate], task: Task, units: Units, world: World) -> dict[str, Fit]:

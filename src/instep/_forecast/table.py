@@ -44,10 +44,10 @@ class TableFile:
             ) from error
         return cls(path, values.shape, dtype)
 
-    def tensor(self, device: str = "cpu") -> Any:
+    def tensor(self) -> Any:
         import torch  # the process that writes the table has no other use for torch
 
         mapped = np.memmap(self.path, self.dtype, "r", shape=self.shape)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return torch.from_numpy(np.asarray(mapped)).to(device)
+            return torch.from_numpy(np.asarray(mapped))

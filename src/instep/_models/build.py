@@ -43,7 +43,12 @@ def build(
         return _load(model.keras)(spec, module, precision)
     if engine == "fast" and device == "cpu" and model.fast and not _wants_bf16_instructions(model, precision):
         return _load(model.fast)(spec, module, precision)
-    if engine == "fast" and device != "cpu" and model.gpu and os.environ.get("INSTEP_GPU_ENGINE") == "1":
+    if (
+        engine == "fast"
+        and device != "cpu"
+        and model.gpu
+        and os.environ.get("INSTEP_GPU_ENGINE") in ("1", "cudnn")
+    ):
         return _load(model.gpu)(spec, module, precision, device)
     return ReferenceNetwork(spec, module, precision, device)
 

@@ -64,13 +64,7 @@ class ReferenceNetwork(FlatWeights):
     def _step(self, batch: Batch, scale: float | torch.Tensor) -> torch.Tensor:
         """Nothing here waits for the device, so that a CUDA graph can hold it."""
         with torch.enable_grad():
-            with self._running(training=True):
-                forecast = self.forecast(self._resident(batch.inputs))
-            error = forecast - self._resident(batch.targets).copied_out()
-            if batch.scored is not None:
-                scored = Windows(batch.scored, batch.targets.starts, batch.targets.length)
-                error = error * scored.copied_out().to(error)
-            loss = error.square().sum() / (self.spec.horizon * self.spec.columns)
+            loss = self._loss(batch)
             gradients = torch.autograd.grad(loss * scale, self._working, allow_unused=True)
         for view, gradient in zip(self.grad.values(), gradients, strict=True):
             if gradient is None:
@@ -78,6 +72,15 @@ class ReferenceNetwork(FlatWeights):
             else:
                 view.copy_(gradient)
         return loss.detach()
+
+    def _loss(self, batch: Batch) -> torch.Tensor:
+        with self._running(training=True):
+            forecast = self.forecast(self._resident(batch.inputs))
+        error = forecast - self._resident(batch.targets).copied_out()
+        if batch.scored is not None:
+            scored = Windows(batch.scored, batch.targets.starts, batch.targets.length)
+            error = error * scored.copied_out().to(error)
+        return error.square().sum() / (self.spec.horizon * self.spec.columns)
 
     def _resident(self, windows: Windows) -> Windows:
         """The windows on this device, in the master precision. The table may be huge, and is not copied."""

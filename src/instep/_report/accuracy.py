@@ -65,7 +65,9 @@ def add_accuracy(page: Page, run: RunRecord) -> None:
 def add_lead_errors(page: Page, lines: list[Line]) -> None:
     # On an even scale, a model far below its baseline would lie flat on the axis.
     far_apart = spans_decades([Line("last", [], [line.y[-1] for line in lines if line.y])])
-    page.lines("Error by lead time", lines, log_y=far_apart, from_zero=True, x_label="rows ahead", y_label="test MSE")
+    page.lines(
+        "Error by lead time", lines, log_y=far_apart, from_zero=True, x_label="rows ahead", y_label="test MSE"
+    )
 
 
 def lead_line(run: RunRecord, name: str, key: str, colour: int | None) -> Line:

@@ -173,6 +173,8 @@ def _resources(accounts: Sequence[Account], means: Mapping[str, float]) -> Itera
         )
     elif max(peaks):
         yield f"Memory peaked at {prefixed(max(peaks), 'B')}."
+    if on_device := max(figure(account, "peak_device_bytes") or 0 for account in accounts):
+        yield f"A rank held at most {prefixed(on_device, 'B')} on its GPU."
     if energy := joules(accounts):
         power = prefixed(energy / sum(means.values()), "W")
         yield f"The energy counters show {prefixed(energy, 'J')}, or {power}, other programs included."

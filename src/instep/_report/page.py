@@ -118,7 +118,8 @@ class Page:
         self._body.append(
             f'<div class="table{" long" * is_long}" tabindex="0"><table><thead><tr>{head}</tr></thead>'
             f"<tbody>{body}</tbody></table></div>"
-            + f'<p class="rows">{len(cells):,} rows; scroll for more, or click a column to sort.</p>' * is_long
+            + f'<p class="rows">{len(cells):,} rows; scroll for more, or click a column to sort.</p>'
+            * is_long
         )
 
     def lines(

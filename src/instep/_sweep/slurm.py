@@ -26,7 +26,9 @@ def write_scripts(plan: Plan) -> Path | None:
 
 
 def _array(plan: Plan, waiting: list[int]) -> str:
+    # Slurm would hide each rank's GPU from the others, and NCCL then cannot reach it.
     gpus = "#SBATCH --gpus-per-task=1\n" if plan.settings.get("device") == "cuda" else ""
+    binding = " --gpu-bind=none" if gpus else ""
     threads = int(plan.settings["threads"])
     return f"""#!/bin/bash
 #SBATCH --job-name=instep-sweep
@@ -37,7 +39,7 @@ def _array(plan: Plan, waiting: list[int]) -> str:
 # Task N of the array trains cell N of sweep.json. submit.sh asks for only as many ranks as each needs.
 set -eu
 ranks=({" ".join(str(int(cell.ranks)) for cell in plan.cells)})
-exec srun --ntasks="${{ranks[$SLURM_ARRAY_TASK_ID]}}" --cpus-per-task={threads} \\
+exec srun --ntasks="${{ranks[$SLURM_ARRAY_TASK_ID]}}" --cpus-per-task={threads}{binding} \\
     {shlex.join(cell_command(plan))} "$SLURM_ARRAY_TASK_ID"
 """
 

@@ -16,6 +16,7 @@ from instep._errors import InputError
 from instep._training import overflow
 from instep._training.checkpoints import Checkpoints, decode, encode
 from instep._training.learner import Learner
+from instep._training.overlap import HeadFirst, OverlappedSum
 from instep._training.progress import Progress
 from instep._training.sums import BatchSum, ExactSum, FloatSum
 from instep._world import World, progress
@@ -38,6 +39,7 @@ class Plan:
     scale_loss: bool = False
     checkpoint_every: int | None = None  # steps; None is each epoch
     profile: bool = False
+    overlap: HeadFirst | None = None  # the learner's network, to reduce its head during the backward pass
 
 
 class Diverged(InputError):
@@ -50,11 +52,13 @@ class Loop:
     ) -> None:
         self._learner, self._plan, self._world, self._checkpoints = learner, plan, world, checkpoints
         batch_size = len(plan.batch(0))
-        self._sum = (
-            ExactSum(learner, world, plan.seed, batch_size)
-            if plan.exact
-            else FloatSum(learner, world, plan.seed)
-        )
+        self._sum: FloatSum
+        if plan.exact:
+            self._sum = ExactSum(learner, world, plan.seed, batch_size)
+        elif plan.overlap and world.size > 1:
+            self._sum = OverlappedSum(learner, world, plan.seed, plan.overlap)
+        else:
+            self._sum = FloatSum(learner, world, plan.seed)
         self._steps_taken = 0
         self._profiling = ExitStack()
         self.first_step_ended: float | None = None  # by perf_counter

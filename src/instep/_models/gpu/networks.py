@@ -1,5 +1,6 @@
 """`lstm` and `cnn` in tensor operations that do no work twice. They run on any device."""
 
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -21,7 +22,7 @@ Recurrence = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, i
 class SharedLstm(GraphedNetwork):
     """Projects each row once, as native/tiles.py explains, and runs all time steps in one Triton kernel.
 
-    Where that kernel cannot run, the module's cuDNN layer does.
+    Where that kernel cannot run, or with INSTEP_GPU_ENGINE=cudnn, the module's cuDNN layer does.
     """
 
     def __init__(self, spec: ModelSpec, module: Lstm, precision: str, device: str) -> None:
@@ -29,7 +30,8 @@ class SharedLstm(GraphedNetwork):
         self.recurrence: Recurrence | None = None
         self._lstm: Any = module
         self._rows = 0
-        if self.weights.is_cuda and _runs_kernels(device, precision):
+        wanted = self.weights.is_cuda and os.environ.get("INSTEP_GPU_ENGINE") != "cudnn"
+        if wanted and _runs_kernels(device, precision):
             from instep._models.gpu.recurrence import recurrence
 
             self.recurrence = recurrence
