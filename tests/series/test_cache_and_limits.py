@@ -102,14 +102,18 @@ def test_pickles_are_never_loaded(tmp_path):
         read_text(tmp_path, pickle.dumps([1, 2]), "list.npy")
 
 
-@pytest.mark.parametrize(("name", "message"), [("absent.csv", "does not exist"), ("*.x", "no file matches"), ("", "no files")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("absent.csv", "does not exist"), ("*.x", "no file matches"), ("", "no files")]
+)
 def test_paths_that_hold_nothing(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path / name)
 
 
 def test_inspect_prints_json_alone_and_loads_neither_pandas_nor_torch(tmp_path):
-    (path := tmp_path / "data.csv").write_text(csv_text(";", time="{:%d.%m.%Y %H:%M}".format) + "15.03.2024 20:00;NA;7\n")
+    (path := tmp_path / "data.csv").write_text(
+        csv_text(";", time="{:%d.%m.%Y %H:%M}".format) + "15.03.2024 20:00;NA;7\n"
+    )
     program = f"""
 import sys
 from instep._cli.main import main

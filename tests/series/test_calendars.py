@@ -15,7 +15,7 @@ from tests.series.samples import labels, read_text, timed
 
 def following(dataset, horizon=3):
     table = forecast_table(dataset, np.zeros((len(dataset.series), horizon, len(dataset.columns))))
-    return table[dataset.time_column or "time"].to_pylist()
+    return table["time" if "time" in table.column_names else dataset.time_column].to_pylist()
 
 
 def berlin(start, periods, freq="h"):
@@ -51,18 +51,31 @@ def test_local_times_with_no_offsets(tmp_path):
 def test_repeats_disorder_and_gaps(tmp_path, caplog):
     hours = [3, 0, 1, 1, 2, 2, 2, 6, 7, 40, 41]
     values = [30, 0, 10, 10, 20, 26, 20, 60, 70, 400, 410]
-    dataset = read_text(tmp_path, timed([datetime(2024, 1, 1) + timedelta(hours=hour) for hour in hours], values))
+    dataset = read_text(
+        tmp_path, timed([datetime(2024, 1, 1) + timedelta(hours=hour) for hour in hours], values)
+    )
     assert dataset.values.ravel().tolist() == [0, 10, 23, 30, 30, 30, 60, 70, 400, 410]
     assert np.flatnonzero(~dataset.observed).tolist() == [4, 5]
     assert dataset.segments.tolist() == [(0, 0, 8), (0, 8, 10)]
-    assert dataset.repairs == dict(
-        rows_out_of_order=1, exact_repeats=2, repeats_averaged=1, rows_filled=2, values_filled=2, long_gaps=1
-    )
+    assert dataset.repairs == {
+        "rows_out_of_order": 1,
+        "exact_repeats": 2,
+        "repeats_averaged": 1,
+        "rows_filled": 2,
+        "values_filled": 2,
+        "long_gaps": 1,
+    }
     assert "Averaged 1 row" in caplog.text and labels(dataset)[8] == "2024-01-02 16:00:00"
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 40), st.none() | st.integers(0, 3), st.integers(0, 2)), min_size=1, max_size=40),
+    st.lists(
+        st.tuples(
+            st.sampled_from("ab"), st.integers(0, 40), st.none() | st.integers(0, 3), st.integers(0, 2)
+        ),
+        min_size=1,
+        max_size=40,
+    ),
     st.integers(0, 3),
 )
 def test_any_observations_become_what_pandas_makes_of_them(rows, max_gap):
@@ -80,7 +93,8 @@ def test_any_observations_become_what_pandas_makes_of_them(rows, max_gap):
 
 @pytest.mark.parametrize(
     ("freq", "season"),
-    [("MS", 12), ("ME", 12), ("QS", 4), ("QE", 4), ("YS", None), ("B", 5), ("W", 52), ("28D", None), ("15min", 96), ("20ms", None)],
+    [("MS", 12), ("ME", 12), ("QS", 4), ("QE", 4), ("YS", None), ("B", 5), ("W", 52), ("28D", None),
+     ("15min", 96), ("20ms", None)],
 )  # fmt: skip
 def test_the_forecast_continues_the_calendar(tmp_path, freq, season):
     times = pd.date_range("2021-01-01", periods=31, freq=freq)
@@ -91,7 +105,9 @@ def test_the_forecast_continues_the_calendar(tmp_path, freq, season):
 
 def test_a_holiday_or_a_missing_month_is_a_short_gap(tmp_path):
     for freq in ("B", "MS", "BME"):
-        dataset = read_text(tmp_path, timed(pd.date_range("2021-01-01", periods=30, freq=freq).delete(9).date))
+        dataset = read_text(
+            tmp_path, timed(pd.date_range("2021-01-01", periods=30, freq=freq).delete(9).date)
+        )
         assert len(dataset.values) == 30 and np.flatnonzero(~dataset.observed).tolist() == [9]
 
 
@@ -116,7 +132,9 @@ def test_numeric_times_continue_as_numbers(tmp_path, content, expected):
 
 def test_an_ambiguous_date_names_both_readings(tmp_path):
     content = timed([f"03/04/2024 {hour}:00" for hour in range(24)])
-    with pytest.raises(InputError, match=r"03/04/2024.*--date-order dmy.*2024-04-03.*--date-order mdy.*2024-03-04"):
+    with pytest.raises(
+        InputError, match=r"03/04/2024.*--date-order dmy.*2024-04-03.*--date-order mdy.*2024-03-04"
+    ):
         read_text(tmp_path, content)
     assert labels(read_text(tmp_path, content, date_order="mdy"))[0] == "2024-03-04 00:00:00"
     with pytest.raises(InputError, match="ambiguous"):  # twelve days, or twelve months
@@ -139,14 +157,19 @@ def test_irregular_times_need_resampling(tmp_path):
     with pytest.raises(InputError, match=r"irregular.*--resample 1h"):
         read_text(tmp_path, timed(times, signal))
     for period, rule in (("1h", "h"), ("1d", "D"), ("1mo", "MS")):
-        dataset, expected = read_text(tmp_path, timed(times, signal), resample=period), signal.resample(rule).mean()
+        dataset, expected = (
+            read_text(tmp_path, timed(times, signal), resample=period),
+            signal.resample(rule).mean(),
+        )
         np.testing.assert_allclose(dataset.values.ravel(), expected)
         assert list(pd.to_datetime(labels(dataset))) == list(expected.index)
 
 
 def test_jitter_and_rounding_do_not_hide_the_step(tmp_path):
     seconds = np.arange(200) * 60 + np.random.default_rng(0).uniform(-2, 2, 200).round(1)
-    logger = read_text(tmp_path, timed(pd.Timestamp("2024-01-01") + pd.to_timedelta(np.delete(seconds, 50), "s")))
+    logger = read_text(
+        tmp_path, timed(pd.Timestamp("2024-01-01") + pd.to_timedelta(np.delete(seconds, 50), "s"))
+    )
     assert (logger.step_seconds, len(logger.values), labels(logger)[-1]) == (60, 200, "2024-01-01 03:19:00")
     pmu = read_text(tmp_path, timed((np.arange(600) / 60).round(3)))
     assert pmu.step_seconds == pytest.approx(1 / 60, rel=1e-9) and pmu.observed is None
@@ -159,6 +182,8 @@ def test_one_stray_row_does_not_shift_the_others(tmp_path):
 
 
 def test_series_with_different_steps_are_refused():
-    frames = [pd.DataFrame({"x": 1.0}, pd.date_range("2024", periods=n, freq=f)) for n, f in ((90, "h"), (20, "3h"))]
+    frames = [
+        pd.DataFrame({"x": 1.0}, pd.date_range("2024", periods=n, freq=f)) for n, f in ((90, "h"), (20, "3h"))
+    ]
     with pytest.raises(InputError, match="--resample"):
         read(frames)

@@ -15,7 +15,7 @@ from instep._series import ReadOptions, read
 from instep._series.graphs import read_graph
 from instep._series.readers import matlab
 from instep._series.sources import Source
-from tests.series.samples import read_text
+from tests.series.samples import labels, read_text
 from tests.series.test_reader_contract import climate, isd_line
 
 PATH = np.array([[1.0, 1, 0], [1, 1, 1], [0, 1, 1]])
@@ -60,7 +60,9 @@ def test_only_buses_with_a_pmu_are_columns_and_nodes(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    ["from,to,cost\n0,1,352.6\n2,1,1\n", "0 1\n1 2\n", "\ufeffFrom;To;Cost\r\n0;1;1,5\r\n\r\n1;2;1\r\n", "0,1,0\n1,0,1\n0,1,0\n"],
+    ["from,to,cost\n0,1,352.6\n2,1,1\n", "0 1\n1 2\n", "\ufeffFrom;To;Cost\r\n0;1;1,5\r\n\r\n1;2;1\r\n",
+     "0,1,0\n1,0,1\n0,1,0\n", "# 2 lines\nGrid,2024\n,Note,To,From,Cost\n,new,1,0,$1\n,,1,2,\n```\n",
+     "source,target\n0,1\n1,2\n"],
 )  # fmt: skip
 def test_graphs_as_text(tmp_path, content):
     (tmp_path / "graph").write_text(content, encoding="utf-8")
@@ -78,6 +80,8 @@ def test_a_sparse_graph_gives_a_table_its_features(tmp_path):
     [
         ("from,to\n0,1\n1,2\n", "3 nodes, and .* has 4 columns"),
         ("from,to\n0,1\n1,b\n", "row 3: '1,b'"),
+        ("from,to\nn/a,1\n1,3\n", "row 2: 'n/a,1'"),
+        (",1,1\n1,3,1\n", "row 1: ',1,1'"),
         ("from,to\n0,-1\n", "Number nodes from 0"),
         ("from,to\n0,99999999999\n", "the limit is 10,000"),
         ("from,to,weight\n0,1,-2\n", "weight -2"),
@@ -97,14 +101,18 @@ def test_real_isd_files_give_the_hourly_means_that_pandas_does(real_data, name):
     lines = pd.Series(path.read_text().splitlines())
     frame = pd.DataFrame(
         {
-            column: lines.str[a:b].astype(int).where(~lines.str[a:b].str.fullmatch(r"\+?9+") & ~lines.str[b].isin([*"2367"])) / 10
+            column: lines.str[a:b]
+            .astype(int)
+            .where(~lines.str[a:b].str.fullmatch(r"\+?9+") & ~lines.str[b].isin([*"2367"]))
+            / 10
             for column, (a, b) in fields.items()
         }
     )
     expected = frame.groupby(lines.str[15:25]).mean().dropna(how="all").dropna(how="all", axis=1)
     dataset = read(path)
     assert (dataset.series, dataset.columns, dataset.step_seconds) == ([name[:12]], list(expected), 3600)
-    np.testing.assert_allclose(np.where(dataset.observed, dataset.values, np.nan)[dataset.observed.any(axis=1)], expected)
+    seen = np.ones(dataset.values.shape, bool) if dataset.observed is None else dataset.observed
+    np.testing.assert_allclose(np.where(seen, dataset.values, np.nan)[seen.any(axis=1)], expected)
 
 
 def test_a_bad_isd_line_is_named(tmp_path):
@@ -115,22 +123,45 @@ def test_a_bad_isd_line_is_named(tmp_path):
 
 def test_ghcnh_quality_depends_on_the_source(tmp_path):
     codes = [("1", 343), ("5", 343), ("5", 223), ("7", 343), ("s", 343), ("A", 343), ("", "")]
-    rows = [f"X|2024-01-01T0{hour}:00:00|{hour}|{code}|{source}\n" for hour, (code, source) in enumerate(codes)]
+    rows = [
+        f"X|2024-01-01T0{hour}:00:00|{hour}|{code}|{source}\n" for hour, (code, source) in enumerate(codes)
+    ]
     header = "STATION|DATE|temperature|temperature_Quality_Code|temperature_Source_Code\n"
     dataset = read_text(tmp_path, header + "".join(rows), "station.psv")
-    assert dataset.observed.ravel().tolist() == [1, 1, 0, 0, 0, 1, 1] and dataset.repairs["values_flagged"] == 3
+    assert (
+        dataset.observed.ravel().tolist() == [1, 1, 0, 0, 0, 1, 1] and dataset.repairs["values_flagged"] == 3
+    )
+
+
+def test_isd_lines_with_old_line_ends_and_wide_characters(tmp_path):
+    lines = [isd_line(datetime(2020, 1, 1, hour), (hour, 2, 3, 4)).rstrip() for hour in range(3)]
+    content = "".join(f"{line[:52]}\u00a0{line[53:]}\r" for line in lines)
+    assert read_text(tmp_path, content, "station").values[:, 0].tolist() == [0, 0.1, 0.2]
+
+
+@pytest.mark.parametrize("times", [("13.01.2024 00:00", "13.01.2024 01:20"), ("45304", "45304,0555556")])
+def test_a_noaa_table_that_a_spreadsheet_saved_again(tmp_path, times):
+    header = "La Crosse;;;\nStation ID;Date;Temperature;Temperature Quality Code\n"
+    dataset = read_text(tmp_path, f"{header}X;{times[0]};5,2;1\nX;{times[1]};-1,5;1\nTotal;;3,7;2\n")
+    assert (dataset.kind, dataset.values.tolist()) == ("noaa", [[5.2], [-1.5]])
+    assert labels(dataset) == ["2024-01-13 00:00:00+00:00", "2024-01-13 01:00:00+00:00"]
 
 
 def test_stations_become_the_nodes_of_a_graph(tmp_path):
     for number in range(8):
         hours = [datetime(2020, 1, 1) + timedelta(hours=hour) for hour in range(20 if number < 7 else 10)]
         place = f"+40000{10_000 * number:+07}"
-        lines = [isd_line(hour, (number, 0, 10000, hour.hour), f"00000{number}99999", place=place) for hour in hours]
+        lines = [
+            isd_line(hour, (number, 0, 10000, hour.hour), f"00000{number}99999", place=place)
+            for hour in hours
+        ]
         for half in (0, 1):  # as a station's years are
             (tmp_path / f"{number}-{half}").write_text("".join(lines[half::2]))
     assert len(read(tmp_path).series) == 8
     dataset = read(tmp_path, ReadOptions(graph="nearest"))
-    assert (dataset.values.shape, dataset.features) == ((20, 4 * 7), 4) and "000007-99999" in dataset.notes[-1]
+    assert (dataset.values.shape, dataset.features) == ((20, 4 * 7), 4) and "000007-99999" in dataset.notes[
+        -1
+    ]
     assert dataset.values[3, :7].tolist() == [number / 10 for number in range(7)]
     assert dataset.adjacency[0].tolist() == [1, 1, 1, 1, 1, 0, 0]
     np.testing.assert_array_equal(read(tmp_path, ReadOptions(columns=dataset.columns)).values, dataset.values)
@@ -139,7 +170,12 @@ def test_stations_become_the_nodes_of_a_graph(tmp_path):
 def test_climate_tables_are_paired_by_station_and_time(tmp_path):
     climate(tmp_path)
     expected = read(tmp_path)
-    assert expected.columns == ["temperature_725030", "temperature_725020", "pressure_725030", "pressure_725020"]
+    assert expected.columns == [
+        "temperature_725030",
+        "temperature_725020",
+        "pressure_725030",
+        "pressure_725020",
+    ]
     path = tmp_path / "202001/wona_pressure.csv"
     pd.read_csv(path, index_col=0).iloc[::-1, ::-1].to_csv(path)
     assert read(tmp_path).fingerprint() == expected.fingerprint()

@@ -29,7 +29,9 @@ MOMENTS = st.datetimes(datetime(1969, 1, 2), datetime(2068, 12, 30))
 
 
 def micros(moment):
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(microseconds=1)
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(
+        microseconds=1
+    )
 
 
 @given(
@@ -51,7 +53,9 @@ def test_a_column_of_numbers_is_parsed_as_each_cell_is(cells, mark):
     assert bad.tolist() == [row for row, number in enumerate(one_by_one) if number is None]
 
 
-@pytest.mark.parametrize("cell", ["1,23", "12,34.5", "1.2.3", "10²", "1_000", "0x10", "1e", "--1", "1 2", "0,123"])
+@pytest.mark.parametrize(
+    "cell", ["1,23", "12,34.5", "1.2.3", "10²", "1_000", "0x10", "1e", "--1", "1 2", "0,123"]
+)
 def test_what_is_nearly_a_number_is_refused(cell):
     assert parse_number(cell, Style(".")) is None
 
@@ -59,8 +63,9 @@ def test_what_is_nearly_a_number_is_refused(cell):
 @given(
     st.lists(MOMENTS, min_size=1, max_size=4),
     st.sampled_from(
-        [("%Y-%m-%d", None), ("%Y/%m/%d", None), ("%d %b %Y", None), ("%B %d, %Y", None), ("%a, %d-%b-%y", None),
-         ("%Y年%m月%d日", None), ("%d/%m/%Y", "dmy"), ("%m/%d/%y", "mdy"), ("%d.%m.%y", "dmy"), ("%y-%m-%d", "ymd")]
+        [("%Y-%m-%d", None), ("%Y/%m/%d", None), ("%d %b %Y", None), ("%B %d, %Y", None),
+         ("%a, %d-%b-%y", None), ("%Y年%m月%d日", None), ("%d/%m/%Y", "dmy"), ("%m/%d/%y", "mdy"),
+         ("%d.%m.%y", "dmy"), ("%y-%m-%d", "ymd")]
     ),
     st.sampled_from([" %H:%M:%S.%f", "T%H:%M:%S.%f", "  %I:%M:%S.%f %p", " %H:%M:%S,%f"]),
     st.none() | st.integers(-12 * 4, 14 * 4),
@@ -76,8 +81,9 @@ def test_dates_in_any_spelling(moments, spelling, clock, quarters):
 
 @pytest.mark.parametrize(
     ("written", "day"),
-    [("2024-03", "03-01"), ("Mar-24", "03-01"), ("03/2024", "03-01"), ("2024Q3", "07-01"), ("Q2 2024", "04-01"),
-     ("2024M11", "11-01"), ("2024-W02", "01-08"), ("3rd of March 2024", "03-03"), ("5. März 2024", "03-05")],
+    [("2024-03", "03-01"), ("Mar-24", "03-01"), ("03/2024", "03-01"), ("2024Q3", "07-01"),
+     ("Q2 2024", "04-01"), ("2024M11", "11-01"), ("2024-W02", "01-08"), ("3rd of March 2024", "03-03"),
+     ("5. März 2024", "03-05")],
 )  # fmt: skip
 def test_periods_and_words(written, day):
     assert set(parse_date(written).values()) == {(date.fromisoformat(f"2024-{day}") - date(1970, 1, 1)).days}
@@ -90,7 +96,10 @@ def test_any_text_is_a_time_or_is_not(cells):
     assert all(clock is None or 0 <= clock[0] <= 86_401_000_000 for clock in map(parse_clock, cells))
 
 
-@given(st.integers(1, 999), st.sampled_from([("ms", 1e-3), ("s", 1), (" mins", 60), ("H", 3600), ("days", 86400)]))
+@given(
+    st.integers(1, 999),
+    st.sampled_from([("ms", 1e-3), ("s", 1), (" mins", 60), ("H", 3600), ("days", 86400)]),
+)
 def test_periods(count, unit):
     assert parse_period(f"{count}{unit[0]}") == (count * unit[1], 0)
 
@@ -115,12 +124,24 @@ def test_chunks_end_with_whole_rows(rows, size, encoding):
     assert [row for chunk in chunks for row in csv.reader(io.StringIO(chunk.decode(), newline=""))] == rows
 
 
-@given(st.lists(st.tuples(MOMENTS, st.integers(-932, 618), st.integers(8600, 10900), st.sampled_from("0123456789AU")), min_size=1, max_size=5))
+@given(
+    st.lists(
+        st.tuples(MOMENTS, st.integers(-932, 618), st.integers(8600, 10900), st.sampled_from("0123456789AU")),
+        min_size=1,
+        max_size=5,
+    )
+)
 def test_isd_reports(reports):
-    content = "".join(isd_line(time, (heat, 9999, pressure, 31), quality=code * 4) for time, heat, pressure, code in reports)
+    content = "".join(
+        isd_line(time, (heat, 9999, pressure, 31), quality=code * 4) for time, heat, pressure, code in reports
+    )
     parsed = parse_isd(content.encode(), None, 1)
-    assert parsed.times.tolist() == [micros(time.replace(second=0, microsecond=0)) for time, *_ in reports]
-    np.testing.assert_array_equal(parsed.values, [[heat / 10, np.nan, p / 10, 3.1] for _, heat, p, _ in reports])
+    assert parsed.stamps.readings[DATE].tolist() == [
+        micros(time.replace(second=0, microsecond=0)) for time, *_ in reports
+    ]
+    np.testing.assert_array_equal(
+        parsed.values, [[heat / 10, np.nan, p / 10, 3.1] for _, heat, p, _ in reports]
+    )
     assert parsed.flagged[:, 0].tolist() == [code in "2367" for *_, code in reports]
 
 
@@ -132,7 +153,15 @@ def test_arrays_cross_between_arrow_and_numpy(numbers, skip):
 
 
 @pytest.mark.slow
-@given(st.lists(st.lists(NUMBER_LIKE | DATE_LIKE | st.sampled_from(["time", "id", "x", "1", "2024-01-01"]), max_size=4), max_size=6), st.sampled_from(",;\t "))
+@given(
+    st.lists(
+        st.lists(
+            NUMBER_LIKE | DATE_LIKE | st.sampled_from(["time", "id", "x", "1", "2024-01-01"]), max_size=4
+        ),
+        max_size=6,
+    ),
+    st.sampled_from(",;\t "),
+)
 def test_any_table_gives_finite_data_or_an_input_error(tmp_path_factory, rows, separator):
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_text("\n".join(map(separator.join, rows)), encoding="utf-8")

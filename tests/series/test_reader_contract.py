@@ -88,8 +88,8 @@ def climate(path):
 def isd_line(time, tenths, station="72643014920", quality="1111", place="+43879-091253"):
     temperature, dew, pressure, wind = tenths
     return (
-        f"0000{station}{time:%Y%m%d%H%M}7{place}FM-15+0200KLSE V0302605N{wind:04}{quality[3]}2200059N0160935N5"
-        f"{temperature:+05}{quality[0]}{dew:+05}{quality[1]}{pressure:05}{quality[2]}\n"
+        f"0000{station}{time:%Y%m%d%H%M}7{place}FM-15+0200KLSE V0302605N{wind:04}{quality[3]}"
+        f"2200059N0160935N5{temperature:+05}{quality[0]}{dew:+05}{quality[1]}{pressure:05}{quality[2]}\n"
     )
 
 
@@ -100,7 +100,8 @@ def isd(path):
 def global_hourly(path):
     header = ["STATION", "DATE", "LATITUDE", "LONGITUDE", "NAME", "REPORT_TYPE", "WND", "TMP", "DEW", "SLP"]
     rows = [
-        ["01006099999", hour, 78.2, 22.8, "EDGEOYA, NO", "FM-12", f"240,1,N,{w:04},1", f"{t:+05},1", f"{d:+05},1", f"{p:05},1"]
+        ["01006099999", hour, 78.2, 22.8, "EDGEOYA, NO", "FM-12",
+         f"240,1,N,{w:04},1", f"{t:+05},1", f"{d:+05},1", f"{p:05},1"]
         for hour, (t, d, p, w) in zip(HOURS, TENTHS, strict=True)
     ]  # fmt: skip
     lines(path, [f'"{name}"' for name in header], [[f'"{cell}"' for cell in row] for row in rows])
@@ -108,21 +109,46 @@ def global_hourly(path):
 
 def ghcnh(path):
     header = ["Station_ID", "Year", "Month", "Day", "Hour", "Minute", *GHCNH, "temperature_Quality_Code"]
-    lines(path, header, [["USW00014920", 2020, "01", "01", f"{h:02}", 53, *VALUES[h], 5] for h in range(ROWS)], "|")
+    lines(
+        path,
+        header,
+        [["USW00014920", 2020, "01", "01", f"{h:02}", 53, *VALUES[h], 5] for h in range(ROWS)],
+        "|",
+    )
 
 
 def ghcnh_parquet(path):
-    columns = {"STATION": ["USW00014920"] * ROWS, "DATE": HOURS.astype(str), "temperature_Quality_Code": [None] * ROWS}
+    columns = {
+        "STATION": ["USW00014920"] * ROWS,
+        "DATE": HOURS.astype(str),
+        "temperature_Quality_Code": [None] * ROWS,
+    }
     pq.write_table(pa.table(columns | dict(zip(GHCNH, VALUES.T.astype(str), strict=True))), path)
 
 
-WRITERS = [csv, parquet, feather, npy, npz, xlsx, mat5, mat73, climate, isd, global_hourly, ghcnh, ghcnh_parquet]
+WRITERS = [
+    csv,
+    parquet,
+    feather,
+    npy,
+    npz,
+    xlsx,
+    mat5,
+    mat73,
+    climate,
+    isd,
+    global_hourly,
+    ghcnh,
+    ghcnh_parquet,
+]
 
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("formats")
-    paths = {write: folder / f"sample{number}" for number, write in enumerate(WRITERS)}  # names that say nothing
+    paths = {
+        write: folder / f"sample{number}" for number, write in enumerate(WRITERS)
+    }  # names that say nothing
     for write, path in paths.items():
         write(path)
     return paths

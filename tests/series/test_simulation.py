@@ -51,7 +51,13 @@ def test_the_modes_of_the_motion_are_those_of_the_linearised_system(network):
 def test_a_large_step_follows_scipys_integrator_and_settles_by_the_droop(network):
     load = np.array([[0], [2.0], [0], [0], [0]])
     states = integrate(network, [[(0, 1, 2.0)]], 30 * RATE)
-    exact = solve_ivp(lambda _, y: network.rates(y.reshape(3, 5, 1), load).ravel(), (0, 2), network.rest.ravel(), rtol=1e-9, atol=1e-9)
+    exact = solve_ivp(
+        lambda _, y: network.rates(y.reshape(3, 5, 1), load).ravel(),
+        (0, 2),
+        network.rest.ravel(),
+        rtol=1e-9,
+        atol=1e-9,
+    )
     np.testing.assert_allclose(states[2 * RATE - 1].ravel(), exact.y[:, -1], atol=1e-3)
     np.testing.assert_allclose(states[-1, 1], -2 / network.damping.sum(), rtol=0.01)
 
@@ -59,7 +65,9 @@ def test_a_large_step_follows_scipys_integrator_and_settles_by_the_droop(network
 @pytest.mark.parametrize("seed", range(3))
 def test_the_built_in_network_is_stable_with_modes_like_a_real_grids(seed):
     eigenvalues = np.linalg.eigvals(linearised(Network.on(built_in_graph(68), np.random.default_rng(seed))))
-    assert np.sort(eigenvalues.real)[-2] < -0.01 and eigenvalues.real.max() < 1e-9  # all angles may turn together
+    assert (
+        np.sort(eigenvalues.real)[-2] < -0.01 and eigenvalues.real.max() < 1e-9
+    )  # all angles may turn together
     assert 1 < eigenvalues.imag.max() / (2 * np.pi) < 3
 
 
@@ -70,7 +78,9 @@ def test_grid_scenarios_read_back_with_their_graph(tmp_path):
     dataset = read(tmp_path / "three")
     assert (dataset.kind, dataset.values.shape, dataset.step_seconds) == ("grid", (300, 8), 0.02)
     assert dataset.notes == ["This data is synthetic."] and 0 < np.abs(dataset.values[:, :4] - 60).max() < 0.5
-    np.testing.assert_array_equal(dataset.adjacency, read(tmp_path / "two", ReadOptions(graph=graph)).adjacency)
+    np.testing.assert_array_equal(
+        dataset.adjacency, read(tmp_path / "two", ReadOptions(graph=graph)).adjacency
+    )
     np.testing.assert_allclose(dataset.values[:200], read(tmp_path / "two").values, rtol=1e-14)
     assert not np.allclose(dataset.values[:100], dataset.values[100:200], rtol=1e-6)
 
@@ -78,7 +88,11 @@ def test_grid_scenarios_read_back_with_their_graph(tmp_path):
 def test_climate_months_read_back_and_neighbours_are_alike(tmp_path):
     simulate_climate(tmp_path, 2, stations=30, start="2021-01")
     dataset = read(tmp_path)
-    assert (dataset.kind, dataset.series, dataset.values.shape) == ("climate", ["202101", "202102"], (744 + 672, 60))
+    assert (dataset.kind, dataset.series, dataset.values.shape) == (
+        "climate",
+        ["202101", "202102"],
+        (744 + 672, 60),
+    )
     assert dataset.notes == ["This data is synthetic."] and (dataset.features, dataset.season) == (2, 24)
     alike = np.corrcoef(dataset.values[:, 30:].T)
     assert alike[np.triu(dataset.adjacency, 1) > 0].mean() > alike[dataset.adjacency == 0].mean() + 0.3

@@ -102,7 +102,9 @@ SPELLINGS = {
     "seconds": epoch(1),
     "milliseconds": epoch(10**3),
     "nanoseconds": epoch(10**9),
-    "serial days": csv_text(time=lambda time: f"{(time - datetime(1899, 12, 30)).total_seconds() / 86400:.10f}"),
+    "serial days": csv_text(
+        time=lambda time: f"{(time - datetime(1899, 12, 30)).total_seconds() / 86400:.10f}"
+    ),
     "date and time": dated("%d/%m/%Y,%H.%M.%S").replace("time", "Date,Time").replace(".00.00", ":00:00"),
     "date and dotted time": dated("%d/%m/%Y,%H.%M.%S").replace("time", "Date,Time"),
     "date and hour": dated("%Y-%m-%d,%H").replace("time", "date,hour"),
@@ -123,14 +125,18 @@ def test_every_spelling_gives_the_same(tmp_path, chunking, spelling):
     dataset = read_text(tmp_path, SPELLINGS[spelling])
     np.testing.assert_array_equal(dataset.values, VALUES)
     assert [label[:19] for label in labels(dataset)] == list(map(str, TIMES))
-    assert [name.lower() for name in dataset.columns] == (["1", "2"] if spelling == "no header" else ["temp", "load"])
+    assert [name.lower() for name in dataset.columns] == (
+        ["1", "2"] if spelling == "no header" else ["temp", "load"]
+    )
 
 
 def test_a_zipped_table(tmp_path):
     np.testing.assert_array_equal(read_text(tmp_path, zipped(CLEAN), "data.csv.zip").values, VALUES)
 
 
-@pytest.mark.parametrize("word", ["", " ", "NA", "n/a", "NaN", "null", "None", "-", "?", "#N/A", "#DIV/0!", "inf", "-9999"])
+@pytest.mark.parametrize(
+    "word", ["", " ", "NA", "n/a", "NaN", "null", "None", "-", "?", "#N/A", "#DIV/0!", "inf", "-9999"]
+)
 def test_a_missing_value_is_filled_and_marked(tmp_path, chunking, word):
     dataset = read_text(tmp_path, CLEAN.replace(f",{VALUES[30, 0]},", f",{word},"))
     assert np.argwhere(~dataset.observed).tolist() == [[30, 0]]
@@ -139,7 +145,13 @@ def test_a_missing_value_is_filled_and_marked(tmp_path, chunking, word):
 
 def test_the_user_can_name_missing_values_and_a_real_minus_999_stays(tmp_path):
     content = timed(range(5), [4, "offline", "7777.0", 3, 2])
-    assert read_text(tmp_path, content, missing_values="Offline,7777").observed.ravel().tolist() == [1, 0, 0, 1, 1]
+    assert read_text(tmp_path, content, missing_values="Offline,7777").observed.ravel().tolist() == [
+        1,
+        0,
+        0,
+        1,
+        1,
+    ]
     assert read_text(tmp_path, timed(range(4), [500, -999, -700, 20])).observed is None
 
 
@@ -188,7 +200,10 @@ def test_flags_settle_what_is_ambiguous(tmp_path):
 
 
 def test_constant_empty_and_text_columns(tmp_path, chunking):
-    rows = [f"{row[:-1]},5,,ok,{'late text' if at > 30 else ''},{at if at == 3 else ''}\n" for at, row in enumerate(BODY)]
+    rows = [
+        f"{row[:-1]},5,,ok,{'late text' if at > 30 else ''},{at if at == 3 else ''}\n"
+        for at, row in enumerate(BODY)
+    ]
     dataset = read_text(tmp_path, "time,temp,load,fixed,void,state,remark,rare\n" + "".join(rows))
     assert dataset.columns == ["temp", "load", "fixed"] and np.isfinite(dataset.values).all()
     reasons = {name: reason.split(" (")[0] for name, reason in dataset.ignored.items()}
@@ -208,7 +223,11 @@ def test_constant_empty_and_text_columns(tmp_path, chunking):
         ("date,0,1,OT\n2024-01-01,1,2,3\n2024-01-02,4,5,6\n", ["0", "1", "OT"], [[1, 2, 3], [4, 5, 6]]),
         ("time,7,9\n0.1,1,2\n0.2,4,5\n", ["7", "9"], [[1, 2], [4, 5]]),
         (",A,B\n,x,x\ndate,,\n2024-01-01,1,2\n2024-01-02,4,5\n", ["A", "B"], [[1, 2], [4, 5]]),
-        ("t,A,,B,\nt,x,y,x,y\n1,1,2,3,4\n2,5,6,7,8\n", ["A_x", "A_y", "B_x", "B_y"], [[1, 2, 3, 4], [5, 6, 7, 8]]),
+        (
+            "t,A,,B,\nt,x,y,x,y\n1,1,2,3,4\n2,5,6,7,8\n",
+            ["A_x", "A_y", "B_x", "B_y"],
+            [[1, 2, 3, 4], [5, 6, 7, 8]],
+        ),
         ("t,x,x\n1,1,2\n2,5,6\n", ["x", "x_3"], [[1, 2], [5, 6]]),
     ],
     ids=range(11),

@@ -20,7 +20,9 @@ def all_starts(windows):
         ("ett/ETTh1.csv", "8640,2880,2880", 336, 192, 8113, 2689, 1.32488),
     ],
 )
-def test_real_data_gives_the_known_counts_and_errors(real_data, path, parts, lookback, horizon, train, test, persistence):
+def test_real_data_gives_the_known_counts_and_errors(
+    real_data, path, parts, lookback, horizon, train, test, persistence
+):
     dataset = read(real_data / path)
     parted = split(dataset, parts, None, lookback, horizon)
     scaled = Scaling.fit(dataset, parted).apply(dataset.values)

@@ -41,7 +41,7 @@ def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store
     from filelock import FileLock
 
     named = sorted({(source.folder or source.path).resolve() for source in sources})
-    files = [source.path for source in sources] + [Path(options.graph)] * (options.graph is not None)
+    files = [source.path for source in sources] + ([Path(options.graph)] if options.graph else [])
     entry = cache_folder() / _digest([named, replace(options, cache=None)])
     # The change time catches an edit that keeps the size and puts the modification time back.
     version = entry / _digest([FORMAT, __version__, [(file.resolve(), _stat(file)) for file in files]])

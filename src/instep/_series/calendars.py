@@ -95,3 +95,8 @@ def civil_days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarr
     days = months.astype("M8[D]") + (day - 1)
     real = (month >= 1) & (month <= 12) & (day >= 1) & (days < (months + 1).astype("M8[D]"))
     return np.where(real, days.astype(np.int64), np.iinfo(np.int64).min)
+
+
+def from_serial_days(days: np.ndarray) -> np.ndarray:
+    """A spreadsheet's dates, which count days from 1899-12-30, to the nearest second."""
+    return np.rint((days - 25569) * 86400).astype(np.int64) * SECOND

@@ -2,6 +2,8 @@
 
 import csv
 import io
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -97,39 +99,35 @@ def narrowed(
 
 
 def _from_text(source: Source) -> np.ndarray:
-    from instep._series.tables.text import decoded, utf8_blocks
-
-    text = decoded(b"".join(utf8_blocks(source, None)))
-    separator = max(";\t,", key=lambda mark: text.count(mark) * (1 + (mark != ",") * 2))
-    with source.failing_as("graph", csv.Error):
-        lines = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
-    lines = [
-        [cell for cell in (line[0].split() if len(line) == 1 else line) if cell.strip()] for line in lines
-    ]
-    header: list[str] = []
-    rows: list[list[float]] = []
-    for number, line in enumerate(lines, 1):
-        try:
-            row = [float(cell.replace(",", ".")) for cell in line]
-        except ValueError:
-            row, header = [], header if rows else [plain(cell) for cell in line]
-        if rows and line and len(row) != len(rows[0]):
-            raise InputError(
-                f"{source}, row {number}: {separator.join(line)[:80]!r} is not "
-                f"{len(rows[0])} numbers. Correct it."
-            )
-        rows += [row] if row else []
-    table = np.array(rows)
-    if not rows or len(rows[0]) < 2:
+    """A list of edges, or a matrix."""
+    lines = _text_lines(source)
+    named = next((at for at, line in enumerate(lines) if {"from", "to"} <= {*map(plain, line)}), None)
+    # Titles and names have no numbers, or else are not as wide as the data.
+    rows = {at: line for at, line in enumerate(lines) if any(_number(cell) is not None for cell in line)}
+    width = Counter(map(len, rows.values())).most_common(1)[0][0] if rows else 0
+    first = next((at for at, line in rows.items() if len(line) == width or _number(line[0]) is not None), 0)
+    rows = {at: line for at, line in rows.items() if at >= (first if named is None else named)}
+    if not rows or width < 2:
         raise InputError(f"{source} has no edges. Give rows of from,to,cost, with nodes numbered from 0.")
-    if table.shape[1] > 3 or (not header and np.array_equal(table, table.T)):
-        return table
-    ends = table[
-        :,
-        [header.index("from"), header.index("to")]
-        if {"from", "to"} <= {*header[: table.shape[1]]}
-        else [0, 1],
-    ]
+    above = [line for line in lines[:first] if line] if named is None else [lines[named]]
+    header = [plain(cell) for cell in above[-1]] if above else []
+
+    def numbers(places: Sequence[int], widest: float = np.inf) -> np.ndarray:
+        table = []
+        for at, line in rows.items():
+            table.append([_number(line[place]) if place < len(line) else None for place in places])
+            if None in table[-1] or len(line) > widest:
+                raise InputError(
+                    f"{source}, row {at + 1}: {','.join(line)[:80]!r} does not have the {len(places)} "
+                    "numbers that it needs. Correct it."
+                )
+        return np.array(table)
+
+    if named is None and (width > 3 or (not header and width == len(rows))):
+        table = numbers(range(width), width)
+        if width > 3 or (np.array_equal(table, table.T) and not np.ptp(table.diagonal())):
+            return table
+    ends = numbers([0, 1] if named is None else [header.index("from"), header.index("to")])
     for row in np.flatnonzero(~((ends >= 0) & (ends == np.rint(ends))).all(axis=1))[:1]:
         raise InputError(
             f"{source}: edge {row + 1} joins {ends[row, 0]:g} and {ends[row, 1]:g}. Number nodes from 0."
@@ -137,10 +135,32 @@ def _from_text(source: Source) -> np.ndarray:
     _check_size(source, ends.max() + 1)
     matrix = np.zeros((int(ends.max()) + 1,) * 2)
     # A cost is a length in some files and a strength in others, so only a column called weight is one.
-    matrix[tuple(ends.astype(np.int64).T)] = (
-        table[:, header.index("weight")] if "weight" in header[: table.shape[1]] else 1
-    )
+    weights = numbers([header.index("weight")]).ravel() if "weight" in header else 1
+    matrix[tuple(ends.astype(np.int64).T)] = weights
     return matrix
+
+
+def _text_lines(source: Source) -> list[list[str]]:
+    """Each line's cells, without comments, or the empty columns at either side."""
+    from instep._series.tables.text import decoded, utf8_blocks
+
+    text = decoded(b"".join(utf8_blocks(source, None)))
+    separator = max(";\t|,", key=lambda mark: text.count(mark) * (1 + (mark != ",") * 2))
+    with source.failing_as("graph", csv.Error):
+        lines = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))
+    lines = [line[0].split() if len(line) == 1 else [cell.strip() for cell in line] for line in lines]
+    for line in lines:
+        while line and (not line[-1] or line[0].partition(" ")[0] in ("#", "%")):
+            line.pop()
+    margin = min((next(at for at, cell in enumerate(line) if cell) for line in lines if line), default=0)
+    return [line[margin:] for line in lines]
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return None
 
 
 def _check_size(where: object, nodes: float) -> None:

@@ -94,7 +94,9 @@ def _stations_as_nodes(
     if options.graph == graphs.NEAREST:
         positions = observations.layout.positions
         if unplaced := [station for station in stations if station not in positions]:
-            raise InputError(f"{dataset.source} gives no position for {listing(unplaced)}. Pass --graph FILE.")
+            raise InputError(
+                f"{dataset.source} gives no position for {listing(unplaced)}. Pass --graph FILE."
+            )
         graph = graphs.nearest_neighbours(np.array([positions[station] for station in stations]))
     dataset = dataset if graph is None else _with_graph(dataset, graph, options)
     return dataset.with_columns(wanted or dataset.columns)

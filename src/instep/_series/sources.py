@@ -17,7 +17,8 @@ from instep._errors import InputError, listing
 from instep._series.limits import MAX_FILES, check_expansion
 from instep._series.names import natural_key
 
-_CODECS = {b"\x1f\x8b": "gzip", b"BZh9": "bz2", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
+_CODECS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
+_CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 ZIP = b"PK\x03\x04"
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from instep._errors import InputError
 from instep._series.arrow_numpy import from_numpy, to_numpy
-from instep._series.calendars import DAY, SECOND, Calendar, civil_days, zone_named
+from instep._series.calendars import DAY, SECOND, Calendar, civil_days, from_serial_days, zone_named
 from instep._series.names import plain
 from instep._series.options import ReadOptions
 from instep._series.parts import DATE, NO_TIME, NUMBER, Part, Stamps
@@ -160,8 +160,7 @@ def _from_numbers(numbers: np.ndarray, layout: Part, place: str) -> Timeline:
                 )
         if 10_000 < low <= high < 80_000 and _are_serial_days(numbers, name, whole):
             layout.notes.append(f"Read the numbers in {layout.time_column} as a spreadsheet's dates.")
-            times = np.rint((numbers - 25569) * 86400).astype(np.int64) * SECOND
-            return Timeline(times, Calendar(scale=None, spelling="date" if whole else ""))
+            return Timeline(from_serial_days(numbers), Calendar(scale=None, spelling="date" if whole else ""))
     scale = 1 if whole else 10.0 ** min(12, 14 - int(np.log10(max(-low, high, 1))))
     seconds = next((size for pattern, size in _SECONDS_IN.items() if re.fullmatch(pattern, name)), None)
     times = numbers if whole else np.rint(numbers * scale).astype(np.int64)

@@ -19,6 +19,7 @@ import pyarrow.csv as arrow_csv
 from instep._errors import InputError
 from instep._series.arrow_numpy import from_texts
 from instep._series.limits import check_shape
+from instep._series.names import plain
 from instep._series.options import ReadOptions
 from instep._series.parts import Part
 from instep._series.sources import Source
@@ -152,7 +153,7 @@ def open_table(source: Source, options: ReadOptions, only: set[str] | None = Non
     body = first[sum(map(len, lines[: ends[header.first_row]])) :]
     try:
         table.head, table.notes_in_head = table.parse(
-            body, [n for n in table.names if not only or n.lower() in only]
+            body, [n for n in table.names if not only or plain(n) in only]
         )
     except BadRow as bad:
         raise InputError(f"{source}, row {table.first_row + bad.args[0]}: {bad.args[1]}") from None
@@ -183,8 +184,5 @@ def _find_separator(lines: list[str]) -> str:
         return ";"  # one column, with decimal commas
     if shares:
         return max(shares, key=shares.__getitem__)
-    return (
-        " "
-        if sum(kind_of(line) == "text" and len(line.split()) > 1 for line in body) * 2 > len(body)
-        else ";"
-    )
+    spaced = sum(len(line.split()) > 1 and kind_of(line) != "number" for line in body)
+    return " " if 2 * spaced > len(body) else ";"

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from instep._series.arrow_numpy import to_numpy
-from instep._series.parts import DATE, Part, Rows, Stamps
+from instep._series.parts import Part, Rows, Stamps
 from instep._series.sources import Source
 
 COLUMNS = ["temperature", "dew_point", "pressure", "wind_speed"]
@@ -21,7 +21,7 @@ MISSING_TENTHS = np.array([9999, 9999, 99999, 9999])
 @dataclass
 class Reports:
     stations: pa.Array
-    times: np.ndarray
+    stamps: Stamps  # in UTC
     values: np.ndarray  # (reports, 4), NaN where missing
     flagged: np.ndarray  # the same shape
     position: Callable[[np.ndarray], np.ndarray]  # of these reports: (latitude, longitude), or NaN
@@ -41,7 +41,7 @@ def station_part(source: Source, chunks: Iterator[Reports]) -> Part:
                     positions[station] = (north, east)
             yield Rows(
                 np.where(flagged, np.nan, reports.values),
-                Stamps({DATE: reports.times}, zone="UTC"),
+                replace(reports.stamps, zone="UTC", offsets=None, days_only=False),
                 {"station": stations},
                 Counter(values_flagged=int(flagged.sum())),
             )

@@ -12,10 +12,10 @@ from instep._series.arrow_numpy import from_numpy
 from instep._series.calendars import DAY, SECOND, civil_days
 from instep._series.limits import MAX_LINE_BYTES
 from instep._series.options import ReadOptions
-from instep._series.parts import NO_TIME, Part
+from instep._series.parts import DATE, NO_TIME, Part, Stamps
 from instep._series.readers import noaa
 from instep._series.sources import Source
-from instep._series.tables.text import utf8_blocks
+from instep._series.tables.text import decoded, utf8_blocks
 
 KIND = "noaa"
 _MANDATORY = 105  # characters; what follows them varies
@@ -35,6 +35,8 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
 def _reports(source: Source) -> Iterator[noaa.Reports]:
     rest, line = b"", 1
     for block in utf8_blocks(source, None):
+        if b"\n" not in block and b"\r" in block[:-1]:
+            block = block.replace(b"\r", b"\n")
         content, _, rest = (rest + block).rpartition(b"\n")
         if len(rest) > MAX_LINE_BYTES:
             raise InputError(f"{source}, line {line}: it never ends, so this is not an ISD file.")
@@ -46,6 +48,8 @@ def _reports(source: Source) -> Iterator[noaa.Reports]:
 
 
 def _parse(content: bytes, source: Source, first_line: int) -> noaa.Reports:
+    if not content.isascii():  # positions count characters, not bytes
+        content = decoded(content).encode("ascii", errors="replace")
     data = np.frombuffer(content + bytes(_MANDATORY), np.uint8)
     ends = np.flatnonzero(data == ord("\n"))
     starts = np.append(0, ends[:-1] + 1)
@@ -90,7 +94,7 @@ def _parse(content: bytes, source: Source, first_line: int) -> noaa.Reports:
     places = np.column_stack([number(29, 34), number(35, 41)]) / 1000
     return noaa.Reports(
         pa.Array.from_buffers(pa.string(), len(names), [None, offsets, pa.py_buffer(names)]),
-        days * DAY + (hour * 60 + minute) * 60 * SECOND,
+        Stamps({DATE: days * DAY + (hour * 60 + minute) * 60 * SECOND}),
         noaa.from_tenths(np.column_stack([number(*signal) for signal in _SIGNALS])),
         np.isin(records[:, [last for _, last in _SIGNALS]], list(noaa.REJECTED.encode())),
         places.__getitem__,

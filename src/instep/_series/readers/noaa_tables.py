@@ -11,12 +11,14 @@ import pyarrow.compute as pc
 
 from instep._errors import InputError
 from instep._series.arrow_numpy import from_numpy, from_texts, to_numpy
+from instep._series.calendars import from_serial_days
+from instep._series.names import plain
 from instep._series.options import ReadOptions
-from instep._series.parts import DATE, NO_TIME, Part
+from instep._series.parts import DATE, NO_TIME, Part, Stamps
 from instep._series.readers import delimited, noaa, parquet
 from instep._series.sources import Source
 from instep._series.tables.conversion import BadRow, Cells, cells_of
-from instep._series.tables.numbers import Style, parse_numbers
+from instep._series.tables.numbers import MISSING, Style, evident_mark, parse_numbers, sample_cells
 from instep._series.tables.text import wide_encoding
 from instep._series.tables.time_columns import TimeColumns
 
@@ -32,10 +34,13 @@ _FIVE_IS_REMOVED = ("220", "221", "222", "223", "347", "348")
 
 def recognises(source: Source) -> bool:
     if source.head.startswith(parquet.MAGIC):
-        names = {name.lower() for name in parquet.open_file(source).schema_arrow.names}
-    else:
-        header = source.head.decode(wide_encoding(source.head) or "latin-1", errors="ignore").split("\n")[0]
-        names = set(re.findall(r"[a-z_]+", header.lower()))
+        return _is_header(parquet.open_file(source).schema_arrow.names)
+    head = source.head.decode(wide_encoding(source.head) or "ascii", errors="ignore")
+    return any(_is_header(re.findall(r"\w[\w -]*", line)) for line in head.splitlines())
+
+
+def _is_header(cells: list[str]) -> bool:
+    names = set(map(plain, cells))
     if names.isdisjoint({"station", "station_id"}):
         return False
     return {"date", "report_type", "tmp"} <= names or {"temperature", "temperature_quality_code"} <= names
@@ -48,7 +53,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
 def _reports(source: Source, options: ReadOptions) -> Iterator[noaa.Reports]:
     chunks: Iterator[Cells]
     if source.head.startswith(parquet.MAGIC):
-        names = [name for name in parquet.open_file(source).schema_arrow.names if name.lower() in _NEEDED]
+        names = [name for name in parquet.open_file(source).schema_arrow.names if plain(name) in _NEEDED]
         row, chunks = 1, map(cells_of, parquet.batches(source, names))
     else:
         table = delimited.open_table(source, options, only=_NEEDED)
@@ -56,17 +61,17 @@ def _reports(source: Source, options: ReadOptions) -> Iterator[noaa.Reports]:
         chunks = chain([table.head], (table.parse(chunk, list(table.head))[0] for chunk in table.rest))
     try:
         for cells in chunks:
-            yield _parse({name.lower(): column for name, column in cells.items()}, source)
+            yield _parse({plain(name): column for name, column in cells.items()}, source, options)
             row += len(next(iter(cells.values())))
     except BadRow as bad:
         raise InputError(f"{source}, row {row + bad.args[0]}: {bad.args[1]}") from None
 
 
-def _parse(cells: Cells, source: Source) -> noaa.Reports:
+def _parse(cells: Cells, source: Source, options: ReadOptions) -> noaa.Reports:
     stations = cells["station" if "station" in cells else "station_id"].cast(pa.string())
-    # Blank rows, and the header again where files were joined.
+    # Blank rows, a spreadsheet's totals, and the header again where files were joined.
     kept = np.flatnonzero(
-        ~to_numpy(pc.match_substring_regex(stations, r"(?i)^\s*(station(_id)?)?\s*$"), null=True)
+        ~to_numpy(pc.match_substring_regex(stations, r"(?i)^\s*(station([_ ]id)?|totals?)?\s*$"), null=True)
     )
     if len(kept) < len(stations):
         stations = stations.take(from_numpy(kept))
@@ -88,8 +93,13 @@ def _parse(cells: Cells, source: Source) -> noaa.Reports:
         if "date" in cells
         else TimeColumns([*_FIELDS[:3]], units={f: f for f in _FIELDS[3:]})
     )
-    times = time.read(cells, Style(), None).readings.get(DATE, np.full(len(kept), NO_TIME))
-    refuse(np.flatnonzero(times == NO_TIME), time.names[0], "part of an ISO 8601 time")
+    stamps = time.read(cells, Style(), options.date_order)
+    for times in list(stamps.readings.values())[:1]:
+        if "date" in cells and len(times) and (times == NO_TIME).all():
+            days = _numbers(cells["date"].cast(pa.string()))[0]
+            if ((days > 0) & (days < 80_000)).all():
+                stamps = Stamps({DATE: (times := from_serial_days(days))})
+        refuse(np.flatnonzero(times == NO_TIME), time.names[0], "part of a time")
 
     values, flagged = np.full((len(kept), 4), np.nan), np.zeros((len(kept), 4), bool)
     if "tmp" in cells:
@@ -114,7 +124,7 @@ def _parse(cells: Cells, source: Source) -> noaa.Reports:
         stations = pc.replace_substring_regex(pc.utf8_lpad(stations, 11, "0"), r"^(\w{6})(\d{5})$", r"\1-\2")
     for place, name in enumerate(_GHCNH):
         if name in cells:
-            values[:, place], bad = parse_numbers(cells[name], Style("."))
+            values[:, place], bad = _numbers(cells[name])
             refuse(bad, name, "a number")
             # A lower-case letter names one of GHCNh's own checks, which the value failed.
             flagged[:, place] = _among(
@@ -128,9 +138,15 @@ def _parse(cells: Cells, source: Source) -> noaa.Reports:
         if not {"latitude", "longitude"} <= {*cells}:
             return np.empty((0, 2))
         columns = (cells[name].take(from_numpy(rows)) for name in ("latitude", "longitude"))
-        return np.column_stack([parse_numbers(column, Style("."))[0] for column in columns])
+        return np.column_stack([_numbers(column)[0] for column in columns])
 
-    return noaa.Reports(stations, times, values, flagged, position)
+    return noaa.Reports(stations, stamps, values, flagged, position)
+
+
+def _numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """A spreadsheet may have saved the file again, with its own decimal mark."""
+    sample = sample_cells(column, MISSING) if pa.types.is_string(column.type) else []
+    return parse_numbers(column, Style(evident_mark(sample) or "."))
 
 
 def _among(cells: Cells, name: str, codes: tuple[str, ...], rows: int) -> np.ndarray:

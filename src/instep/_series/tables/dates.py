@@ -16,6 +16,7 @@ from instep._series.arrow_numpy import from_texts, to_numpy
 from instep._series.calendars import DAY, SECOND
 from instep._series.parts import DATE, NO_TIME, Stamps
 
+DOTTED_CLOCK = r"^\s*([01]?\d|2[0-4])\.([0-5]\d)\.([0-5]\d)\s*$"
 ORDERS = ("dmy", "mdy", "ymd")
 _MONTHS = (
     "january januar janvier enero gennaio janeiro januari janner",

@@ -80,6 +80,13 @@ def find_header(rows: list[list[str]], where: str, separator: str = "") -> Heade
             )
         return Header([str(place) for place in range(width)], first)
 
+    # Below a full row of words, however poor as names, a row with numbers is data with a bad cell.
+    words = next((n for n, cells in fitting.items() if all(cells) and not _has_values(rows[n])), first)
+    fitting = {
+        number: cells
+        for number, cells in fitting.items()
+        if number <= words or not _has_values(rows[number]) or _names_time(cells)
+    }
     best = max(fitting, key=lambda number: (_merit(fitting[number]), number))
     # Rows of units and the like may follow. A row with a number in it is data, and is judged as that.
     start = next((n for n in filled if n > best and (n >= first or _has_values(rows[n]))), first)
@@ -142,7 +149,11 @@ def _merit(cells: list[str]) -> float:
     weak = sum(
         bool(_UNIT.fullmatch(cell)) or kind_of(cell) != "text" or cell.endswith(":") for cell in distinct
     )
-    return len(distinct) - 0.75 * weak + any(TIME_NAME.fullmatch(plain(cell)) for cell in distinct) * 0.6
+    return len(distinct) - 0.75 * weak + 0.6 * (len(distinct) > 1 and _names_time(cells))
+
+
+def _names_time(cells: list[str]) -> bool:
+    return any(TIME_NAME.fullmatch(plain(cell)) for cell in cells)
 
 
 def _qualified(names: list[str], near: list[list[str]]) -> list[str]:

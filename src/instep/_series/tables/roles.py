@@ -1,5 +1,6 @@
 """What each column of a table is, judged from its first rows."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from instep._series.names import UNNAMED, plain, require_names, split_names
 from instep._series.options import ReadOptions
 from instep._series.series_keys import IDENTIFIER
 from instep._series.tables import numbers
-from instep._series.tables.dates import looks_like_clock, looks_like_date
+from instep._series.tables.dates import DOTTED_CLOCK, looks_like_clock, looks_like_date
 from instep._series.tables.numbers import MISSING, AmbiguousMark, Style
 from instep._series.tables.time_columns import TimeColumns, calendar_fields, find_time_columns
 
@@ -102,6 +103,8 @@ def _kind(name: str, column: pa.Array, missing: frozenset[str], samples: dict[st
     sample = samples[name] = numbers.sample_cells(column, missing, most=40)
     if not sample:
         return "empty"
+    if all(re.match(DOTTED_CLOCK, cell) for cell in sample) and not all(map(looks_like_date, sample)):
+        return "clock"
     for kind, test in (
         ("date", looks_like_date),
         ("clock", looks_like_clock),

@@ -13,7 +13,7 @@ from instep._series.arrow_numpy import from_texts, to_numpy
 from instep._series.calendars import DAY, HOUR, SECOND
 from instep._series.names import UNNAMED, plain, require_names, split_names
 from instep._series.parts import NO_TIME, NUMBER, Stamps
-from instep._series.tables.dates import parse_clock, parse_stamps
+from instep._series.tables.dates import DOTTED_CLOCK, parse_clock, parse_stamps
 from instep._series.tables.numbers import Style, parse_numbers
 
 TIME_NAME = re.compile(
@@ -65,9 +65,7 @@ class TimeColumns:
             column = column.cast(pa.string())
         if self.clock:
             days = pc.replace_substring_regex(column.cast(pa.string()), r"[T ]0?0:00[0:.]*\s*$", "")
-            column = pc.binary_join_element_wise(
-                days, cells[self.clock].cast(pa.string()), from_texts([" "])[0]
-            )
+            column = pc.binary_join_element_wise(days, _clock_texts(cells[self.clock]), from_texts([" "])[0])
         stamps = parse_stamps(column, order)
         for name, unit in self.units.items():
             count = parse_numbers(cells[name], style)[0]
@@ -223,9 +221,15 @@ def _numbers(column: pa.Array, style: Style) -> np.ndarray:
     return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
+def _clock_texts(column: pa.Array) -> pa.Array:
+    texts = column.cast(pa.string())
+    dotted = pc.any(pc.match_substring(texts, ".")).as_py()
+    return pc.replace_substring_regex(texts, DOTTED_CLOCK, r"\1:\2:\3") if dotted else texts
+
+
 def _seconds(column: pa.Array) -> np.ndarray:
     """Times of day with no date."""
-    encoded = column.cast(pa.string()).dictionary_encode()
+    encoded = _clock_texts(column).dictionary_encode()
     clocks = [parse_clock(text) for text in encoded.dictionary.to_pylist()]
     seconds = np.array([clock[0] / SECOND if clock else np.nan for clock in [*clocks, None]])
     return seconds[to_numpy(encoded.indices, null=len(clocks))]
