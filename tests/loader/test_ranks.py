@@ -41,6 +41,8 @@ found = {
 }
 with open(f"{folder}/_{rank}.json", "w") as file:
     json.dump(found, file)
+if group == "torch":
+    dist.destroy_process_group()  # or gloo's threads may abort the interpreter's exit
 """
 
 

@@ -113,7 +113,7 @@ class Column:
         return pa.FixedSizeListArray.from_arrays(items, size)
 
     def _densify(self, nests: Sequence[Nest]) -> Nest:
-        """Spark's vectors: type 1 is dense, with `values` alone; type 0 is sparse, with `size` and `indices`."""
+        """Spark's vectors: type 1 is dense; type 0 is sparse, and also has `size` and `indices`."""
         kinds, sizes = (cast(nest.values, pa.int64()).fill_null(-1).to_numpy() for nest in nests[:2])
         indices, values = nests[2:]
         size, lengths = self.lists[0] or 0, np.diff(values.offsets[0])

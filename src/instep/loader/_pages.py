@@ -1,7 +1,11 @@
 """Read a few rows from the middle of a row group, without decoding what comes before them.
 
-pyarrow starts only at the head of a row group. But a column chunk is a chain of pages that each decode alone,
-given the dictionary. So the wanted pages are put into a small Parquet file in memory, and pyarrow reads that.
+pyarrow cannot do this: its readers start only at the head of a row group, and it exposes neither page offsets
+nor a way to skip rows. With it alone, each of a shuffle's stretches and each rank would decode a large row
+group from its start, and hold a reader open for every column.
+
+A column chunk is a chain of pages that each decode alone, given the dictionary. So only the pages' headers
+are parsed here. The wanted pages are put into a small Parquet file in memory, and pyarrow decodes that.
 """
 
 from bisect import bisect_right

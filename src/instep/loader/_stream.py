@@ -100,7 +100,7 @@ class Stream:
 
 
 class _Cutter:
-    """Turns one column's windows into batches, and keeps the start of a batch that the next window finishes."""
+    """Turns one column's windows into batches, and keeps the start of one that the next window ends."""
 
     def __init__(self, column: Column, in_order: bool) -> None:
         self._column, self._in_order = column, in_order
