@@ -32,8 +32,8 @@ docs: setup  ## the manual, as a site in site/
 
 gpu-check:  ## on a machine with CUDA, in the environment that has its torch: GPU tests, then GPU benchmarks
 	$(PYTHON) -c "import torch, sys; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA device')"
-	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m gpu
-	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks gpu
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests); \
+	tests=$$?; PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks gpu && exit $$tests
 
 pins:  ## pin the versions that .venv holds
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -v '^nvidia-' > constraints.txt

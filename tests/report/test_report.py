@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from instep._cli.main import main
 from instep._report import examples, merge_traces, units, write_report
 from instep._report.spreadsheet import write_csv
-from tests.report.made_up import forecasts, result, write_run
+from tests.report.made_up import account, forecasts, result, write_run
 
 
 def text_of(*folders):
@@ -116,6 +116,8 @@ def test_the_command_writes_beside_the_run_and_loads_nothing_heavy(tmp_path):
         (["empty"], "empty is not a run: it has no result.json"),
         (["notes.txt"], "notes.txt is a file"),
         (["runs"], "give runs/*"),
+        (["sweep"], "instep sweep --out sweep --collect"),
+        (["foreign"], "foreign is not a run"),
         (["cut"], "not valid JSON"),
         (["newer"], "Upgrade instep"),
         (["edited"], "not as instep writes them"),
@@ -127,6 +129,8 @@ def test_bad_input(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     write_run(tmp_path / "runs/a", result())
     write_run(tmp_path / "empty")
+    write_run(tmp_path / "sweep", sweep={})
+    write_run(tmp_path / "foreign", trace=[1, 2])
     write_run(tmp_path / "newer", result() | {"format": 2})
     write_run(tmp_path / "edited", result() | {"history": [1, 2]})
     (write_run(tmp_path / "cut") / "result.json").write_text('{"format": 1, ')
@@ -176,6 +180,17 @@ def test_operators_add_up_over_the_ranks(tmp_path):
         (tmp_path / f"rank-{rank}.json").write_text(json.dumps(trace))
     merge_traces(tmp_path, run / "trace.json")
     assert "aten::mm 750 ms 75% 6 aten::add 250 ms 25% 2" in text_of(run)
+
+
+def test_a_profiled_script_has_a_report_from_its_trace(tmp_path):
+    run = write_run(tmp_path / "run")
+    for rank, seconds in enumerate([{"wait": 20.2}, {"<augment>": 20.0}]):
+        trace = {"account": account(rank, **seconds), "traceEvents": [{"ph": "X", "ts": 0}]}
+        (tmp_path / f"rank-{rank}.json").write_text(json.dumps(trace))
+    merge_traces(tmp_path, run / "trace.json")
+    text = text_of(run)
+    assert 'Rank 1 (node0) is a straggler in the phase "<augment>"' in text
+    assert "failed" not in text
 
 
 def test_formulas_stay_text_and_numbers_stay_numbers(tmp_path):

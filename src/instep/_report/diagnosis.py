@@ -29,6 +29,7 @@ WORDS = {
 REMEDIES = {
     "startup": "Time a longer run, since start-up is paid once.",
     "read": "Move the data to faster or local storage.",
+    "compute": "Put a few steps inside world.profile_operators() to see their time by operator.",
     "communicate": "Send fewer, larger messages, or use a faster network.",
     "wait": "Give each rank cores of its own and an equal share of the work; --profile shows each wait.",
     "other": 'Put that code inside world.phase("name") to see what it is.',
@@ -61,7 +62,7 @@ class Straggler:
 
 def diagnose(result: Mapping[str, Any]) -> dict[str, Any]:
     """The diagnosis of a training run, from its result.json."""
-    remedies = TRAINING_REMEDIES | {"compute": _compute_remedy(result)}
+    remedies = TRAINING_REMEDIES | {"compute": _compute_remedy(result)} if result.get("config") else {}
     return _diagnosis(result.get("ranks") or [], remedies, list(_arithmetic(result)))
 
 
@@ -185,7 +186,7 @@ def _advice(ranked: Sequence[str], straggler: Straggler | None, remedies: Mappin
         account = straggler.account
         remedy = STRAGGLER_REMEDIES.get(straggler.phase, SLOW_RANK)
         return remedy.format(rank=account["rank"], host=account.get("host") or "its host")
-    first, *rest = (remedies.get(p, f"Run with --profile to see inside {in_words(p)}.") for p in ranked)
+    first, *rest = (remedies.get(p, f"Split {in_words(p)} with inner world.phase() calls.") for p in ranked)
     if ranked[0] == "startup" and rest:
         return f"{first} After it comes {in_words(ranked[1])}: {_lowered(rest[0])}"
     return first

@@ -86,7 +86,7 @@ def _headlines(run: RunRecord) -> Iterator[Tile]:
     if wall := largest(run, "wall_seconds"):
         skipped = int(run.figure("skipped_steps") or 0)
         note = count(len(run.history), "epoch") + (f", {count(skipped, 'step')} skipped" if skipped else "")
-        yield Tile("Wall time", duration(wall), note)
+        yield Tile("Wall time", duration(wall), note if run.history else "")
     if peak := largest(run, "peak_rss_bytes"):
         yield Tile("Peak memory", prefixed(peak, "B"), "of one rank")
 

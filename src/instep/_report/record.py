@@ -9,6 +9,7 @@ from typing import Any
 
 from instep._errors import InputError, listing
 from instep._files import read_json
+from instep._report.traces import trace_summary
 from instep._report.units import is_number
 
 logger = logging.getLogger(__name__)
@@ -59,12 +60,10 @@ class RunRecord:
 
 
 def read_run(path: Path) -> RunRecord:
-    """Read a run, given its folder or its result.json. A failure alone, as `instep run` leaves, is enough."""
+    """Read a run, given its folder or its result.json. `instep run` leaves only a failure or a trace."""
     folder = path.parent if path.name == "result.json" and path.is_file() else path
     has_result = (folder / "result.json").is_file()
-    if not has_result and not (folder / "failure.json").is_file():
-        raise InputError(_not_a_run(folder))
-    result = read_json(folder / "result.json", newest_format=1) if has_result else {}
+    result = read_json(folder / "result.json", newest_format=1) if has_result else _script_result(folder)
     if has_result and "status" not in result:
         raise InputError(f"{folder / 'result.json'} has no status, so `instep train` did not write it.")
     # A run that was resumed to its end has overcome its failure.
@@ -79,6 +78,16 @@ def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
     runs = list({run.folder.resolve(): run for run in (read_run(Path(path)) for path in paths)}.values())
     uses = Counter(run.name for run in runs)
     return [replace(run, name=str(run.folder)) if uses[run.name] > 1 else run for run in runs]
+
+
+def _script_result(folder: Path) -> dict[str, Any]:
+    accounts, failed = (
+        trace_summary(folder / "trace.json").get("accounts"),
+        (folder / "failure.json").is_file(),
+    )
+    if not accounts and not failed:
+        raise InputError(_not_a_run(folder))
+    return {"status": "failed" if failed else "done", "ranks": accounts}
 
 
 def _optional(path: Path, newest_format: int | None = 1) -> dict[str, Any] | None:
@@ -97,6 +106,10 @@ def _not_a_run(path: Path) -> str:
         return f"{path} does not exist. {remedy}"
     if not path.is_dir():
         return f"{path} is a file, not a run's folder. {remedy}"
+    if (path / "sweep.json").is_file():
+        return f"{path} is a sweep. To write its report: instep sweep --out {path} --collect"
+    if (path / "logs").is_dir():
+        return f"{path} has only logs. Its job is still starting, or was `instep run` without --profile."
     if inside := sorted(found.parent.name for found in path.glob("*/result.json")):
         return f"{path} is not a run, but holds some: {listing(inside)}. To compare them all, give {path}/*"
     return f"{path} is not a run: it has no result.json. {remedy}"

@@ -23,10 +23,11 @@ def add_rank_times(page: Page, accounts: Sequence[Account]) -> None:
         {phase: [seconds_in(account, phase) for account in accounts] for phase in phases},
         unit="s",
     )
+    counts = [key for key in ("rank", "host", "threads", "windows") if key in accounts[0]]
     with page.folded("Each rank in figures"):
         page.table(
-            ["Rank", "Host", "Threads", "Windows", "Wall", *phases, "Utilization", "Peak memory", "Moved"],
-            (_row(account, phases) for account in accounts),
+            [*map(str.capitalize, counts), "Wall", *phases, "Utilization", "Peak memory", "Moved"],
+            ([*map(account.get, counts), *_figures(account, phases)] for account in accounts),
         )
 
 
@@ -65,9 +66,8 @@ def share_cell(share: float | None) -> Cell | None:
     return None if share is None else Cell(percent(share), share)
 
 
-def _row(account: Account, phases: Sequence[str]) -> list[object]:
+def _figures(account: Account, phases: Sequence[str]) -> list[object]:
     return [
-        *(account.get(key) for key in ("rank", "host", "threads", "windows")),
         seconds_cell(figure(account, "wall_seconds")),
         *(seconds_cell(seconds_in(account, phase)) for phase in phases),
         share_cell(figure(account, "utilization")),

@@ -23,7 +23,7 @@ def merge_traces(folder: Path, out: Path) -> int:
     """
     named = ((re.fullmatch(r"rank-(\d+)\.json", path.name), path) for path in Path(folder).glob("*.json"))
     paths = dict(sorted((int(match[1]), path) for match, path in named if match))
-    starts, dropped = {}, 0
+    starts, accounts, dropped = {}, [], 0
     operators: dict[str, dict[str, Any]] = {}
     for rank, path in paths.items():
         try:
@@ -32,6 +32,7 @@ def merge_traces(folder: Path, out: Path) -> int:
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             logger.warning("The trace leaves out rank %d, because %s cannot be read: %s", rank, path, error)
             continue
+        accounts += [trace["account"]] if "account" in trace else []
         dropped += trace.get("dropped_spans", 0)
         for operator in trace.get("operators", []):
             total = operators.setdefault(operator["name"], operator | {"calls": 0, "seconds": 0.0})
@@ -41,6 +42,7 @@ def merge_traces(folder: Path, out: Path) -> int:
         return 0
     slowest = sorted(operators.values(), key=lambda operator: -operator["seconds"])
     summary = {"format": 1, "ranks": list(starts), "dropped_spans": dropped, "operators": slowest}
+    summary["accounts"] = accounts
     with replacing(Path(out)) as scratch, scratch.open("w", encoding="utf-8") as file:
         file.write(f'{_FIRST_LINE}{json.dumps(summary)},\n"displayTimeUnit":"ms","traceEvents":[')
         for index, rank in enumerate(starts):
@@ -55,8 +57,10 @@ def trace_summary(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8") as file:
             line = file.readline(_LONGEST_SUMMARY)
-        return json.loads(line.removeprefix(_FIRST_LINE).removesuffix(",\n"))
-    except (OSError, ValueError):
+        if not line.startswith(_FIRST_LINE):
+            return {}
+        return dict(json.loads(line.removeprefix(_FIRST_LINE).removesuffix(",\n")))
+    except (OSError, ValueError, TypeError):
         return {}
 
 
