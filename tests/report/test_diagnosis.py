@@ -73,6 +73,16 @@ def test_the_advice_follows_the_bottleneck(seconds, config, advice):
     assert advice in diagnose(document)["sentences"][-1]
 
 
+def test_a_busy_machine_is_not_blamed_on_the_job():
+    document = result()
+    assert "crowded" not in words(diagnose(document))
+    document["ranks"] = [account(rank) | {"seconds_without_core": 4.0 + rank} for rank in range(2)]
+    text = words(diagnose(document))
+    assert "a rank spent 4.5 s ready to run" in text
+    assert "stop other programs" in text
+    assert "--batch-size" not in text
+
+
 @pytest.mark.parametrize(
     "document", [{}, {"ranks": [], "speed": None}, {"ranks": [{"rank": 0, "seconds": {}}]}]
 )

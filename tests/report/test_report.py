@@ -118,6 +118,7 @@ def test_the_command_writes_beside_the_run_and_loads_nothing_heavy(tmp_path):
         (["runs"], "give runs/*"),
         (["sweep"], "instep sweep --out sweep --collect"),
         (["foreign"], "foreign is not a run"),
+        (["storage"], "is a storage run"),
         (["cut"], "not valid JSON"),
         (["newer"], "Upgrade instep"),
         (["edited"], "not as instep writes them"),
@@ -129,6 +130,7 @@ def test_bad_input(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     write_run(tmp_path / "runs/a", result())
     write_run(tmp_path / "empty")
+    write_run(tmp_path / "storage", summary={})
     write_run(tmp_path / "sweep", sweep={})
     write_run(tmp_path / "foreign", trace=[1, 2])
     write_run(tmp_path / "newer", result() | {"format": 2})

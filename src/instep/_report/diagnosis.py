@@ -14,6 +14,7 @@ Account = Mapping[str, Any]
 SHARED = ("wait", "communicate")
 # A straggler's excess in a phase must pass all three: seconds, share of the run, share of the usual time.
 LEAST_SECONDS, LEAST_OF_RUN, LEAST_OF_PHASE = 0.25, 0.1, 0.25
+LEAST_WITHOUT_CORE = 0.15  # of the run
 
 WORDS = {
     "startup": "start-up",
@@ -47,6 +48,7 @@ STRAGGLER_REMEDIES = {
     "read": "Check the storage that rank {rank} reads from, and what else uses it.",
     "checkpoint": "Write checkpoints less often, or to faster storage.",
 }
+CROWDED = "Stop other programs, or use fewer ranks or --threads, so that each thread has a core."
 SLOW_RANK = (
     "Check {host} for other processes on rank {rank}'s cores, throttling, or a larger share of the work."
 )
@@ -99,7 +101,9 @@ def _diagnosis(accounts: Sequence[Account], remedies: Mapping[str, str], extra: 
     straggler = _find_straggler(accounts, means)
     # The job ends when its slowest rank does, so that rank's time is the one to shorten.
     times = phase_means([straggler.account]) if straggler else means
-    ranked = sorted((phase for phase in times if times[phase]), key=times.__getitem__, reverse=True)
+    # A phase that took next to nothing is not worth a word of advice.
+    notable = [phase for phase in times if times[phase] >= 0.05 * max(times.values())]
+    ranked = sorted(notable, key=times.__getitem__, reverse=True)
     whose = f"rank {straggler.account['rank']}'s" if straggler else "the"
     sentences = [_bottleneck(times, ranked, whose)]
     if straggler:
@@ -107,9 +111,10 @@ def _diagnosis(accounts: Sequence[Account], remedies: Mapping[str, str], extra: 
     elif len(accounts) > 1:
         waiting = percent(means.get("wait", 0.0) / sum(means.values()))
         sentences.append(f"No one rank holds the others up; waiting is {waiting} of the time.")
-    sentences += [*extra, *_resources(accounts, means)]
-    if advice := _advice(ranked, straggler, REMEDIES | dict(remedies)):
-        sentences.append(f"To try next: {_lowered(advice)}")
+    crowding = _crowding(accounts, means)
+    sentences += [*crowding, *extra, *_resources(accounts, means)]
+    advice = CROWDED if crowding and not straggler else _advice(ranked, straggler, REMEDIES | dict(remedies))
+    sentences.append(f"To try next: {_lowered(advice)}")
     return {
         "bottleneck": ranked[0],
         "straggler": straggler and {"rank": straggler.account["rank"], "phase": straggler.phase},
@@ -157,6 +162,14 @@ def _lateness(straggler: Straggler, ranks: int) -> str:
         f"{duration(seconds_in(account, straggler.phase))} "
         f"where {others} took {duration(straggler.usual)}{cost}."
     )
+
+
+def _crowding(accounts: Sequence[Account], means: Mapping[str, float]) -> list[str]:
+    """On a busy machine every phase looks slow, and advice about the job itself would mislead."""
+    lost = fmean(figure(account, "seconds_without_core") or 0 for account in accounts)
+    if lost < max(LEAST_SECONDS, LEAST_WITHOUT_CORE * sum(means.values())):
+        return []
+    return [f"The cores were crowded: a rank spent {duration(lost)} ready to run, with no core free."]
 
 
 def _resources(accounts: Sequence[Account], means: Mapping[str, float]) -> Iterator[str]:

@@ -81,6 +81,8 @@ def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
 
 
 def _script_result(folder: Path) -> dict[str, Any]:
+    if (folder / "summary.json").is_file():
+        raise InputError(f"{folder} is a storage run. Open its report.html, or use instep storage reportgen.")
     accounts, failed = (
         trace_summary(folder / "trace.json").get("accounts"),
         (folder / "failure.json").is_file(),

@@ -16,7 +16,7 @@ from instep._world import values
 from instep._world.board import HANDLING_STOP, PROGRESS, STEP
 from instep._world.clock import Phase, PhaseClock
 from instep._world.environment import Placement
-from instep._world.meters import EnergyMeter, gpu_joules, peak_rss_bytes
+from instep._world.meters import EnergyMeter, gpu_joules, peak_rss_bytes, seconds_without_core
 from instep._world.sequencer import Sequencer
 from instep._world.trace import Trace
 from instep._world.transport import OPS, gather_uneven
@@ -192,6 +192,7 @@ class World:
             "seconds": seconds,
             "bytes_moved": self._bytes_moved,
             "joules": joules,
+            "seconds_without_core": seconds_without_core() - self._without_core,
         }
 
     def start_trace(self, folder: str | os.PathLike[str]) -> None:
@@ -219,6 +220,7 @@ class World:
 
     def _start_meters(self) -> None:
         self._bytes_moved, self._energy, self._gpu_joules = 0, EnergyMeter(), gpu_joules(self.device)
+        self._without_core = seconds_without_core()
 
     def _request_stop(self, *_: object) -> None:
         self.stop_requested = True

@@ -33,9 +33,9 @@ class GraphedNetwork(ReferenceNetwork):
 
     engine = "fast"
 
-    def __init__(self, spec: ModelSpec, module: torch.nn.Module, precision: str, device: str) -> None:
+    def __init__(self, spec: ModelSpec, module: Any, precision: str, device: str) -> None:
         super().__init__(spec, module, precision, device)
-        self._head: Any = module.head
+        self._head: torch.nn.Module = module.head
         self.head_start = len(self.weights) - sum(value.numel() for value in self._head.parameters())
         self.after_head: Callable[[], None] | None = None
         self.capture: Callable[[Stages, int], Stages] | None = _capture if self.weights.is_cuda else None
