@@ -35,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--stall-timeout", type=float, metavar="SECONDS", help="how long a rank may keep others waiting (60)")
     add("--max-restarts", type=int, default=0, metavar="N", help="start again after a failure, up to N times")
     add("--out", type=Path, metavar="DIR", help="for logs and failure.json (default: a new folder in runs/)")
+    add("--horovod", action="store_true", help="make `import horovod` give instep's version of its API")
     add("--profile", action="store_true", help="write trace.json, and say where the time went")
     add(
         "--show",
@@ -53,6 +54,7 @@ def main(args: argparse.Namespace) -> None:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise InputError("There is no command to run. For example: instep run -n 2 -- python train.py")
+    variables = dict(map(_variable, args.env))
     ranks = Ranks(
         args.ranks,
         preload=(),
@@ -63,7 +65,7 @@ def main(args: argparse.Namespace) -> None:
         hosts=read_hostfile(args.hostfile) if args.hostfile else args.hosts,
         remote_shell=args.remote_shell,
         max_restarts=args.max_restarts,
-        environment=dict(map(_variable, args.env)),
+        environment=_with_horovod(variables) if args.horovod else variables,
     )
     ranks.check_command(command)
     folder = _new_folder(args.out)
@@ -81,6 +83,13 @@ def _variable(text: str) -> tuple[str, str]:
     if not name or not (given or name in os.environ):
         raise InputError(f"--env {text}: no such variable is set here. Write NAME=VALUE, or export it first.")
     return name, value if given else os.environ[name]
+
+
+def _with_horovod(variables: dict[str, str]) -> dict[str, str]:
+    """On the path, the alias also reaches the processes that a rank starts."""
+    alias = str(Path(__file__).parents[1] / "compat/horovod/_alias")
+    rest = variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [alias, rest]))}
 
 
 def _new_folder(out: Path | None) -> Path:
@@ -113,7 +122,7 @@ def _show(what: str, rank: int, stream: int, line: str) -> None:
 
 
 def _report_profile(folder: Path) -> None:
-    from instep._report import diagnose_ranks, merge_traces
+    from instep._report import diagnose_ranks, merge_traces, write_report
 
     traces = folder / "traces"
     accounts = [json.loads(path.read_bytes())["account"] for path in traces.glob("rank-*.json")]
@@ -124,4 +133,5 @@ def _report_profile(folder: Path) -> None:
     shutil.rmtree(traces)
     for sentence in diagnose_ranks(sorted(accounts, key=lambda account: account["rank"]))["sentences"]:
         logger.info("%s", sentence)
-    logger.info("Open %s in ui.perfetto.dev.", folder / "trace.json")
+    write_report([folder], folder / "report.html")
+    logger.info("Report: %s. Open %s in ui.perfetto.dev.", folder / "report.html", folder / "trace.json")

@@ -150,15 +150,17 @@ def _open(calls: Sequencer, meeting: _Meeting, presence: Presence, backend: str,
             store.set_timeout(NEVER)
         elif store is None:  # `instep run --hosts`, whose first host serves the store.
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store = dist.PrefixStore(f"instep/{calls.sequence}", dist.TCPStore(host, port, None, False, NEVER))
+            store = dist.PrefixStore(
+                f"instep/{calls.sequence}", dist.TCPStore(host, port, None, False, NEVER)
+            )
             address = rendezvous.own_address(host)
         if device != "cpu" and backend != "gloo":
             store.set(f"gpu/{place.rank}", devices.gpu_identifier(device))
             backend = devices.choose_gpu_backend(backend, [store.get(f"gpu/{r}") for r in range(place.size)])
-        # Our launcher kills ranks that wait for a failed one. Under any other, they must be able to raise.
-        check = None if place.launcher == "instep" else presence.check
-        calls.transport = TorchTransport(store, place.rank, place.size, address, backend == "nccl", check)
+        calls.transport = TorchTransport(store, place.rank, place.size, address, backend == "nccl")
+    presence.on_failure.append(calls.transport.abort)
     calls.transport.barrier()
+    calls.address = address
     if calls.spans_hosts:
         calls.store, calls.host_offset = store, _host_offset(calls, meeting)
     return backend

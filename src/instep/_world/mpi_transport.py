@@ -53,6 +53,9 @@ class MpiTransport:
     def gather_bytes(self, own: bytes) -> list[bytes]:
         return self._world.allgather(own)
 
+    def abort(self) -> None:
+        """MPI cannot cut a collective short, so a rank that waits in one is ended instead."""
+
     def close(self) -> None:
         """Freeing a communicator is collective, and a rank may be leaving alone. MPI frees it at exit."""
 

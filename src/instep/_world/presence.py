@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,6 +26,10 @@ _VERDICT_SECONDS = 10.0
 class Presence:
     def __init__(self, board: Board, rank: int, stall_timeout: float) -> None:
         self.board, self.rank, self.record = board, rank, board.record(rank)
+        self.on_failure: list[Callable[[], None]] = []  # Each ends a wait that the main thread may be in.
+        self.named: dict[str, Callable[[], Any]] = {}  # For each Group, what it has outstanding.
+        self._named_posted: dict[str, Any] = {}
+        self._posting = threading.Lock()
         self._left = threading.Event()
         self._verdict: InstepError | None = None
         self._stacks = offer_stacks(board.folder, rank)
@@ -34,17 +39,24 @@ class Presence:
 
     def check(self) -> None:
         """Raise the job's failure, if there is one."""
-        if verdict := self.verdict():
+        if self.record[ALARM] and (verdict := self.await_verdict()):
             raise verdict from None
 
     def verdict(self) -> InstepError | None:
-        if self._verdict is None and self.record[ALARM]:
+        if self._verdict is None and self.record[ALARM] > 0:
             self._verdict = as_error(self.board.read("verdict"))
         return self._verdict
 
     def file(self, error: BaseException, **details: Any) -> None:
         if not self.record[ALARM]:
             file_error(self.board.folder, self.rank, error, **details)
+
+    def post_named(self) -> None:
+        with self._posting, suppress(OSError):
+            reports = {group: report for group, ask in self.named.copy().items() if (report := ask())}
+            if reports != self._named_posted:
+                self.board.write(f"named-{self.rank}", reports)
+                self._named_posted = reports
 
     def await_verdict(self) -> InstepError | None:
         deadline = time.monotonic() + _VERDICT_SECONDS
@@ -70,8 +82,11 @@ class Presence:
     def _beat(self) -> None:
         alarmed = 0
         while not self._left.wait(_HEARTBEAT_SECONDS):
+            self.post_named()
             self.record[HEARTBEAT] += 1
             alarmed += self.verdict() is not None
+            for end_wait in self.on_failure if alarmed == 1 else ():
+                end_wait()
             if alarmed > _BEATS_TO_UNWIND:  # The main thread is somewhere that an exception cannot reach.
                 exit_now(int(self.record[ALARM]))
 

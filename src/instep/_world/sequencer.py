@@ -24,6 +24,7 @@ class Sequencer:
     """Runs one collective at a time, from any thread. All ranks must call in the same order."""
 
     transport: Transport
+    address: str  # Where the other ranks reach this one.
 
     def __init__(self, presence: Presence, clock: PhaseClock, size: int) -> None:
         self._presence, self._clock, self._size = presence, clock, size

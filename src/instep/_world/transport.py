@@ -1,7 +1,8 @@
 """What a backend must do, and the two that torch.distributed provides."""
 
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ OPS = ("sum", "mean", "min", "max", "product")
 NEVER = timedelta(days=20)
 _GLANCE = timedelta(seconds=0.2)
 _SWAPPED = 16 << 20  # Swapping whole tensors needs a second copy, so larger ones go round the ring.
-_TAG = 0
+_TAG, _NEVER_SENT = 0, 1
 _abandoned: list[Any] = []
 
 
@@ -27,6 +28,7 @@ class Transport(Protocol):
     def allgather(self, rows: Any, own: Any) -> None: ...
     def barrier(self) -> None: ...
     def gather_bytes(self, own: bytes) -> list[bytes]: ...
+    def abort(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -64,18 +66,15 @@ class TorchTransport:
 
     The groups are private, so a script remains free to call `init_process_group` itself.
 
-    `check` is called now and then during a long wait, and raises to end it. Without one, barriers and sums of
-    two ranks use gloo's send and receive, whose waits cannot be cut short. These run on the calling thread
-    and take fewer rounds than gloo's collectives do.
+    Barriers, and sums of two ranks, use gloo's send and receive. These run on the calling thread and take
+    fewer rounds than gloo's collectives do.
     """
 
-    def __init__(
-        self, store: Any, rank: int, size: int, address: str, nccl: bool, check: Callable[[], None] | None
-    ) -> None:
+    def __init__(self, store: Any, rank: int, size: int, address: str, nccl: bool) -> None:
         import torch
         import torch.distributed as dist
 
-        self._from_numpy, self._tensor, self._check = torch.from_numpy, torch.Tensor, check
+        self._from_numpy, self._tensor = torch.from_numpy, torch.Tensor
         self._rank, self._size = rank, size
         self._tokens = [torch.zeros(1, dtype=torch.uint8)], [torch.zeros(1, dtype=torch.uint8)]
         self._theirs = torch.empty(0, dtype=torch.uint8)
@@ -91,7 +90,7 @@ class TorchTransport:
         options._timeout, options._threads = NEVER, 1
         self._gloo = gloo(dist.PrefixStore("gloo", store), rank, size, options)
         self._nccl: Any = None
-        self._unfinished = False
+        self._unfinished = self._aborted = False
         if nccl:
             if address == "127.0.0.1":
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -105,7 +104,7 @@ class TorchTransport:
 
     def allreduce(self, buffer: Any, op: str) -> None:
         tensor, group = self._route(buffer)
-        if self._size == 2 and op == "sum" and not self._check and tensor.is_cpu and 0 < tensor.nbytes <= _SWAPPED:
+        if self._size == 2 and op == "sum" and tensor.is_cpu and 0 < tensor.nbytes <= _SWAPPED:
             if len(self._theirs) < tensor.nbytes:
                 self._theirs = self._theirs.new_empty(tensor.nbytes)
             theirs = self._theirs[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
@@ -124,19 +123,27 @@ class TorchTransport:
         tensor, group = self._route(own)
         self._finish(group.allgather([list(self._route(rows)[0])], [tensor]), tensor)
 
+    def alltoall(self, received: Any, sent: Any, from_each: list[int], to_each: list[int]) -> None:
+        tensor, group = self._route(sent)
+        self._finish(group.alltoall_base(self._route(received)[0], tensor, from_each, to_each), tensor)
+
     def barrier(self) -> None:
-        if self._check:
-            self._wait(self._gloo.barrier())
-            return
         for round_number in range((self._size - 1).bit_length()):  # Each doubles the ranks heard from.
             self._swap(*self._tokens, 1 << round_number)
 
     def gather_bytes(self, own: bytes) -> list[bytes]:
         import numpy as np
 
-        return [
-            part.tobytes() for part in gather_uneven(self, self._size, np.frombuffer(own, np.uint8))
-        ]
+        return [part.tobytes() for part in gather_uneven(self, self._size, np.frombuffer(own, np.uint8))]
+
+    def abort(self) -> None:
+        """Make a wait on another thread raise. When a receive times out, gloo closes every connection."""
+        self._aborted = True
+        gloo, token = self._gloo, [self._tokens[0][0].clone()]
+        for peer in range(self._size) if gloo else ():
+            with suppress(RuntimeError):  # A peer that has gone refuses at once, and closes nothing else.
+                if peer != self._rank:
+                    gloo.recv(token, peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
         if self._unfinished:  # Its destructor would wait for that work.
@@ -156,12 +163,28 @@ class TorchTransport:
 
     def _finish(self, work: Any, tensor: Any) -> None:
         if self._nccl and tensor.is_cuda:
-            work.wait()  # Orders the stream behind the collective; the host goes on.
+            self._wait_for_device(work, tensor)
         else:
             self._wait(work)
 
+    def _wait_for_device(self, work: Any, tensor: Any) -> None:
+        """NCCL's own wait only orders the stream.
+
+        A rank that went on would block outside the collective, where the watchdog cannot tell that it waits.
+        """
+        import torch
+
+        work.wait()
+        done = torch.cuda.current_stream(tensor.device).record_event()
+        self._unfinished = True
+        while not done.query():
+            if self._aborted:
+                raise RuntimeError("the job has failed")
+            time.sleep(0)  # Lets other threads and signal handlers run.
+        self._unfinished = False
+
     def _wait(self, work: Any) -> None:
-        """Wait in short spells, so that signal handlers run and a failure elsewhere is noticed."""
+        """Wait in short spells, so that signal handlers run."""
         self._unfinished = True
         while self._unfinished:
             try:
@@ -171,5 +194,3 @@ class TorchTransport:
                 if work.is_completed():
                     self._unfinished = False
                     work.wait()  # Raises the real error, unless the work ended well just now.
-                elif self._check:
-                    self._check()

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from instep._world.watch.named import deadlocked, waits_in
 from instep._world.watch.status import Status
 from instep._world.watch.wording import identify, name_ranks, signal_name
 
@@ -15,6 +16,7 @@ _PEER_LOST = re.compile(
 _CAUSE_SECONDS = 3.0  # How long the cause of a lost connection gets to show itself.
 _MAJORITY_SECONDS = 1.5  # How long other ranks get to take sides in a mismatch.
 _SILENT_SECONDS = 3.0
+_STALE_SECONDS = 1.5  # A rank posts its named operations with its heartbeat, so a silent one's are old news.
 _RAISE_TIMEOUT = "If this step is meant to be slow, raise --stall-timeout, or call world.beat() as it goes."
 
 
@@ -45,9 +47,8 @@ class Judge:
             # Whatever else has gone wrong, such as an abort in gloo, follows from this.
             settled = len(calls) == len(ranks) or self._age("mismatch", 0, True) > _MAJORITY_SECONDS
             return _mismatch(calls, ranks) if settled else None
-        return (
-            self._first_failure(ranks) or _early_exit(ranks) or self._lost_peer(ranks) or self._stall(ranks)
-        )
+        failure = self._first_failure(ranks) or _early_exit(ranks) or self._lost_peer(ranks)
+        return failure or self._stall(ranks) or self._stall_by_name(ranks)
 
     def _age(self, what: str, rank: int, value: Any) -> float:
         """For how long this value has not changed."""
@@ -125,6 +126,39 @@ class Judge:
             name = next((rank.collective for rank in alive if rank.waiting), None)
             where = f', so "{name}" cannot end' if name else ""
             return _stalled(stopped, True, f"{identify(stopped)} has not run for {timeout:g} s{where}.", name)
+        return None
+
+    def _stall_by_name(self, ranks: Sequence[Status]) -> Verdict | None:
+        """The ages of work and heartbeats are those that `_stall` has just noted."""
+        timeout, alive = self.stall_timeout, {rank.rank: rank for rank in ranks if not rank.gone}
+        silent = {n: self._age("beat", n, r.heartbeat) > _STALE_SECONDS for n, r in alive.items()}
+        waits = waits_in({n: r.named for n, r in alive.items() if r.named and not silent[n]})
+        ages = {n: self._age("wait", n, n in waits and (waits[n].name, waits[n].serial)) for n in alive}
+        stuck = deadlocked(waits)
+        patience = 2 * _STALE_SECONDS if all(wait.blocking for wait in stuck.values()) else timeout
+        if self._age("cycle", 0, stuck) > patience and stuck:
+            calls = {n: f"{wait.what}\t{wait.name}" for n, wait in stuck.items()}
+            advice = "Each waits for an operation that another has not issued. Compare their names and order."
+            return replace(_mismatch(calls, ranks), advice=advice)
+
+        def idle(r: Status) -> bool:
+            return self._age("work", r.rank, (r.entered, r.left, r.progress, r.mebibytes)) > timeout
+
+        for wait in {wait.absent: wait for n, wait in waits.items() if ages[n] > timeout}.values():
+            others = [n for n, theirs in waits.items() if theirs.name == wait.name]
+            waiting = f"{name_ranks(others).capitalize()} {'is' if len(others) == 1 else 'are'} waiting."
+            if left := [ranks[n] for n in wait.absent if n not in alive]:
+                return _exited(left, f'{identify(left)} exited before "{wait.name}". {waiting}', wait.name)
+            if culprits := [alive[n] for n in wait.absent if n not in waits and idle(alive[n])]:
+                headline = (
+                    f"{identify(culprits)} {'has' if len(culprits) == 1 else 'have'} not reached "
+                    f'"{wait.name}" after {timeout:g} s. {waiting}'
+                )
+                return _stalled(culprits, silent[culprits[0].rank], headline, wait.name)
+            if not wait.absent and all(idle(alive[n]) for n in others):
+                headline = f'all its ranks have been inside "{wait.name}" for {timeout:g} s.'
+                advice = "Check the network between the hosts; GLOO_SOCKET_IFNAME chooses the interface."
+                return Verdict("stall", "network", [], headline, wait.name, advice)
         return None
 
 

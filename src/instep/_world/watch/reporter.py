@@ -81,6 +81,7 @@ class Reporter:
                     moved = counters.read_chars + counters.write_chars + counters.read_bytes
                     status.mebibytes = (moved + self._peaks[rank]) >> 20
         error = self.board.read(f"error-{rank}")
+        status.named = self.board.read(f"named-{rank}")  # After the error, before which it is posted.
         # Under a wrapper script, a Python that failed may be one whose failure the script handles.
         if error and (error["pid"] in (status.pid, self.pids[rank]) or status.exit_code):
             status.error = error
@@ -96,7 +97,8 @@ class Reporter:
                     pid = int((self.board.folder / f"pid-{rank}").read_text())
                     os.truncate(paths[rank], 0)
                     os.kill(pid, STACK_SIGNAL)
-                    if wake:
+                    if wake:  # It must not run on as if nothing had happened.
+                        self.board.record(rank)[fields.ALARM] = fields.VERDICT_COMING
                         os.kill(pid, signal.SIGCONT)
                     asked.append(rank)
         deadline, before = time.monotonic() + 1.0, None

@@ -25,6 +25,7 @@ class Status:
     exit_code: int | None = None  # Negative for a signal. Only a parent is sure to learn it.
     out_of_memory: bool = False
     error: dict[str, Any] | None = None
+    named: dict[str, Any] | None = None  # What each of its groups had outstanding at the last heartbeat.
 
     @property
     def gone(self) -> bool:
@@ -36,7 +37,8 @@ class Status:
 
     @property
     def collective(self) -> str:
-        return self.call.partition("\t")[2]
+        waits = [report["wait"]["name"] for report in (self.named or {}).values() if "wait" in report]
+        return waits[0] if waits and not self.waiting else self.call.partition("\t")[2]
 
     @property
     def interrupted(self) -> bool:

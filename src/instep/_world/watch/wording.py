@@ -10,7 +10,7 @@ from typing import Any
 from instep._world.watch.status import Status
 
 _PACKAGE = Path(__file__).parents[2]
-_PLUMBING = (str(_PACKAGE / "_world"), str(_PACKAGE / "_launch"), "<frozen")
+_PLUMBING = (str(_PACKAGE / "_world"), str(_PACKAGE / "_launch"), str(_PACKAGE / "compat"), "<frozen")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

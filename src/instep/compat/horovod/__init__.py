@@ -1,0 +1,1 @@
+"""Horovod's API. Import `torch`, `tensorflow` or `keras` from here, as you would from `horovod`."""

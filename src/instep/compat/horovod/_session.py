@@ -1,0 +1,186 @@
+"""What lasts from `init` to `shutdown`: the world, and the process sets with their channels."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from instep import _world
+from instep._errors import InputError
+from instep._world.groups import open_group
+from instep.compat.horovod._channel import Channel
+from instep.compat.horovod._operations import Barrier
+
+
+class ProcessSet:
+    """Some of the ranks. Give it to `init(process_sets=[...])` or `add_process_set` on every rank."""
+
+    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+        ranks = list(ranks_or_comm) if isinstance(ranks_or_comm, Iterable) else [None]
+        if not all(isinstance(rank, Integral) for rank in ranks):
+            raise InputError(
+                f"A ProcessSet takes a list of ranks, and was given {ranks_or_comm!r}. "
+                "MPI communicators are not supported."
+            )
+        self.ranks: list[int] = sorted(map(int, ranks))  # type: ignore[arg-type]
+        self.process_set_id: int | None = None
+        self.mpi_comm = None
+
+    def __repr__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
+
+    def size(self) -> int | None:
+        return None if self.process_set_id is None else len(self.ranks)
+
+    def rank(self) -> int | None:
+        """This rank's place in the set."""
+        if self.process_set_id is None:
+            return None
+        return channel_of(self).group.rank
+
+    def included(self) -> bool:
+        return session().world.rank in self.ranks
+
+    def __reduce__(self) -> Any:
+        """The global set stays itself when a function that names it is sent to the ranks."""
+        return "global_process_set" if self is global_process_set else (ProcessSet, (self.ranks,), vars(self))
+
+
+global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
+
+
+@dataclass
+class Session:
+    world: _world.World
+    places: list[tuple[int, int]]  # Each rank's local rank, and how many share its host.
+    pid: int = field(default_factory=os.getpid)
+    sets: dict[int, ProcessSet] = field(default_factory=dict)
+    channels: dict[int, Channel] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def number(self, kind: str) -> int:
+        """0, 1, 2 and so on, for things that every rank makes in the same order."""
+        self.counts[kind] = self.counts.get(kind, -1) + 1
+        return self.counts[kind]
+
+
+_session: Session | None = None
+
+
+def init(comm: Any = None, process_sets: Any = None) -> None:
+    """Join the job that started this process, under any launcher. Process sets can be added at any time."""
+    global _session
+    if is_initialized():
+        return
+    _end(finish=False)
+    world = _world.init()
+    everyone = list(range(world.size))
+    if (
+        comm is not None
+        and (comm if isinstance(comm, list) else [*range(getattr(comm, "size", 0))]) != everyone
+    ):
+        raise InputError("init(comm=...) with only some of the ranks is not supported. Use a ProcessSet.")
+    places = world.gather_values([world.local_rank, world.local_size], "hvd.init")
+    _session = Session(world, places)
+    global_process_set.ranks = everyone
+    _open(global_process_set)
+    atexit.unregister(_end_at_exit)
+    atexit.register(_end_at_exit)  # After the world's, so that it runs first.
+    for process_set in [] if isinstance(process_sets, str) else process_sets or []:
+        if _find(process_set) is None:
+            add_process_set(process_set)
+
+
+def shutdown() -> None:
+    """Finish what this rank has issued, and leave. `init` may be called again."""
+    _end(finish=is_initialized())
+
+
+def is_initialized() -> bool:
+    return _session is not None and _session.world is _world.current()
+
+
+def session() -> Session:
+    if _session is None or _session.world is not _world.current():
+        raise InputError("Horovod has not been initialized; call hvd.init() first.")
+    return _session
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Every rank calls this, members or not."""
+    chosen = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
+    size, ranks = session().world.size, chosen.ranks
+    if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
+        raise InputError(f"A process set has different ranks from 0 to {size - 1}, and this has {ranks}.")
+    if _find(chosen) is not None:
+        raise InputError(f"There is already a process set of the ranks {ranks}. Use that one.")
+    _open(chosen)
+    return chosen
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Every rank calls this. False if the set is the global one, or is not in use."""
+    number = process_set.process_set_id
+    if not number or number not in session().sets:
+        return False
+    what = f"removing the process set {process_set.ranks}"
+    channel_of(global_process_set).run(Barrier("remove_process_set", what))
+    if channel := session().channels.pop(number, None):
+        channel.close(finish=True)
+    session().sets.pop(number).process_set_id = None
+    return True
+
+
+def channel_of(process_set: ProcessSet) -> Channel:
+    now = session()
+    if now.pid != os.getpid():
+        raise InputError("A process forked from a rank, such as a loader's worker, cannot use collectives.")
+    if not isinstance(process_set, ProcessSet) or process_set.process_set_id not in now.sets:
+        raise InputError(f"{process_set!r} is not in use. Pass it to add_process_set on every rank.")
+    if process_set.process_set_id not in now.channels:
+        raise InputError(
+            f"Rank {now.world.rank} is not in {process_set}. Check process_set.included() before using it."
+        )
+    return now.channels[process_set.process_set_id]
+
+
+def set_numbered(process_set_id: int) -> ProcessSet:
+    if process_set_id not in session().sets:
+        raise InputError(f"No process set has the id {process_set_id!r}. Add it with add_process_set.")
+    return session().sets[process_set_id]
+
+
+def check_root(root_rank: Any, process_set: ProcessSet) -> int:
+    if root_rank not in channel_of(process_set).group.ranks:
+        raise InputError(f"root_rank is {root_rank!r}, which is not among the ranks of {process_set}.")
+    return int(root_rank)
+
+
+def _find(process_set: ProcessSet) -> ProcessSet | None:
+    return next((known for known in session().sets.values() if known.ranks == process_set.ranks), None)
+
+
+def _open(process_set: ProcessSet) -> None:
+    now = session()
+    number = process_set.process_set_id = now.number("process set")
+    now.sets[number] = process_set
+    if group := open_group(now.world, process_set.ranks):
+        now.channels[number] = Channel(group)
+
+
+def _end(finish: bool) -> None:
+    global _session
+    ending, _session = _session, None
+    if ending and ending.pid == os.getpid():
+        for channel in ending.channels.values():
+            channel.close(finish)
+        for number, process_set in ending.sets.items():
+            process_set.process_set_id = None if number else 0
+
+
+def _end_at_exit() -> None:
+    _end(finish=is_initialized() and not hasattr(sys, "last_value"))

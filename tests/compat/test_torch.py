@@ -1,0 +1,77 @@
+"""Horovod's PyTorch API against closed forms and plain PyTorch."""
+
+import pytest
+import torch
+
+import instep
+import instep.compat.horovod.torch as hvd
+from instep import InputError
+from instep._world import join
+from instep.compat.horovod._adasum import adasum_weights
+from tests.compat.torch_checks import adasum, check_all
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+
+
+def test_one_rank_needs_no_launcher():
+    with join():
+        assert check_all() == 11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_rank_gets_the_answer_of_one_process(ranks):
+    assert instep.launch(check_all, ranks) == [11] * ranks
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 5, 7, 8])
+def test_adasum_from_the_gram_matrix_is_adasum_pair_by_pair(ranks):
+    rows = 1 + torch.randn(ranks, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(ranks))
+    torch.testing.assert_close(adasum_weights((rows @ rows.T)[None])[0] @ rows, adasum(rows))
+
+
+def test_adasum_ignores_a_rank_with_no_update():
+    assert adasum_weights(torch.tensor([[[0.0, 0.0], [0.0, 4.0]]])).tolist() == [[1, 1]]
+
+
+def sgd(*parameters):
+    return torch.optim.SGD(parameters or [torch.ones(2)], 0.1)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x: hvd.allreduce(1.5), "takes tensors, and was given float"),
+        (lambda x: hvd.allreduce(x.to_sparse()), "sparse_allreduce_async"),
+        (lambda x: hvd.allreduce(x, average=True, op=hvd.Sum), "Both op and average"),
+        (lambda x: hvd.allreduce(x, op="sum"), "Choose from hvd.Average"),
+        (lambda x: hvd.allreduce(x.int(), op=hvd.Adasum), "no Adasum of int32"),
+        (lambda x: hvd.allreduce(x, process_set=hvd.ProcessSet([0])), "add_process_set"),
+        (lambda x: hvd.broadcast(x, 1), "root_rank is 1"),
+        (lambda x: hvd.alltoall(x, [2]), r"float32\[3\] to 1 ranks in splits of \[2\]"),
+        (lambda x: hvd.reducescatter(x, op=hvd.Max), "Average or Sum"),
+        (lambda x: hvd.synchronize(x), "not a handle"),
+        (lambda x: hvd.add_process_set([0, 1]), "from 0 to 0"),
+        (lambda x: hvd.add_process_set([0]), "already a process set"),
+        (lambda x: hvd.ProcessSet(object()), "MPI communicators"),
+        (lambda x: hvd.broadcast_parameters(torch.nn.ReLU(), 0), "state_dict"),
+        (lambda x: hvd.DistributedOptimizer(hvd.DistributedOptimizer(sgd())), "once"),
+        (lambda x: hvd.DistributedOptimizer(sgd(x), [x]), "pairs"),
+        (lambda x: hvd.DistributedOptimizer(sgd(x), [("a", x), ("a", x)]), "twice: a"),
+        (lambda x: hvd.DistributedOptimizer(sgd(), [("a", x)]), r"lacks .* \[2\]"),
+        (lambda x: hvd.DistributedOptimizer(sgd(), backward_passes_per_step=0), "whole number"),
+        (lambda x: hvd.DistributedOptimizer(sgd(), op=hvd.Sum, gradient_predivide_factor=2), "only with"),
+        (lambda x: (hvd.shutdown(), hvd.rank()), r"call hvd.init\(\)"),
+        (lambda x: (hvd.shutdown(), hvd.init(comm=[1])), "Use a ProcessSet"),
+    ],
+)
+def test_a_wrong_call_says_what_to_do(call, words):
+    with join():
+        hvd.init()
+        with pytest.raises(InputError, match=words):
+            call(torch.ones(3))
+
+
+def test_what_is_not_supported_names_its_replacement():
+    with pytest.raises(AttributeError, match=r"does not support horovod.torch.elastic.*--max-restarts"):
+        hvd.elastic  # noqa: B018

@@ -1,0 +1,306 @@
+"""What each rank of a job checks. It can draw every rank's values, so it works out the answer alone."""
+
+import copy
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import instep
+import instep.compat.horovod.torch as hvd
+from instep import InputError
+
+
+def everyone(*shape, seed=0, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(hvd.size(), *shape, generator=generator, dtype=torch.float64).to(dtype)
+
+
+def adasum(rows):
+    """The definition, pair by pair."""
+    if len(rows) == 1:
+        return rows[0]
+    half = 1 << (len(rows) - 1).bit_length() - 1
+    a, b = adasum(rows[:half]), adasum(rows[half:])
+    return (1 - (a * b).sum() / (2 * (a * a).sum())) * a + (1 - (a * b).sum() / (2 * (b * b).sum())) * b
+
+
+def check_reductions(rank, size):
+    assert (hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()) == (rank, size, 0, 1)
+    oracles = {hvd.Sum: torch.sum, hvd.Min: torch.amin, hvd.Max: torch.amax, hvd.Product: torch.prod}
+    for dtype in "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split():  # noqa: SIM905
+        for shape in [(), (0,), (2, 3)]:
+            values = (everyone(*shape).abs() * 2).round().to(getattr(torch, dtype))
+            for op, oracle in oracles.items():
+                assert_close(hvd.allreduce(values[rank], op=op), oracle(values, 0).to(values.dtype))
+            assert_close(hvd.allreduce(values[rank]), (values.double().sum(0) / size).to(values.dtype))
+            assert_close(hvd.broadcast(values[rank], size - 1), values[-1])
+    values = everyone(4, 3)
+    own, total = values[rank], values.sum(0)
+    assert_close(hvd.allreduce(own.T, average=False), total.T)
+    assert_close(hvd.allreduce(own * 1j), total * 1j / size)
+    assert_close(hvd.allreduce(own, prescale_factor=2, postscale_factor=3), 6 * total / size)
+    halved = hvd.allreduce(own, compression=hvd.Compression.fp16)
+    assert_close(halved, total / size, atol=3e-3, rtol=0)
+    assert torch.equal(halved, halved.half().double())
+    assert hvd.allreduce(torch.tensor(-(2**60) - 1)).item() == -(2**60) - 1
+    assert_close(hvd.allreduce(own, op=hvd.Adasum), adasum(values))
+    assert_close(hvd.allreduce(total, op=hvd.Adasum), total)
+    assert_close(hvd.allreduce(torch.eye(size + 1)[rank], op=hvd.Adasum), torch.eye(size + 1)[:size].sum(0))
+    assert_close(hvd.grouped_allreduce(list(own), op=hvd.Adasum), [adasum(values[:, i]) for i in range(4)])
+    mixed = [own.clone().T, torch.tensor([rank]), own[0].float()]
+    assert all(a is b for a, b in zip(hvd.grouped_allreduce_(mixed, op=hvd.Sum), mixed, strict=True))
+    assert_close(mixed, [total.T, torch.tensor([sum(range(size))]), total[0].float()])
+    with torch.inference_mode():
+        handle = hvd.allreduce_async_(own.clone(), op=hvd.Sum)
+    while not hvd.poll(handle):
+        time.sleep(0.001)
+    assert_close(hvd.synchronize(handle), total)
+    assert_close(values, everyone(4, 3))
+
+
+def check_movements(rank, size):
+    rows = [torch.full((r, 2), r) for r in range(size)]
+    assert_close(hvd.allgather(rows[rank]), torch.cat(rows))
+    assert hvd.allgather(torch.tensor(rank > 0)).tolist() == [r > 0 for r in range(size)]
+    assert hvd.alltoall(torch.arange(size) + 10 * rank).tolist() == [rank + 10 * r for r in range(size)]
+    received, counts = hvd.alltoall(torch.cat(rows) + 10 * rank, list(range(size)))
+    assert_close(received, torch.cat([rows[rank] + 10 * r for r in range(size)]))
+    assert counts.tolist() == [rank] * size
+    values = everyone(size + 1, 2)
+    own_rows = slice(0, 2) if rank == 0 else slice(rank + 1, rank + 2)
+    assert_close(hvd.synchronize(hvd.reducescatter_async(values[rank])), values.mean(0)[own_rows])
+    assert hvd.broadcast_object((lambda: rank) if rank == size - 1 else None, size - 1)() == size - 1
+    assert hvd.allgather_object("x" * rank) == ["x" * r for r in range(size)]
+    sparse = hvd.sparse_allreduce_async(values[rank].relu().to_sparse(), "sparse", hvd.Average)()
+    assert_close(sparse.to_dense(), values.relu().mean(0))
+    hvd.barrier()
+
+
+def check_any_order(rank, size):
+    values = everyone(60, 5)
+    for seed in range(3):
+        order = torch.randperm(60, generator=torch.Generator().manual_seed(seed * size + rank)).tolist()
+        calls = [hvd.allreduce_async, hvd.allgather_async, lambda x, name: hvd.broadcast_async(x, 0, name)]
+        handles = {i: calls[i % 3](values[rank, i], name=f"value {i}") for i in order}
+        assert instep.init().allreduce(1) == size  # instep's own collectives may come in between.
+        for i, handle in handles.items():
+            expected = [values[:, i].mean(0), values[:, i].flatten(), values[0, i]][i % 3]
+            assert_close(hvd.synchronize(handle), expected)
+    twice = [hvd.allreduce_async(values[rank, i], name="one name") for i in range(2)]
+    assert_close([hvd.synchronize(handle) for handle in twice], list(values[:, :2].mean(0)))
+
+
+def check_gradients(rank, size):
+    """Against autograd on the sum of all ranks' losses. Horovod's rules differ from that by a factor."""
+    cases = [
+        (hvd.allreduce, lambda x, r: x.mean(0), 1),
+        (lambda x: hvd.grouped_allreduce([x, x**2], op=hvd.Sum)[1], lambda x, r: (x**2).sum(0), 1),
+        (
+            lambda x: hvd.allgather(x[:rank]),
+            lambda x, r: torch.cat([x[q, :q] for q in range(size)]),
+            1 / size,
+        ),
+        (lambda x: hvd.broadcast(x, size - 1), lambda x, r: x[-1], 1 / size),
+        (hvd.alltoall, lambda x, r: x[:, r], 1),
+        (hvd.reducescatter, lambda x, r: x.mean(0)[r : r + 1], size),
+    ]
+    for collective, oracle, factor in cases:
+        values = everyone(size, 2).requires_grad_()
+        sum(((r + 1) * oracle(values, r)).sin().sum() for r in range(size)).backward()
+        own = values[rank].detach().requires_grad_()
+        ((rank + 1) * collective(own)).sin().sum().backward()
+        assert_close(own.grad, factor * values.grad[rank])
+
+
+def check_process_sets(rank, size):
+    if size < 3:
+        return
+    ends, low = hvd.add_process_set([0, size - 1]), hvd.add_process_set(hvd.ProcessSet([0, 1]))
+    own = torch.tensor([float(rank)])
+    mine = [each for each in (ends, low) if each.included()]
+    handles = [hvd.allreduce_async(own, op=hvd.Sum, name="sum", process_set=each) for each in mine]
+    assert hvd.allreduce(own, op=hvd.Sum, name="sum").item() == sum(range(size))
+    assert [hvd.synchronize(handle).item() for handle in handles] == [sum(each.ranks) for each in mine]
+    if ends.included():
+        assert (ends.rank(), ends.size()) == (bool(rank), 2)
+        assert hvd.broadcast(own, size - 1, process_set=ends).item() == size - 1
+        assert hvd.allgather_object(rank, process_set=ends) == ends.ranks
+    else:
+        with pytest.raises(InputError, match=f"Rank {rank} is not in"):
+            hvd.allreduce(own, process_set=ends)
+    assert hvd.remove_process_set(ends) and not hvd.remove_process_set(ends) and ends.size() is None
+
+
+def check_join(rank, size):
+    for step in range(rank + 1):
+        left = range(step, size)
+        assert hvd.allreduce(torch.tensor(rank + 1.0)).item() == pytest.approx(
+            sum(r + 1 for r in left) / size
+        )
+        assert hvd.allreduce(torch.tensor(rank + 1), op=hvd.Min).item() == step + 1
+        assert hvd.allgather(torch.tensor([rank])).tolist() == list(left)
+    last = hvd.join()
+    assert last in range(size) and hvd.allgather_object(last) == [last] * size
+    assert hvd.allreduce(torch.tensor(1), op=hvd.Sum).item() == size
+
+
+def network(seed=0, width=4):
+    torch.manual_seed(seed)
+    layers = nn.Linear(3, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
+    return nn.Sequential(*layers).double()
+
+
+def loss_of(model, batch):
+    return (model(batch) - batch[..., :1]).square().mean()
+
+
+def check_training(rank, size):
+    """Two passes a step, clipping and a schedule, against one process with the whole batch."""
+    model, alone = network(rank, width=400), network(0, width=400)  # Wide enough for several buckets.
+    plain, reference = (torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (model, alone))
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, lambda n: 0.5**n) for each in (plain, reference)]
+    optimizer = hvd.DistributedOptimizer(
+        plain, model.named_parameters(), backward_passes_per_step=2, gradient_predivide_factor=2
+    )
+    assert isinstance(optimizer, torch.optim.SGD) and type(copy.deepcopy(optimizer)) is torch.optim.SGD
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    for step in range(3):
+        optimizer.zero_grad(set_to_none=step != 1)
+        reference.zero_grad()
+        for each in range(2):
+            batch = everyone(5, 3, seed=2 * step + each)
+            loss_of(model, batch[rank]).backward()
+            loss_of(alone, batch).backward()
+        deadline = time.monotonic() + 60  # The gradients are reduced with no call after backward.
+        while not torch.allclose(model[2].weight.grad, alone[2].weight.grad):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        optimizer.synchronize()
+        for each in (model, alone):
+            nn.utils.clip_grad_norm_(each.parameters(), 0.5)
+        with optimizer.skip_synchronize():
+            optimizer.step()
+        reference.step()
+        for schedule in schedules:
+            schedule.step()
+    assert_close(model.state_dict(), alone.state_dict())
+
+
+def check_uneven_training(rank, size):
+    """Ranks use different layers and numbers of steps, and a layer is unfrozen on the way."""
+
+    def loss(model, r, step):
+        rows = model["table"](torch.tensor([r, step]))
+        return model["heads"][r](rows).square().mean() + model["late"](rows).sum()
+
+    torch.manual_seed(0)
+    heads = nn.ModuleList(nn.Linear(3, 2) for _ in range(size))
+    model = nn.ModuleDict({"table": nn.Embedding(6, 3, sparse=True), "heads": heads, "late": nn.Linear(3, 1)})
+    model["late"].requires_grad_(False)
+    alone = copy.deepcopy(model)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+    reference = torch.optim.SGD(alone.parameters(), 0.1)
+    for step in range(size + 1):
+        active = range(max(step - 1, 0), size)
+        reference.zero_grad()
+        (sum(loss(alone, r, step) for r in active) / size).backward()
+        reference.step()
+        if rank in active:
+            optimizer.zero_grad()
+            loss(model, rank, step).backward()
+            optimizer.step()
+        for each in (model, alone):
+            each["late"].requires_grad_(True)
+    hvd.join()
+    hvd.broadcast_parameters(model.state_dict(), size - 1)
+    assert_close(model.state_dict(), alone.state_dict())
+
+
+def check_other_optimizers(rank, size):
+    batch, model, start = everyone(5, 3), network(), network()
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), op=hvd.Adasum)
+    loss_of(model, batch[rank]).backward()
+    optimizer.step()
+    gradients = zip(
+        *(torch.autograd.grad(loss_of(start, own), start.parameters()) for own in batch), strict=True
+    )
+    expected = [
+        first + adasum(-0.1 * torch.stack(each))
+        for first, each in zip(start.parameters(), gradients, strict=True)
+    ]
+    assert_close(list(model.parameters()), expected)
+
+    model, alone = network(), network()
+    searches = [
+        torch.optim.LBFGS(m.parameters(), max_iter=3, line_search_fn="strong_wolfe") for m in (model, alone)
+    ]
+    for m, search, data in (
+        (model, hvd.DistributedOptimizer(searches[0]), batch[rank]),
+        (alone, searches[1], batch),
+    ):
+
+        def closure(m=m, search=search, data=data):
+            search.zero_grad()
+            (loss := loss_of(m, data)).backward()
+            return loss
+
+        search.step(closure)
+    assert_close(model.state_dict(), alone.state_dict())
+
+    # Only the root has resumed from a checkpoint.
+    resumed, fresh = torch.optim.AdamW(alone.parameters(), 0.02), torch.optim.AdamW(start.parameters(), 0.5)
+    resumed.step()
+    optimizer = resumed if rank == 0 else fresh
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    assert_close(optimizer.state_dict()["state"], resumed.state_dict()["state"])
+    assert optimizer.param_groups[0]["lr"] == 0.02
+    assert_close(start.state_dict(), network().state_dict())
+
+
+def check_batch_norm(rank, size):
+    lengths = [0, 2, 3, 4][:size] if size > 2 else [2, 3][:size]
+    images = (1e4 + everyone(4, 2, 3).flatten(0, 1)[: sum(lengths)]).requires_grad_()
+    own = images.detach().split(lengths)[rank].clone().requires_grad_()
+    synced, whole = hvd.SyncBatchNorm(2).double(), nn.BatchNorm1d(2).double()
+    output, expected = synced(own), whole(images)
+    for each in (output, expected):
+        each.exp().sum().backward()
+    assert_close(output, expected.split(lengths)[rank])
+    assert_close(own.grad, images.grad.split(lengths)[rank])
+    assert_close(hvd.allreduce(synced.weight.grad, op=hvd.Sum), whole.weight.grad)
+    assert_close(synced.state_dict(), whole.state_dict())
+    assert_close(synced.eval()(images), whole.eval()(images))
+
+
+def check_misuse_of_optimizer(rank, size):
+    model = network()
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+    loss_of(model, everyone(2, 3)).backward()
+    if size > 1:
+        with pytest.raises(InputError, match="between backward"):
+            optimizer.zero_grad()
+        with pytest.raises(InputError, match="Raise backward_passes_per_step"):
+            loss_of(model, everyone(2, 3)).backward()
+    optimizer.synchronize()
+    with pytest.warns(UserWarning, match="skip_synchronize"):
+        optimizer.step()
+
+
+def check_all():
+    hvd.init()
+    checks = [
+        check for name, check in globals().items() if name.startswith("check_") and check is not check_all
+    ]
+    for check in checks:
+        check(hvd.rank(), hvd.size())
+    unwaited = hvd.allreduce_async(torch.ones(1), op=hvd.Sum)
+    hvd.shutdown()
+    assert not hvd.is_initialized()
+    hvd.init()
+    assert hvd.synchronize(unwaited).item() == hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == hvd.size()
+    assert (instep.init().account()["seconds"]["communicate"] > 0) == (hvd.size() > 1)
+    return len(checks)
