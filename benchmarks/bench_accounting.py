@@ -50,11 +50,12 @@ def run():
         _instep(scratch, "run", "-n2", "--", sys.executable, "-c", STOPWATCH, data, "timed", EPOCHS)
         yield from phases(json.loads((scratch / "timed/result.json").read_text())["ranks"])
         folder = max(scratch.glob("runs/*/trace.json"), key=os.path.getmtime).parent
+        bounded = trace_size(scratch)  # it starts ranks, so it comes before this process is one
         yield clock_cost(folder)
         cost = seconds["profiled"] / seconds["plain"] - 1
         times = f"{seconds['profiled']:.2f} s beside {seconds['plain']:.2f} s"
         yield Figure("`--profile`", f"{cost:+.1%}: {times}", "under 5%", cost < 0.05)
-        yield trace_size(scratch)
+        yield bounded
         yield report_size(folder)
 
 

@@ -70,13 +70,14 @@ def forecasts(columns, series=("north", "south"), lookback=60, horizon=30):
     examples = [
         {
             "series": name,
-            "times": [f"2024-01-{1 + row // 24:02} {row % 24:02}:00" for row in rows],
+            "times": [f"2024-01-{1 + row // 24:02} {row % 24:02}:00:00+00:00" for row in rows],
             "truth": [[signal(s, c, row) for row in rows] for c in range(len(columns))],
             "forecast": [[signal(s, c, row + 1) for row in rows[lookback:]] for c in range(len(columns))],
         }
         for s, name in enumerate(series)
     ]
-    return {"format": 1, "columns": list(columns), "examples": examples}
+    half_width = [[1e-4 * (lead + 1) for lead in range(horizon)] for _ in columns]
+    return {"format": 1, "columns": list(columns), "examples": examples, "half_width": half_width}
 
 
 def write_run(folder, document=None, **others):

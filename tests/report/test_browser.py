@@ -52,7 +52,10 @@ def test_hover_reads_the_chosen_series_and_column(tmp_path, visit):
     figure.locator("select[name=column]").select_option("b")
     page.mouse.move(*point_at(figure, 0.999))
     time, values = reading(figure)
-    assert time == "2024-01-04 17:00"
+    assert time == "2024-01-04 17:00:00+00:00"
+    assert figure.locator("select[name=from]").input_value() == "2024-01-03 12:00"
+    edges = [float(edge) - made_up.signal(1, 1, 90) for edge in values["90% interval"].split(" to ")]
+    assert edges == pytest.approx([-0.003, 0.003], abs=1e-6)
     assert float(values["truth"]) == pytest.approx(made_up.signal(1, 1, 89), abs=1e-6)
     assert float(values["forecast"]) == pytest.approx(made_up.signal(1, 1, 90), abs=1e-6)
     assert float(values["persistence"]) == pytest.approx(made_up.signal(1, 1, 59), abs=1e-6)

@@ -149,6 +149,7 @@ def _assess_and_save(chosen: Candidate, task: Task, units: Units, world: World) 
             write_tensors(task.folder / layout.SAMPLES, {"windows": shown.copied_out()})
             if quantiles is not None:
                 intervals.save(task.folder / layout.INTERVALS, quantiles)
+                outcome["half_width"] = intervals.half_width(quantiles, 0.9)
     findings = getattr(model, "findings", None)
     return outcome | (findings(task.step_seconds) if findings else {})
 

@@ -54,7 +54,8 @@ def example_starts(prepared: Prepared) -> NDArray[np.int64]:
 
 
 def write_done(folder: Path, opening: dict[str, Any], outcome: dict[str, Any], prepared: Prepared) -> None:
-    write_text(folder / layout.FORECASTS, to_json(_forecasts(prepared, outcome.pop("examples")), indent=None))
+    forecasts = _forecasts(prepared, outcome.pop("examples"), outcome.pop("half_width", None))
+    write_text(folder / layout.FORECASTS, to_json(forecasts, indent=None))
     result = opening | outcome | {"status": "done", "system": opening["system"] | outcome["system"]}
     threads, system = result["ranks"][0]["threads"], result["system"]
     result["config"] |= {"threads": threads, "backend": system["backend"]}
@@ -86,7 +87,9 @@ def _write(folder: Path, result: dict[str, Any]) -> None:
     write_report([folder], folder / layout.REPORT)
 
 
-def _forecasts(prepared: Prepared, scaled: NDArray[np.floating]) -> dict[str, Any]:
+def _forecasts(
+    prepared: Prepared, scaled: NDArray[np.floating], half_width: NDArray[np.float32] | None
+) -> dict[str, Any]:
     dataset, settings = prepared.dataset, prepared.settings
     length = settings.lookback + settings.horizon
     shown = slice(max(1, _MOST_EXAMPLE_CELLS // (length * len(scaled))))
@@ -105,7 +108,13 @@ def _forecasts(prepared: Prepared, scaled: NDArray[np.floating]) -> dict[str, An
                 "forecast": forecast[:, shown].T.tolist(),
             }
         )
-    return {"format": layout.FORMAT, "columns": dataset.columns[shown], "examples": examples}
+    widths = None if half_width is None else (half_width * prepared.scaling.scale)[:, shown].T.tolist()
+    return {
+        "format": layout.FORMAT,
+        "columns": dataset.columns[shown],
+        "examples": examples,
+        "half_width": widths,
+    }
 
 
 def _edges(adjacency: NDArray[np.float64]) -> dict[str, Any]:

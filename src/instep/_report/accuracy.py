@@ -1,5 +1,6 @@
 """How good one run's forecasts are: baselines, lead times, columns, intervals, candidates and modes."""
 
+from dataclasses import replace
 from typing import Any
 
 from instep._report.page import Cell, Line, Page, Tone
@@ -15,6 +16,10 @@ def baselines(run: RunRecord) -> dict[str, float]:
     """Each baseline's test MSE."""
     errors = {name: run.figure("test", "baselines", name, "mse") for name in BASELINES}
     return {name: error for name, error in errors.items() if error is not None}
+
+
+def best_baseline(run: RunRecord) -> tuple[str, float] | None:
+    return min(baselines(run).items(), key=lambda pair: pair[1], default=None)
 
 
 def against(error: float, baseline: float) -> str:
@@ -56,7 +61,7 @@ def add_accuracy(page: Page, run: RunRecord) -> None:
     _add_baselines(page, run)
     with page.side_by_side():
         lines = [lead_line(run, run.model, "mse", 0), lead_line(run, "persistence", "persistence", None)]
-        add_lead_errors(page, lines)
+        add_lead_errors(page, [*lines, replace(lead_line(run, "seasonal", "seasonal", 1), style="dashed")])
         add_learning_curves(page, run)
     _add_coverage(page, test.get("coverage") or {})
     _add_columns(page, test.get("columns") or {})
@@ -159,10 +164,10 @@ def _add_baselines(page: Page, run: RunRecord) -> None:
         period = run.figure("test", "baselines", name, "period")
         label = f"{name}: {BASELINES[name]}{f' of {number(period)} rows' if period else ''}"
         standing = error is not None and Cell(
-            f"{against(error, baseline)} this", tone="good" if error < baseline else "bad"
+            against(error, baseline), tone="good" if error < baseline else "bad"
         )
         rows.append([label, baseline, run.figure("test", "baselines", name, "mae"), standing or None])
-    page.table(["Forecaster", "MSE", "MAE", "The model's MSE is"], rows)
+    page.table(["Forecaster", "MSE", "MAE", "Model against it"], rows)
 
 
 def _add_coverage(page: Page, coverage: dict[str, Any]) -> None:

@@ -139,7 +139,7 @@ def _summary_row(run: RunRecord, accuracy: Tone, speed: Tone) -> dict[str, objec
         "Test MSE": Cell(number(error), error, accuracy),
         "Windows/s": Cell(number(rate, 3), rate, speed),
         "MAE": run.figure("test", "mae"),
-        "Persistence": baselines(run).get("persistence"),
+        "Best baseline": min(baselines(run).values(), default=None),
         "Ranks": len(run.ranks) or run.figure("config", "ranks"),
         "Wall": seconds_cell(largest(run, "wall_seconds")),
         "Peak memory": bytes_cell(largest(run, "peak_rss_bytes")),

@@ -67,7 +67,8 @@ def _description(run: RunRecord) -> Iterator[str]:
     series = data.get("series")
     if series and data.get("columns"):
         how_many = int(series) if is_number(series) else len(series)
-        yield f"{count(how_many, 'series')} of {count(len(data['columns']), 'column')}"
+        source = f"{listing((Path(path).name for path in config['data']), 2)}: " if config.get("data") else ""
+        yield f"{source}{count(how_many, 'series')} of {count(len(data['columns']), 'column')}"
     if config.get("lookback") and config.get("horizon"):
         yield f"{count(config['lookback'], 'row')} in, {config['horizon']:,} out"
     if run.ranks:
@@ -76,10 +77,9 @@ def _description(run: RunRecord) -> Iterator[str]:
 
 
 def _headlines(run: RunRecord) -> Iterator[Tile]:
-    error, persistence = run.figure("test", "mse"), accuracy.baselines(run).get("persistence")
-    if error is not None and persistence is not None:
-        standing = f"{accuracy.against(error, persistence)} persistence"
-        yield Tile("Test MSE", number(error), standing, "good" if error < persistence else "bad")
+    if (error := run.figure("test", "mse")) is not None and (best := accuracy.best_baseline(run)):
+        standing = f"{accuracy.against(error, best[1])} {best[0]}"
+        yield Tile("Test MSE", number(error), standing, "good" if error < best[1] else "bad")
     if rate := run.figure("speed", "windows_per_second"):
         windows = run.figure("data", "windows", "train")
         yield Tile("Windows a second", number(rate, 3), f"{number(windows)} to train on" if windows else "")

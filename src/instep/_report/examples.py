@@ -11,6 +11,8 @@ from instep._report.units import is_number
 # At about 9 bytes a value, this keeps a page small enough to mail.
 MOST_VALUES = 250_000
 
+Columns = list[list[float | None]]
+
 
 def add_forecasts(page: Page, runs: Sequence[RunRecord]) -> None:
     """One chart. Runs that forecast the same window share its picture."""
@@ -29,9 +31,12 @@ def add_forecasts(page: Page, runs: Sequence[RunRecord]) -> None:
             if window is None:
                 windows.append(window := shown | {"forecasts": []})
             name = run.name if len(runs) > 1 else "forecast"
-            window["forecasts"].append({"name": name, "colour": colour, "values": example["forecast"]})
+            curves = {"values": example["forecast"]}
+            if len(runs) == 1 and found.get("half_width"):
+                curves |= _interval(example["forecast"], found["half_width"])
+            window["forecasts"].append(({"name": name, "colour": colour}, curves))
 
-    cost = max(len(window["times"]) * (1 + len(window["forecasts"])) for window in windows)
+    cost = max(len(w["times"]) * (1 + sum(len(curves) for _, curves in w["forecasts"])) for w in windows)
     width = max(1, min(len(columns), MOST_VALUES // cost))
     stride = math.ceil(len(windows) / max(1, MOST_VALUES // (cost * width)))
     page.heading("Forecast")
@@ -46,6 +51,16 @@ def add_forecasts(page: Page, runs: Sequence[RunRecord]) -> None:
         page.text(f"Not shown, because their columns differ: {', '.join(others)}.")
 
 
+def _interval(forecast: Columns, half_width: Columns) -> dict[str, Columns]:
+    pairs = [list(zip(*column, strict=True)) for column in zip(forecast, half_width, strict=True)]
+    return {
+        edge: [
+            [a + sign * b if is_number(a) and is_number(b) else None for a, b in column] for column in pairs
+        ]
+        for edge, sign in (("low", -1), ("high", 1))
+    }
+
+
 def _part(run: RunRecord) -> str:
     """A run takes its examples from the last part that has windows."""
     if run.figure("data", "windows", "test") != 0:
@@ -56,7 +71,7 @@ def _part(run: RunRecord) -> str:
 def _compact(window: dict[str, Any], width: int) -> dict[str, Any]:
     decimals = [_decimals(values) for values in window["truth"][:width]]
 
-    def rounded(columns: list[list[float | None]]) -> list[list[float | None]]:
+    def rounded(columns: Columns) -> Columns:
         return [
             [round(value, places) if is_number(value) else None for value in values]
             for values, places in zip(columns, decimals, strict=False)
@@ -66,7 +81,10 @@ def _compact(window: dict[str, Any], width: int) -> dict[str, Any]:
         "series": window["series"],
         "times": [str(time) for time in window["times"]],
         "truth": rounded(window["truth"]),
-        "forecasts": [forecast | {"values": rounded(forecast["values"])} for forecast in window["forecasts"]],
+        "forecasts": [
+            about | {key: rounded(columns) for key, columns in curves.items()}
+            for about, curves in window["forecasts"]
+        ],
     }
 
 

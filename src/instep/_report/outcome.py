@@ -22,7 +22,8 @@ def add_diagnosis(page: Page, run: RunRecord) -> None:
     diagnosis = diagnose(run.result)
     if diagnosis["sentences"]:
         first, *rest = diagnosis["sentences"]
-        page.notice(first, rest, "warn" if diagnosis["straggler"] else "info")
+        advice = rest.pop() if diagnosis["bottleneck"] else ""
+        page.notice(first, rest, "warn" if diagnosis["straggler"] else "info", advice)
 
 
 def add_failure(page: Page, run: RunRecord, subject: str = "This run") -> None:

@@ -75,11 +75,14 @@ class Page:
     def code(self, text: str) -> None:
         self._body.append(f'<pre tabindex="0">{escape(text)}</pre>')
 
-    def notice(self, title: str, sentences: Iterable[str] = (), tone: Tone = "info") -> None:
+    def notice(
+        self, title: str, sentences: Iterable[str] = (), tone: Tone = "info", closing: str = ""
+    ) -> None:
+        last = f"<p>{escape(closing)}</p>" if closing else ""
         points = "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences)
         self._body.append(
             f'<div class="notice {tone}"><strong>{escape(title)}</strong>'
-            f"{f'<ul>{points}</ul>' if points else ''}</div>"
+            f"{f'<ul>{points}</ul>' if points else ''}{last}</div>"
         )
 
     def tiles(self, tiles: Iterable[Tile]) -> None:
@@ -162,7 +165,7 @@ class Page:
         """Forecasts against truth, with a choice of series, window and column.
 
         An example is {series, times, truth, forecasts: [{name, colour, values}]}, with a list for each
-        column in `truth` and in `values`.
+        column in `truth` and in `values`. So have a forecast's `low` and `high`: its 90% interval.
         """
         self._chart("forecasts", title, columns=list(columns), examples=list(examples))
 

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 from instep._errors import listing
 from instep._report import comparison
-from instep._report.accuracy import baselines
+from instep._report.accuracy import baselines, best_baseline
 from instep._report.examples import add_forecasts
 from instep._report.outcome import add_diagnosis
 from instep._report.page import Cell, Page, Tile
@@ -34,7 +35,10 @@ def tally(outcomes: Sequence[Outcome]) -> str:
 
 
 def _page(plan: Plan, outcomes: Sequence[Outcome]) -> Page:
-    page = Page(plan.folder.name, f"A sweep of {count(len(outcomes), 'run')} on {listing(plan.data, 3)}")
+    page = Page(
+        plan.folder.name,
+        f"A sweep of {count(len(outcomes), 'run')} on {listing((Path(path).name for path in plan.data), 3)}",
+    )
     curves = curves_of(outcomes)
     points = [point for curve in curves.values() for point in curve]
     page.tiles([Tile("Runs", str(len(outcomes)), tally(outcomes)), *_headlines(points)])
@@ -76,13 +80,14 @@ def _headlines(points: Sequence[Point]) -> list[Tile]:
     tiles = []
     if fastest := max((point for point in points if point.rate), key=lambda point: point.rate, default=None):
         tiles.append(Tile("Most windows a second", number(fastest.rate, 3), _name(fastest)))
-    errors = {_name(point): error for point in points if (error := _usual(point, "test", "mse")) is not None}
+    errors = {
+        point.cell.curve: error for point in points if (error := _usual(point, "test", "mse")) is not None
+    }
     if errors:
         best = min(errors, key=errors.__getitem__)
         tiles.append(Tile("Least test MSE", number(errors[best]), best))
-        tiles.append(
-            Tile("Persistence", number(_usual(points[0], "test", "baselines", "persistence", "mse")))
-        )
+    if baseline := points and best_baseline(points[0].repeats[0].run):
+        tiles.append(Tile("Best baseline's MSE", number(baseline[1]), baseline[0]))
     return tiles
 
 

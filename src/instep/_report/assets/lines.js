@@ -43,8 +43,9 @@ function lineChart(figure, first) {
 
   function xTicks() {
     const whole = view.xs.every(Number.isInteger);
-    const label = (tick) => (chart.labels ? (chart.labels[Math.round(tick)] ?? "") : format(tick));
-    const longest = Math.max(5, ...[view.xs[0], view.xs.at(-1)].map((v) => (chart.labels?.[v] ?? "").length));
+    const labels = chart.labels && briefTimes(chart.labels);
+    const label = (tick) => (labels ? (labels[Math.round(tick)] ?? "") : format(tick));
+    const longest = Math.max(5, ...[view.xs[0], view.xs.at(-1)].map((v) => (labels?.[v] ?? "").length));
     const most = clamp(Math.floor((view.right - view.left) / (longest * LETTER + 20)), 1, 12);
     // Rows are often hours or months, which go by twelves.
     const steps = chart.labels && view.xs.length > 10 * most ? [1.2, 2.4, 4.8, 10] : undefined;
@@ -64,6 +65,8 @@ function lineChart(figure, first) {
     });
   }
 
+  const yTitle = () => shorten(chart.yLabel, view.width > 500 ? 40 : 20) + (chart.logY ? ", log scale" : "");
+
   function axes() {
     const middle = (view.left + view.right) / 2;
     return [
@@ -73,7 +76,7 @@ function lineChart(figure, first) {
       ]),
       svg("path", { class: "grid", d: `M${view.left} ${view.bottom}H${view.right}` }),
       ...xTicks(),
-      svg("text", { x: 0, y: 14 }, shorten(chart.yLabel, 40) + (chart.logY ? ", log scale" : "")),
+      svg("text", { x: 0, y: 14 }, yTitle()),
       svg("text", { x: middle, y: view.height - 4, "text-anchor": "middle" }, chart.xLabel ?? ""),
     ];
   }
@@ -81,16 +84,18 @@ function lineChart(figure, first) {
   function marker() {
     if (!chart.marker) return [];
     const x = view.x(chart.marker[0]);
-    const flip = x + chart.marker[1].length * LETTER + 6 > view.right;
-    const anchor = flip ? "end" : "start";
+    if (!(x >= view.left && x <= view.right)) return [];
+    const length = chart.marker[1].length * LETTER;
+    const from = clamp(x, yTitle().length * LETTER + 10, view.right - length);
     return [
       svg("path", { class: "upright", d: `M${x} ${view.top}V${view.bottom}` }),
-      svg("text", { x: x + (flip ? -6 : 6), y: view.top + 14, "text-anchor": anchor }, chart.marker[1]),
+      svg("text", { x: from, y: view.top - 10 }, chart.marker[1]),
     ];
   }
 
   const dot = ([x, y], r) => svg("circle", { class: "dot", cx: view.x(x), cy: view.y(y), r });
 
+  // A band goes out along its lower edge and back along its upper one.
   function curve({ points, style, colour }) {
     const steps = points.map((p, i) =>
       p ? `${points[i - 1] ? "L" : "M"}${view.x(p[0]).toFixed(1)} ${view.y(p[1]).toFixed(1)}` : "",
@@ -111,7 +116,8 @@ function lineChart(figure, first) {
     fill(plot, { height: view.height, viewBox: `0 0 ${view.width} ${view.height}` }, []).replaceChildren(
       svg("rect", { class: "ahead", x: shadeFrom, y, width: view.right - shadeFrom, height }),
       ...axes(),
-      clipped(...marker(), ...view.lines.map(curve)),
+      ...marker(),
+      clipped(...view.lines.map(curve)),
       overlay,
     );
     hint.hidden = Boolean(zoom);
@@ -131,11 +137,12 @@ function lineChart(figure, first) {
     const hits = view.lines.flatMap((line) => line.points.filter((p) => p?.[0] === at).map((p) => [line, p]));
     overlay.replaceChildren(
       svg("path", { class: "upright", d: `M${view.x(at)} ${view.top}V${view.bottom}` }),
-      ...hits.map(([line, p]) => svg("g", { style: paint(line.colour) }, dot(p, 4.5))),
+      ...hits.filter(([line]) => line.style !== "band").map(([line, p]) => svg("g", { style: paint(line.colour) }, dot(p, 4.5))),
     );
     const frame = plot.getBoundingClientRect();
     const title = chart.labels?.[at] ?? `${chart.xLabel} ${format(at, 6)}`;
-    const rows = hits.map(([line, p]) => [line, format(p[1])]);
+    const values = (line) => hits.filter(([own]) => own === line).map(([, p]) => format(p[1]));
+    const rows = [...new Set(hits.map(([line]) => line))].map((line) => [line, values(line).join(" to ")]);
     tip.show(title, rows, frame.left + view.x(at), frame.top + view.height * 0.4);
   }
 
@@ -199,6 +206,13 @@ function lineChart(figure, first) {
   };
 }
 
+// Without the zone, and without the seconds or the time of day where every one is zero.
+function briefTimes(times) {
+  if (!times.every((time) => /^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d/.test(time))) return times;
+  const without = (all, end) => (all.every((time) => end.test(time)) ? all.map((time) => time.replace(end, "")) : all);
+  return [/(Z|[+-]\d\d:\d\d)$/, /:00$/, /[ T]00:00$/].reduce(without, times);
+}
+
 function forecastChart(figure, { title, columns, examples }) {
   const pickers = figure.appendChild(html("div", { class: "pickers" }));
   const offer = (select, names) => select.replaceChildren(...names.map((name) => html("option", {}, name)));
@@ -210,7 +224,7 @@ function forecastChart(figure, { title, columns, examples }) {
   const names = [...new Set(examples.map((example) => example.series))];
   const windows = () => examples.filter((example) => example.series === names[series.selectedIndex]);
   const lookback = (example) => example.times.length - example.forecasts[0].values[0].length;
-  const offerWindows = () => offer(start, windows().map((example) => example.times[lookback(example)]));
+  const offerWindows = () => offer(start, windows().map((example) => briefTimes(example.times)[lookback(example)]));
 
   function chosen() {
     const example = windows()[start.selectedIndex];
@@ -223,7 +237,12 @@ function forecastChart(figure, { title, columns, examples }) {
     });
     const last = truth.slice(0, lookback(example)).findLast((value) => value !== null) ?? null;
     const x = forecasts[0].x;
+    const bands = example.forecasts.flatMap(({ colour, low, high }) => {
+      const y = low ? [...low[column.selectedIndex], ...[...high[column.selectedIndex]].reverse()] : [null];
+      return y.includes(null) ? [] : { name: "90% interval", colour, style: "band", x: [...x, ...[...x].reverse()], y };
+    });
     const lines = [
+      ...bands,
       { name: "persistence", colour: "grey", style: "dashed", x, y: x.map(() => last) },
       { name: "truth", colour: "ink", style: "solid", x: rows, y: truth },
       ...forecasts,
