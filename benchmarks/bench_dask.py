@@ -6,8 +6,8 @@ core (4 at most). scikit-learn gets the same rows in one array, and the same cor
 (one run from the poor start).
 dask-ml is timed once, on a cluster of its own, after a warm-up. Its k-means is stopped after 5
 iterations, because left alone it runs for minutes: its time is a lower bound, and instep's inertia is also
-set beside that of scikit-learn's converged fit from its own k-means++ start. dask-ml's PCA and TruncatedSVD use their
-fastest setting, a randomised solver with no power iteration, which is not exact.
+set beside that of scikit-learn's converged fit from its own k-means++ start. dask-ml's PCA and
+TruncatedSVD use their fastest setting, a randomised solver with no power iteration, which is not exact.
 Client memory is the peak of Python's and NumPy's allocations while all three estimators fit.
 """
 

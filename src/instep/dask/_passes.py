@@ -14,7 +14,6 @@ from dask.delayed import Delayed
 from instep._errors import InputError
 
 
-
 def per_block(function: Callable[..., Any], *arguments: Iterable[Any], **shared: Any) -> list[Delayed]:
     """One lazy call of `function` for each block, which takes its own item of each of `arguments`."""
     task = dask.delayed(partial(function, **shared), name=function.__name__.lstrip("_"), pure=False)
