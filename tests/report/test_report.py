@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import instep
 from instep._cli.main import main
 from instep._report import examples, merge_traces, units, write_report
 from instep._report.spreadsheet import write_csv
@@ -178,6 +180,7 @@ def test_operators_add_up_over_the_ranks(tmp_path):
     for rank, seconds in enumerate((0.25, 0.5)):
         operators = [{"name": "aten::mm", "calls": 3, "seconds": seconds}]
         operators += [{"name": "aten::add", "calls": 1, "seconds": 0.125}]
+        operators += [{"name": "gloo:send", "calls": 1, "seconds": 9.0}]
         trace = {"operators": operators, "traceEvents": [{"ph": "X", "ts": 0}]}
         (tmp_path / f"rank-{rank}.json").write_text(json.dumps(trace))
     merge_traces(tmp_path, run / "trace.json")
@@ -215,3 +218,15 @@ def test_formulas_stay_text_and_numbers_stay_numbers(tmp_path):
 )
 def test_units_round_across_their_boundaries(text, expected):
     assert text == expected
+
+
+@pytest.mark.slow
+def test_a_real_run_shows_its_kernel_and_its_interval_in_the_data_units(tmp_path):
+    rows = 1000 * np.random.default_rng(0).normal(size=(3000, 2))
+    run = instep.train(
+        rows, lookback=8, horizon=2, epochs=1, anchor=False, profile=True, out=tmp_path / "run"
+    )
+    assert "instep::lstm" in text_of(run.folder)
+    # Nothing can forecast noise, and 90% of it lies within 1.645 deviations.
+    half_width = json.loads((run.folder / "forecasts.json").read_text())["half_width"]
+    assert half_width == pytest.approx(np.full((2, 2), 1645), rel=0.15)

@@ -9,7 +9,9 @@ from instep._report.record import figure
 from instep._report.traces import trace_summary
 from instep._report.units import duration, percent, prefixed
 
-MOST_OPERATORS = 30
+MOST_OPERATORS = 15
+# Their time is mostly waiting, which the phases show, and it would dwarf the rest.
+COLLECTIVES = ("gloo:", "nccl", "c10d::")
 
 
 def add_rank_times(page: Page, accounts: Sequence[Account]) -> None:
@@ -33,10 +35,11 @@ def add_rank_times(page: Page, accounts: Sequence[Account]) -> None:
 
 def add_operators(page: Page, trace: Path) -> None:
     """Add the operators that a merged trace timed, if there is one."""
-    if operators := trace_summary(trace).get("operators"):
+    timed = trace_summary(trace).get("operators") or []
+    if operators := [each for each in timed if not each["name"].startswith(COLLECTIVES)]:
         page.subheading("Time by operator")
         page.text(
-            "Over the profiled steps of all ranks, without the operators that each one calls. "
+            "Over the profiled steps of all ranks, without collectives or the operators that each one calls. "
             f"For the timeline, open {trace.name} in Perfetto."
         )
         total = sum(operator["seconds"] for operator in operators) or 1

@@ -5,10 +5,12 @@ import inspect
 import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
+from torch.autograd import _profiler_enabled
 
 from instep._models.native.compiler import Kernel, load
 from instep._models.native.flow import Record
@@ -53,8 +55,14 @@ class Compiled:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         address = load(kernel, target).get_function_address("run")
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        self._name = f"instep::{kernel.__name__}"
 
     def __call__(self, jobs: Sequence[Filled]) -> None:
+        """A profiler sees the kernel as one operator."""
+        with torch.autograd.profiler.record_function(self._name) if _profiler_enabled() else nullcontext():
+            self._start(jobs)
+
+    def _start(self, jobs: Sequence[Filled]) -> None:
         queue = (ctypes.c_int64 * (2 + len(jobs)))(0, len(jobs), *(job.address for job in jobs))
         if len(jobs) == 1:
             self._run(queue)
