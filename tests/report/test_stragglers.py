@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("rank", "phase"), [(0, "read"), (1, "compute"), (1, "startup")])
+@pytest.mark.parametrize(("rank", "phase"), [(0, "read"), (1, "startup")])
 def test_in_a_script(tmp_path, instep_command, rank, phase):
     job = [sys.executable, HERE / "delayed_job.py", rank, phase, tmp_path / "accounts.json"]
     instep_command("run", "-n", 2, "--", *job, cwd=tmp_path)

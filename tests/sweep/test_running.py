@@ -10,6 +10,9 @@ import time
 import numpy as np
 import pytest
 
+from tests.launch.cluster import two_hosts
+from tests.launch.processes import eventually
+
 pytestmark = pytest.mark.slow
 
 SMALL = ["--lookback=8", "--horizon=2", "--batch-size=64", "--precision=fp64", "--threads=1"]
@@ -66,3 +69,17 @@ def test_an_interrupted_cell_goes_on_from_its_checkpoint(data, tmp_path, instep_
     result = json.loads((out / "runs" / row["name"] / "result.json").read_text())
     assert (row["status"], len(result["history"])) == ("done", 60)
     assert result["ranks"][0]["windows"] < 60 * result["data"]["windows"]["train"]
+
+
+def test_the_job_array_runs_under_slurm(data, tmp_path, tmp_path_factory, instep_command):
+    out = tmp_path / "my sweep"
+    instep_command("sweep", data, *SMALL, "--epochs", 2, "--ranks", "1,2", "--out", out, "--slurm")
+    with two_hosts(tmp_path_factory.mktemp("net")) as cluster:
+        slurm = ["env", f"SLURM_CONF={cluster.start_slurm()}"]
+        cluster.run("alpha", *slurm, out / "submit.sh", "--time=5")
+        assert eventually(lambda: not cluster.run("alpha", *slurm, "squeue", "--noheader"), 180)
+    logs = [path.read_text() for path in out.glob("logs/*")]
+    one, two = table(out)
+    assert [(row["status"], row["ranks"]) for row in (one, two)] == [("done", "1"), ("done", "2")], logs
+    assert float(one["test_mse"]) == pytest.approx(float(two["test_mse"]), rel=1e-8)
+    assert len(json.loads((out / "runs" / two["name"] / "result.json").read_text())["ranks"]) == 2
