@@ -92,7 +92,7 @@ def au_figures(folder: Path) -> Iterator[Figure]:
 
 
 def dlio_figures(workload: str, folder: Path, data: list[str]) -> Iterator[Figure]:
-    params = [*data, "train.computation_time=0", "train.epochs=3"]
+    params = [*data, "train.computation_time=0.00001", "train.epochs=3"]
     their_startup, their_cpu = dlio.timed_run(workload, 2, folder / f"dlio-{workload}", params)
     summary = instep("run", workload, 2, folder, params)
     gigabytes, cpu = sum(summary["io"]["bytes_read"]) / GB, sum(summary["io"]["cpu_seconds"])

@@ -127,6 +127,7 @@ def test_one_slow_rank_is_named_and_traced(tmp_path, benchmark):
     for rank in summary["ranks"]:
         assert sum(rank["seconds"].values()) == pytest.approx(rank["wall_seconds"], rel=0.01)
     events = json.loads((tmp_path / "out/trace.json").read_text())["traceEvents"]
+    assert not (tmp_path / "out/traces").exists()
     for name in ("compute", "read file"):
         assert sorted(event["pid"] for event in events if event["name"] == name) == sorted([0, 1, 2] * 8)
 
@@ -208,6 +209,22 @@ def test_find_max(tmp_path, instep_command, change, most):
     instep_command("storage", "run", "--find-max", "-r", tmp_path / "out", *flags)
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert (summary["search"]["max_accelerators"], summary["num_accelerators"]) == (most, max(1, most))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "most"), [((), 64), (("a", "b"), 128), (("a", "a"), 64), (("a:4", "b:2"), 6)]
+)
+def test_a_default_count_of_ranks_fits_the_hosts(hosts, most):
+    assert Cluster(hosts).most_ranks(per_host=64) == most
+
+
+@pytest.mark.slow
+def test_with_no_step_time_every_sample_is_read_and_ranks_do_not_meet_at_steps(tmp_path, benchmark):
+    summary = benchmark(2, options={"profile": True}, num_files_train=9, epochs=2, computation_time=0)
+    assert summary["samples_read"] == [9, 9]
+    assert any("only the read rate" in warning for warning in summary["warnings"])
+    names = {event["name"] for event in json.loads((tmp_path / "out/trace.json").read_text())["traceEvents"]}
+    assert "start of epoch" in names and "step" not in names
 
 
 @pytest.mark.slow

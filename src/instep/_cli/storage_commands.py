@@ -87,7 +87,7 @@ def datagen(args: Namespace) -> None:
     from instep._world import placement, thread_budget
 
     workload, cluster = _workload(args), _cluster(args)
-    ranks = args.num_parallel or min(thread_budget() * max(1, len(cluster.hosts)), workload.num_files_train)
+    ranks = args.num_parallel or min(cluster.most_ranks(thread_budget()), workload.num_files_train)
     if placement().launcher:
         ranks = args.num_parallel or placement().size
     scratch = None if args.results_dir else tempfile.mkdtemp(prefix="instep-datagen-")

@@ -10,6 +10,7 @@ import psutil
 
 from instep._errors import InputError
 from instep._launch import Ranks, run_here
+from instep._launch.hosts import deal
 from instep._world import init, placement
 
 _RANK_BYTES = 2**24
@@ -22,6 +23,13 @@ class Cluster:
     hosts: tuple[str, ...] = ()
     remote_shell: str | None = None
     stall_timeout: float = 60.0
+
+    def most_ranks(self, per_host: int) -> int:
+        """The hosts' slots where any are given, as in `a:4,b:2`, and otherwise `per_host` on each."""
+        dealt = deal(None, self.hosts)
+        if any(":" in host for host in self.hosts):
+            return sum(len(host.ranks) for host in dealt)
+        return per_host * len(dealt)
 
     def run(self, function: Callable[[Any], Any], job: Any, ranks: int, folder: Path) -> list[Any] | None:
         """`function(job)` on every rank, and its results. Under a launcher, only rank 0 gets them."""

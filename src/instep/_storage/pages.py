@@ -61,9 +61,7 @@ def _add_epochs(page: Page, summary: Summary) -> None:
                 [_rate(count, seconds) for count, seconds in zip(io[key], io["seconds"], strict=True)],
                 style="dashed" if key == "device_bytes" else "solid",
             )
-            for name, key in (
-                [("read", "bytes_read"), ("from the device", "device_bytes")]
-            )
+            for name, key in (("read", "bytes_read"), ("from the device", "device_bytes"))
         ]
         page.lines("Throughput", curves, x_label="epoch", y_label="MB/s", from_zero=True)
     page.heading("By rank")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -54,8 +55,16 @@ def run(workload: Workload, ranks: int, options: RunOptions, store: Store | None
     if summary:
         store_summary(summary, options.folder)
         if options.trace_folder:
-            merge_traces(options.trace_folder, options.folder / "trace.json")
+            _merge_traces(options.trace_folder, options.folder / "trace.json")
     return summary
+
+
+def _merge_traces(folder: Path, merged: Path) -> None:
+    if merge_traces(folder, merged):
+        for path in folder.glob("rank-*.json"):
+            path.unlink()
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def claim_folder(folder: Path) -> None:

@@ -33,7 +33,7 @@ def find_max(workload: Workload, most: int | None, options: RunOptions) -> Summa
     if placement().launcher:
         raise InputError("--find-max starts its own ranks. Run it without a launcher, and give --hosts.")
     claim_folder(options.folder)
-    asked = most or _MOST_PER_HOST * max(1, len(options.cluster.hosts))
+    asked = most or options.cluster.most_ranks(_MOST_PER_HOST)
     ceiling = min(asked, max(1, workload.samples // (workload.batch_size * _LEAST_STEPS)))
     trials: dict[int, Any] = {}
 
@@ -50,7 +50,7 @@ def find_max(workload: Workload, most: int | None, options: RunOptions) -> Summa
         conclusion = f"{found} With {best + 1}: {trials[best + 1]['diagnosis']['sentences'][0]}"
     else:
         remedy = "Raise --num-accelerators" if ceiling == asked else "Generate more files"
-        conclusion = f"Every count up to {best} passes, and the search went no further. {remedy} to go on."
+        conclusion = f"AU passes with {best}, and the search went no further. {remedy} to go on."
     summary = trials[max(1, best)] | {
         "search": {
             "max_accelerators": best,

@@ -116,7 +116,9 @@ def _training_warnings(workload: Workload, summary: Summary) -> Iterator[str]:
             f"MLPerf's rules ask for {least:,} files here ({LEAST_STEPS} steps an epoch, and five times the "
             f"hosts' memory); this run has {workload.num_files_train:,}."
         )
-    if summary["steps_per_epoch"] < 2:
+    if not workload.computation_time:
+        yield "With no step time, the run measures only the read rate, and AU is given as 0."
+    elif summary["steps_per_epoch"] < 2:
         yield "An epoch has one step, and AU leaves out the first, so it is given as 0. Use more files."
     floor = summary["harness_floor_au_percentage"]
     if floor is not None and floor < 100 * workload.au:

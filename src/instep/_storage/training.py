@@ -106,7 +106,8 @@ def _epoch(world: World, job: Training, pace: Pace, sources: list[Source], epoch
                 with world.phase("read"):
                     feed.take(count)
                 starved += perf_counter() - asked
-            take_step(world, accelerator, pace.barrier_seconds)
+            if workload.computation_time:  # without it there is no accelerator to keep in step
+                take_step(world, accelerator, pace.barrier_seconds)
             if step == 0:
                 first_step, starved = perf_counter() - began, 0.0
                 accelerator.forget()
