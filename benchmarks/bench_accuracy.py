@@ -1,14 +1,14 @@
 """Accuracy on real data.
 
 Test MSE on standardised columns, with default settings unless stated. The grid data is split 8,1,1 by
-scenario, with 60 rows in and 30 out. ETTh1 is split 8640,2880,2880, with 336 rows in, and every test window is
-scored. Times are CPU seconds on one thread, without imports: for instep the whole of `instep.train`, which
+scenario, with 60 rows in and 30 out. ETTh1 is split 8640,2880,2880, with 336 rows in, and every test window
+is scored. Times are CPU seconds on one thread, without imports: for instep the whole of `instep.train`, which
 also reads the file, scores every part and writes the report; for neuralforecast its `fit` alone.
 
 The rival's training is held to a few core-minutes in all, in steps of 256 windows, with no tuning, so its
 errors are those of a short run and not the best that these models can reach. The published figures are from
-the [FITS repository](https://github.com/VEWOXIC/FITS), after its authors stopped dropping the last test batch.
-They tuned the lookback, so the comparison is not strictly like for like.
+the [FITS repository](https://github.com/VEWOXIC/FITS), after its authors stopped dropping the last test
+batch. They tuned the lookback, so the comparison is not strictly like for like.
 """
 
 import json
@@ -37,6 +37,11 @@ def timed_training(data, **settings):
         return result, process_time() - started
 
 
+def outcome(result, seconds):
+    test = result["test"]
+    return f"{test['mse']:.4g} in {seconds:.1f} s; 90% intervals hold {test['coverage']['0.9']:.1%}"
+
+
 def grid_figures(grid):
     def train(model, **settings):
         return timed_training(grid / "scenarios", model=model, split="8,1,1", **settings)
@@ -47,10 +52,8 @@ def grid_figures(grid):
     measured = f"{mse:.2g} in {seconds:.1f} s; it chose {result['model']['name']}"
     yield Figure("Grid, `auto`", measured, "under 0.0004", mse < 0.0004)
     for model in ("linear", "dmd", "lstm", "cnn", "cnn2d"):
-        result, seconds = train(model)
-        yield Figure(f"Grid, `{model}`", f"{result['test']['mse']:.2g} in {seconds:.1f} s")
-    result, seconds = train("stgcn", graph=grid / "grid_graph.csv", epochs=5)
-    yield Figure("Grid, `stgcn`, 5 epochs", f"{result['test']['mse']:.2g} in {seconds:.1f} s")
+        yield Figure(f"Grid, `{model}`", outcome(*train(model)))
+    yield Figure("Grid, `stgcn`, 3 epochs", outcome(*train("stgcn", graph=grid / "grid_graph.csv", epochs=3)))
 
 
 def ett_figures(path, rival):
@@ -70,13 +73,12 @@ def ett_figures(path, rival):
         result, seconds = train("linear", horizon)
         test, where = result["test"], f"ETTh1, {horizon} ahead"
         quoted = ", ".join(f"{name} {mse:.3f}" for name, mse in published.items())
-        measured = f"{test['mse']:.4f} in {seconds:.1f} s; its 90% interval covers {test['coverage']['0.9']:.1%}"
-        yield Figure(f"{where}, `linear`", measured, f"below {quoted}", test["mse"] < min(published.values()))
+        best = test["mse"] < min(published.values())
+        yield Figure(f"{where}, `linear`", outcome(result, seconds), f"below {quoted}", best)
         for other in (line for line in rivals if line["horizon"] == horizon):
-            yield Figure(
-                f"{where}, neuralforecast {other['model']}, {other['steps']} steps",
-                f"{other['mse']:.4f} in {other['seconds']:.1f} s, {other['seconds'] / seconds:.1f} times as long",
-            )
+            taken = f"{other['seconds']:.1f} s, {other['seconds'] / seconds:.1f} times as long"
+            what = f"{where}, neuralforecast {other['model']}, {other['steps']} steps"
+            yield Figure(what, f"{other['mse']:.4f} in {taken}")
 
 
 def run():

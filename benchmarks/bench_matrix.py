@@ -1,10 +1,11 @@
 """Every workload, framework and precision.
 
 Each cell is one whole `instep.train` on 2 ranks, with 60 rows in and 30 out: two steps, then validation and
-test. The grid data is real (136 columns); the climate data is from `instep simulate climate` (40 stations). The
-cells take few windows, far apart, so they show that each combination works and say nothing of its speed.
+test. The grid data is real (136 columns); the climate data is from `instep simulate climate` (40 stations).
+The cells take few windows, far apart, so they show that each combination works and say nothing of its speed.
 
-The fp16 rows train `lstm` in full on the real grid data, split 8,1,1, with default settings.
+The fp16 rows train `lstm` on the real grid data, split 8,1,1, with default settings. TensorFlow gets 2 epochs
+in place of 20, since its float16 is slow on a CPU.
 """
 
 import math
@@ -65,21 +66,19 @@ def magnified(scenarios, folder, factor):
     return folder
 
 
-def fp16_figures(scenarios, scratch, frameworks=FRAMEWORKS, epochs=20):
-    def train(data, framework, precision):
-        out = scratch / f"{data.name}-{framework}-{precision}"
-        settings = {"framework": framework, "precision": precision, "epochs": epochs}
-        return instep.train(data, split="8,1,1", out=out, **settings).result
+def fp16_figures(scenarios, scratch, framework, epochs):
+    def train(data, precision):
+        settings = {"framework": framework, "precision": precision, "epochs": epochs, "threads": 1}
+        return instep.train(data, split="8,1,1", out=scratch / f"{data.name}-{precision}", **settings).result
 
     large = magnified(scenarios, scratch / "large", 1e6)
-    for framework in frameworks:
-        fp32 = train(scenarios, framework, "fp32")["test"]["mse"]
-        for name, data in [("the real grid data", scenarios), ("that data times 1e6", large)]:
-            result = train(data, framework, "fp16")
-            change = result["test"]["mse"] / fp32 - 1
-            measured = f"{result['test']['mse']:.4g} beside fp32's {fp32:.4g} ({change:+.1%})"
-            measured += f"; {result['skipped_steps']} steps skipped"
-            yield Figure(f"fp16 test MSE in {framework}, on {name}", measured, "within 10%", abs(change) <= 0.1)
+    fp32 = train(scenarios, "fp32")["test"]["mse"]
+    for name, data in [("the real grid data", scenarios), ("that data times 1e6", large)]:
+        result = train(data, "fp16")
+        change = result["test"]["mse"] / fp32 - 1
+        measured = f"{result['test']['mse']:.4g} beside fp32's {fp32:.4g} ({change:+.1%})"
+        measured += f"; {result['skipped_steps']} steps skipped"
+        yield Figure(f"fp16 test MSE in {framework}, on {name}", measured, "within 10%", abs(change) <= 0.1)
 
 
 def run():
@@ -91,4 +90,5 @@ def run():
         what = " x ".join("{" + ", ".join(axis) + "}" for axis in (DATA, MODELS, FRAMEWORKS, PRECISIONS))
         measured = f"{len(cells) - len(failed)} of {len(cells)} finish with a finite loss"
         yield Figure(what, "; not ".join([measured, *map(" ".join, failed)]), "all", not failed)
-        yield from fp16_figures(grid / "scenarios", scratch)
+        for framework, epochs in zip(FRAMEWORKS, (20, 2), strict=True):
+            yield from fp16_figures(grid / "scenarios", scratch / framework, framework, epochs)

@@ -1,9 +1,10 @@
 """STGCN on 68 buses.
 
-The loss and gradient of one batch on one thread, in fp32, with 60 rows in and 30 out. The plain version is the
-reference engine: `Conv2d`, `LayerNorm` and autograd on copied-out windows. It takes the batch 16 windows at a
-time, which keeps its activations in the cache. The real data has so few windows that a batch's runs overlap,
-which helps the fast engine. The rows marked "far apart" repeat that data 200 times, so that they do not.
+The loss and gradient of one batch on one thread, in fp32, with 60 rows in and 30 out. The plain version is
+the reference engine: `Conv2d`, `LayerNorm` and autograd on copied-out windows. It takes the batch 16 windows
+at a time, which keeps its activations in the cache. The real data has so few windows that a batch's runs
+overlap, which helps the fast engine. The rows marked "far apart" repeat that data 200 times, so that they do
+not.
 """
 
 from functools import partial

@@ -11,11 +11,13 @@ from tempfile import mkdtemp
 
 import numpy as np
 
-from benchmarks.harness import rival_conda
+from benchmarks.harness import Figure, rival_conda
 from instep._forecast.preparation import prepare
 from instep._forecast.settings import Settings
+from instep._series import simulate_grid
 
 PLAIN = Path(__file__).with_name("plain_forecaster.py")
+BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class Workload:
             command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
         return json.loads(_output(command))
 
-    def plain(
-        self, model: str, epochs: int, batch_size: int, seed: int = 0, strategy: str = ""
-    ) -> list[dict]:
+    def timed(self, model: str, epochs: int, **settings: object) -> dict:
+        """The same, with the batch and the threads that `plain` has."""
+        return self.ours(**{"model": model, "epochs": epochs, "batch_size": BATCH, "threads": 1} | settings)
+
+    def plain(self, model: str, epochs: int, seed: int = 0, strategy: str = "") -> list[dict]:
         """The rival's history, on one thread, or with a `strategy` on 2 ranks of one thread."""
-        script = [PLAIN, self._windows(), model, epochs, batch_size, seed, *[strategy] * bool(strategy)]
+        script = [PLAIN, self._windows(), model, epochs, BATCH, seed, *[strategy] * bool(strategy)]
         if strategy == "horovod":
             prefix = horovod_prefix()
             command = [prefix / "bin/mpiexec", "-n", 2, prefix / "bin/python", *script]
@@ -57,6 +61,11 @@ class Workload:
         return path
 
 
+def simulated_grid(scratch: Path) -> Workload:
+    simulate_grid(scratch / "simulated", 8, rows=1113)  # 1,024 windows in each
+    return Workload(scratch / "simulated", "6,1,1", scratch)
+
+
 def horovod_prefix() -> Path:
     return rival_conda("horovod", "horovod=0.28.1=cpu_mpi_mpich*", "pytorch=2.1.*=cpu*", "numpy<2")
 
@@ -64,6 +73,19 @@ def horovod_prefix() -> Path:
 def epoch_seconds(history: list[dict]) -> float:
     """The median training time of the epochs after the first."""
     return statistics.median(entry["train_seconds"] for entry in history[1:])
+
+
+def rate(result: dict) -> float:
+    return result["data"]["windows"]["train"] / epoch_seconds(result["history"])
+
+
+def beside(what: str, result: dict, rival: list[dict], target: float) -> Figure:
+    ratio = epoch_seconds(rival) / epoch_seconds(result["history"])
+    return at_least(what, f"{rate(result):,.0f} against {rate(result) / ratio:,.0f} windows/s", ratio, target)
+
+
+def at_least(what: str, detail: str, ratio: float, target: float) -> Figure:
+    return Figure(what, f"**{ratio:.2f} times** ({detail})", f"{target:g} times", ratio >= target)
 
 
 def _output(command: list, **environment: str) -> str:

@@ -21,7 +21,9 @@ MODELS = {
     NLinear: {"max_steps": 700, "learning_rate": 2e-3},
     NHITS: {"max_steps": 120, "learning_rate": 1e-3},
 }
-QUIET = dict.fromkeys(["enable_progress_bar", "enable_model_summary", "enable_checkpointing", "logger"], False)
+QUIET = dict.fromkeys(
+    ["enable_progress_bar", "enable_model_summary", "enable_checkpointing", "logger"], False
+)
 
 
 def error_on_test_rows(model, values, lookback, horizon):

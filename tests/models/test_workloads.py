@@ -32,7 +32,7 @@ def test_a_covering_part_of_the_matrix_finishes_on_two_ranks(real_data, tmp_path
 
 
 def test_fp16_is_close_to_fp32_whatever_the_units(real_data, tmp_path):
-    figures = list(bench_matrix.fp16_figures(real_data / "grid/scenarios", tmp_path, ["torch"], epochs=4))
+    figures = list(bench_matrix.fp16_figures(real_data / "grid/scenarios", tmp_path, "torch", epochs=4))
     assert [figure.met for figure in figures] == [True, True], figures
 
 
