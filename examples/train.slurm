@@ -8,12 +8,11 @@
 # Two minutes before the limit, the ranks get SIGTERM: they write a checkpoint and stop.
 #SBATCH --signal=TERM@120
 #SBATCH --requeue
+#SBATCH --open-mode=append
 set -eu
 
 # A requeued job keeps its number, and so continues its own run.
 out="runs/$SLURM_JOB_ID"
-resume=()
-if [ -e "$out/result.json" ]; then resume=(--resume); fi
 
 # Some releases of srun do not inherit --cpus-per-task from sbatch.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit instep train "$@" --out "$out" "${resume[@]}"
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit instep train "$@" --out "$out" --resume

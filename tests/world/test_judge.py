@@ -39,7 +39,7 @@ def test_the_message_for_a_stall():
     assert (verdict.kind, verdict.cause, verdict.ranks, when) == ("stall", "busy", [1], 61)
     assert verdict.headline == (
         'rank 1 (node07, pid 4121) has not reached "gradients", step 212, after 60 s. '
-        'Ranks 0, 2 and 3 are waiting.'
+        "Ranks 0, 2 and 3 are waiting."
     )
 
 
@@ -60,7 +60,10 @@ def test_the_timeout_runs_from_the_last_progress():
 
 
 def test_long_silent_work_is_no_fault_while_nobody_waits():
-    assert watch(lambda now: [working(0), working(1)], silent=[0, 1])[0] is None
+    verdict, notices = watch(lambda now: [working(0), working(1)], silent=[0, 1])
+    assert verdict is None
+    assert len(notices) == 1 and "no progress on ranks 0 and 1 for 60 s" in notices[0]
+    assert watch(lambda now: [working(0), working(1, progress=now)]) == (None, [])
 
 
 def test_a_job_that_is_suspended_whole_is_no_fault():

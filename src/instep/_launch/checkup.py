@@ -58,9 +58,7 @@ def _machine() -> Iterator[Finding]:
     )
     free = shutil.disk_usage(scratch_root()).free
     scratch = f"{free / 2**20:.0f} MiB free in {scratch_root()}"
-    yield _enough(
-        "scratch", free > 8 << 20, scratch, "The watchdog keeps its files there."
-    )
+    yield _enough("scratch", free > 8 << 20, scratch, "The watchdog keeps its files there.")
     readable = EnergyMeter().joules() is not None
     yield Finding(
         "energy", "ok" if readable else "absent", f"RAPL counters can{'not' * (not readable)} be read"

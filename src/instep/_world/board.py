@@ -15,6 +15,7 @@ from typing import Any
 
 # A record is float64 fields, then a ring of (sequence, checksum, time), then the text of each call in it.
 PID, HEARTBEAT, PROGRESS, ENTERED, LEFT, STEP, HANDLING_STOP, FINISHED, TIMEOUT, ALARM = range(10)
+VERDICT_COMING = -1  # ALARM is 0, then perhaps this, and then the exit code that the verdict calls for.
 _RING, _SLOTS, _TEXT_BYTES = 16, 16, 240
 _TEXTS = 8 * (_RING + 3 * _SLOTS)
 _RECORD_BYTES = _TEXTS + _SLOTS * _TEXT_BYTES

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 
-from instep._errors import InputError
+from instep._errors import InputError, RankError
 from instep._world.board import ALARM, TIMEOUT
 from instep._world.connect import Request, connect
 from instep._world.environment import Placement, placement, stall_timeout_from
@@ -55,7 +55,12 @@ def init(
         stall_timeout_from(stall_timeout),
         _process_start() if place.launcher else time.perf_counter(),
     )
-    _world, _presence = connect(place, request, _until_exit)
+    try:
+        _world, _presence = connect(place, request, _until_exit)
+    except RankError:
+        if place.launcher == "mpich":
+            atexit.register(_abort_mpich)
+        raise
     if folder := os.environ.get("INSTEP_TRACE"):
         _world.start_trace(folder)
     if _presence and place.launcher != "instep":
@@ -156,10 +161,18 @@ def _report_uncaught(presence: Presence) -> None:
             )
 
 
+def _abort_mpich() -> None:
+    """Its mpiexec would wait for a rank that never arrives. MPI_Abort needs MPI_Init, which waits too."""
+    with suppress(KeyError, ValueError, OSError):
+        sys.stderr.flush()
+        time.sleep(0.3)  # It drops output that it has not yet passed on.
+        os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=3\n")
+
+
 def _leave(pid: int) -> None:
     if os.getpid() != pid or not _world:
         return
     _world.finish_trace()
     if _presence and _presence.record[ALARM]:
-        exit_now(int(_presence.record[ALARM]))
+        exit_now(2 if isinstance(_presence.await_verdict(), InputError) else 3)
     _until_exit.close()

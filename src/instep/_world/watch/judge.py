@@ -37,7 +37,7 @@ class Judge:
     def __init__(self, stall_timeout: float) -> None:
         self.stall_timeout = stall_timeout
         self._seen: dict[tuple[str, int], tuple[Any, float]] = {}
-        self._now, self._noticed = 0.0, 0
+        self._now, self._noticed, self._noticed_quiet = 0.0, 0, False
         self.notices: list[str] = []  # Of waits that are long, but no failure.
 
     def __call__(self, ranks: Sequence[Status], now: float) -> Verdict | None:
@@ -120,6 +120,16 @@ class Judge:
                 headline = f'all ranks have been inside "{front.collective}"{step} for {timeout:g} s.'
                 advice = "Check the network between the hosts; GLOO_SOCKET_IFNAME chooses the interface."
                 return Verdict("stall", "network", [], headline, front.collective, advice)
+        elif (
+            alive
+            and not self._noticed_quiet
+            and min(idle[r.rank] * (r.joined and not r.named) for r in alive) > timeout + _SILENT_SECONDS
+        ):
+            self._noticed_quiet = True
+            self.notices.append(
+                f"no progress on {name_ranks(idle)} for {timeout:g} s. "
+                "No rank waits in a collective, so the job goes on."
+            )
         # With no collective of ours to go by, only a stopped process is surely not working.
         stopped = [rank for rank in alive if paused[rank.rank] > timeout + 1]
         if stopped and (len(stopped) < len(ranks) or len(ranks) == 1):
