@@ -95,7 +95,7 @@ def test_runs_on_different_test_windows_get_no_winner(tmp_path):
 
 
 def test_wide_forecasts_are_cut_to_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(examples, "MOST_VALUES", 1000)
+    monkeypatch.setattr(examples, "MOST_VALUES", 5 * 4 * 90)  # a column has 4 curves of up to 90 rows
     run = write_run(tmp_path / "run", result(), forecasts=forecasts("abcdefghij"))
     assert "The first 5 of 10 columns" in text_of(run)
 

@@ -79,7 +79,7 @@ def _build(task: Task, world: World) -> dict[str, Candidate]:
         torch.backends.cudnn.deterministic = True
     window = settings.lookback, settings.horizon
     options = {"features": task.features, **(settings.model_options or {})}
-    built = {}
+    built: dict[str, Candidate] = {}
     for name in candidates(settings):
         spec = ModelSpec(name, len(task.columns), *window, settings.anchor, task.adjacency, options)
         try:

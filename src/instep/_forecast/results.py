@@ -56,7 +56,8 @@ def example_starts(prepared: Prepared) -> NDArray[np.int64]:
 def write_done(folder: Path, opening: dict[str, Any], outcome: dict[str, Any], prepared: Prepared) -> None:
     forecasts = _forecasts(prepared, outcome.pop("examples"), outcome.pop("half_width", None))
     write_text(folder / layout.FORECASTS, to_json(forecasts, indent=None))
-    result = opening | outcome | {"status": "done", "system": opening["system"] | outcome["system"]}
+    result: dict[str, Any] = opening | outcome
+    result |= {"status": "done", "system": opening["system"] | outcome["system"]}
     threads, system = result["ranks"][0]["threads"], result["system"]
     result["config"] |= {"threads": threads, "backend": system["backend"]}
     result["config"]["device"] = system["device"].partition(":")[0]

@@ -106,16 +106,16 @@ def _result_row(point: Point, repeated: bool) -> dict[str, object]:
     spread = Cell(f"{number(min(rates), 3)} to {number(max(rates), 3)}", max(rates) - min(rates))
     return {
         "Run": point.cell.curve,
-        "Engine": dig(run.result, "model", "engine"),
         "Ranks": point.cell.ranks,
-        "Batch": run.figure("config", "batch_size"),
+        "Test MSE": Cell(number(error), error, "bad" if _loses(point) else ""),
         "Windows/s": Cell(number(point.rate or None, 3), point.rate),
         **({"Range": spread} if repeated else {}),
         "Speed-up": Cell(f"{point.speedup:.2f}", point.speedup) if point.rate else None,
         "Efficiency": share_cell(point.efficiency or None),
-        "Test MSE": Cell(number(error), error, "bad" if _loses(point) else ""),
+        "Batch": run.figure("config", "batch_size"),
         "Wall": seconds_cell(median(comparison.largest(o.run, "wall_seconds") or 0 for o in point.repeats)),
         "Peak memory": bytes_cell(comparison.largest(run, "peak_rss_bytes")),
+        "Engine": dig(run.result, "model", "engine"),
     }
 
 
