@@ -1,0 +1,221 @@
+"""100 seeded faults.
+
+The job is `instep.train` of an LSTM with `--exact`, on 2 to 4 ranks, with a checkpoint every third step and
+a stall timeout of 4 s. In 92 trials one rank raises, is killed, crashes, exits early, is stopped, holds the
+GIL, sleeps, spins, or reduces under another name, dtype or shape. It does so at a function call drawn at
+random from those of one stage: connecting, start-up, the steps, validation, writing a checkpoint, or the
+final scores. These ranks are forked from a process that has already imported torch, as `instep.launch`
+does. In the other 8, a whole `instep train` command gets SIGKILL or SIGTERM at a random time. Every trial
+is then resumed on another number of ranks, and its `weights.safetensors` is compared with that of an
+uninterrupted run on one rank. Times run from the fault until the last rank is gone. A job that is still
+running after 60 s counts as a hang.
+"""
+
+import json
+import os
+import random
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+
+import instep
+from benchmarks.fault_injection import DEATHS, MISMATCHES, SIGNALS, STALLS, Fault, train
+from benchmarks.harness import Figure
+from instep._launch import Ranks
+
+SEED, IN_RANKS, IN_COMMANDS = 0, 92, 8
+STALL_TIMEOUT, HANG_SECONDS = 4, 60
+SIZES = (1, 2, 3, 4)
+SETTINGS = {"model": "lstm", "lookback": 8, "horizon": 2, "batch_size": 64, "epochs": 3, "exact": True}
+SETTINGS |= {"checkpoint_every": 3, "stall_timeout": STALL_TIMEOUT}
+PRELOAD = [
+    "torch",
+    "pandas",
+    "pyarrow.csv",
+    "instep._forecast.job",
+    "instep._forecast.rank",
+    train.__module__,
+]
+CAUSES = {"raise": "raised", "SIGKILL": "signal", "crash": "signal", "exit": "exited", "SIGSTOP": "stopped"}
+CAUSES |= {"gil": "frozen", "sleep": "busy", "spin": "busy"} | dict.fromkeys(MISMATCHES, "mismatch")
+
+
+@dataclass
+class Trial:
+    kind: str
+    stage: str
+    seconds: float = 0.0
+    hung: bool = False
+    named: bool = True
+    left_behind: int = 0
+    resumed: bool = False
+
+
+class Hang(Exception):
+    pass
+
+
+def run() -> Iterator[Figure]:
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        campaign, trials = Campaign(Path(folder), stack), []
+        kinds = [*DEATHS, *STALLS, *DEATHS, *MISMATCHES]
+        for number in range(IN_RANKS + IN_COMMANDS):
+            draw = random.Random(f"{SEED} {number}")
+            if number < IN_RANKS:
+                trials.append(campaign.strike_rank(kinds[number % len(kinds)], draw))
+            else:
+                trials.append(campaign.strike_command(("SIGKILL", "SIGTERM")[number % 2], draw))
+            print(number, trials[-1], file=sys.stderr)
+    yield from figures(trials)
+
+
+def figures(trials: list[Trial]) -> Iterator[Figure]:
+    stages = Counter(trial.stage for trial in trials)
+    yield Figure("Faults by stage", ", ".join(f"{stage} {count}" for stage, count in stages.most_common()))
+    hangs, left = sum(trial.hung for trial in trials), sum(trial.left_behind for trial in trials)
+    yield Figure("Hangs", str(hangs), "0", hangs == 0)
+    in_ranks = [trial for trial in trials if trial.stage != "command"]
+    named, resumed = sum(trial.named for trial in in_ranks), sum(trial.resumed for trial in trials)
+    yield Figure(
+        "The right rank and cause named", f"{named} of {len(in_ranks)}", "all", named == len(in_ranks)
+    )
+    yield Figure("Resumed to the same bytes", f"{resumed} of {len(trials)}", "all", resumed == len(trials))
+    yield Figure("Processes left behind", str(left), "0", left == 0)
+    for what, kinds, allowed in (
+        ("a rank raises, dies or exits", DEATHS, 5),
+        ("a mismatch", MISMATCHES, STALL_TIMEOUT + 5),
+        ("a stall", STALLS, STALL_TIMEOUT + 5),
+    ):
+        seconds = [trial.seconds for trial in in_ranks if trial.kind in kinds]
+        measured = f"median {np.median(seconds):.2f} s, at most {max(seconds):.2f} s"
+        yield Figure(f"Time to end after {what}", measured, f"{allowed} s", max(seconds) <= allowed)
+
+
+class Campaign:
+    def __init__(self, scratch: Path, stack: ExitStack) -> None:
+        self.data, self.out, self.scratch = scratch / "waves.csv", scratch / "run", scratch
+        rows = np.sin(np.arange(400)[:, None] / [5, 11, 17])
+        np.savetxt(self.data, rows, delimiter=",", header="a,b,c", comments="")
+        # Every process of a job inherits this, however far it strays.
+        self.mark = os.environ["FAULT_CAMPAIGN"] = secrets.token_hex(8)
+        options = {"preload": PRELOAD, "threads": 1, "stall_timeout": STALL_TIMEOUT}
+        self.teams = {size: stack.enter_context(Ranks(size, **options)) for size in SIZES}
+        self.calls = {}
+        for size in SIZES:
+            shutil.rmtree(self.out, ignore_errors=True)
+            self.calls[size] = self._train(size, None, counting=True)
+            if size == 1:
+                self.expected = self._weights()
+        self.keepers = self._processes()
+
+    def strike_rank(self, kind: str, draw: random.Random) -> Trial:
+        size = draw.choice(SIZES[2:] if kind in MISMATCHES else SIZES[1:])  # Two ranks have no majority.
+        stages = ["connect", "start-up", "step", "step", "evaluate", "checkpoint", "checkpoint", "finish"]
+        stage = "step" if kind in MISMATCHES else draw.choice(stages)
+        rank = 0 if stage == "checkpoint" else draw.randrange(size)
+        calls = self.calls[size][rank]
+        count = calls[stage, "code"] + calls[stage, "collective"] * (kind in SIGNALS)
+        # After a job's last collective nobody waits for a rank, so there is nothing to mismatch or hold up.
+        reach = 0.5 if stage == "finish" else 0.9
+        fault = Fault(kind, rank, stage, draw.randrange(int(reach * count)), self.scratch / "struck")
+        trial = Trial(kind, stage, named=False)
+        shutil.rmtree(self.out, ignore_errors=True)
+        fault.record.unlink(missing_ok=True)
+        try:
+            self._train(size, fault)
+            said = "The job finished."
+        except Hang:
+            trial.hung, said = True, "The job hung."
+        except instep.RankError as error:
+            said, failure = str(error), error.failure
+            trial.named = (failure["ranks"], failure["cause"]) == ([rank], CAUSES[kind])
+            if kind in (*STALLS, *MISMATCHES):
+                trial.named &= bool(failure["collective"]) and f"Rank {rank} is at " in said
+        ended, struck = time.time(), json.loads(fault.record.read_text())
+        trial.seconds = ended - struck["time"]
+        if not trial.named:
+            print(f"{fault} on {size} ranks, at {struck['line']}:\n{said}", file=sys.stderr)
+        return self._resume(trial, size, draw)
+
+    def strike_command(self, kind: str, draw: random.Random) -> Trial:
+        size, trial = draw.choice(SIZES[1:]), Trial(kind, "command")
+        command = [sys.executable, "-m", "instep", "train", self.data, "--out", self.out, "--ranks", size]
+        for name, value in SETTINGS.items():
+            command += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
+        # Imports take most of so short a job, so the moment is drawn from what the folder shows.
+        sign = draw.choice(["scratch", "logs", "result.json", "checkpoint", "checkpoint"])
+        shutil.rmtree(self.out, ignore_errors=True)
+        with subprocess.Popen(
+            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as job:
+            while not list(self.out.glob(f"*{sign}")):
+                if job.poll() is not None:
+                    raise RuntimeError(f"{command} ended with {job.returncode} before it was struck")
+                time.sleep(0.005)
+            time.sleep(draw.uniform(0, 0.03))
+            job.send_signal(signal.Signals[kind])
+            began = time.monotonic()
+            try:
+                job.wait(HANG_SECONDS)
+            except subprocess.TimeoutExpired:
+                trial.hung = True
+                job.kill()
+        while self._processes() - self.keepers and time.monotonic() < began + 5:
+            time.sleep(0.05)
+        trial.seconds = time.monotonic() - began
+        return self._resume(trial, size, draw)
+
+    def _resume(self, trial: Trial, size: int, draw: random.Random) -> Trial:
+        for process in self._processes() - self.keepers:
+            trial.left_behind += 1
+            with suppress(psutil.Error):
+                process.kill()
+        try:
+            self._train(draw.choice([other for other in SIZES if other != size]), None)
+            trial.resumed = self._weights() == self.expected
+        except (instep.InstepError, Hang) as error:
+            print(f"The resume failed: {error!r}", file=sys.stderr)
+        return trial
+
+    def _train(self, size: int, fault: Fault | None, counting: bool = False) -> list[Counter]:
+        settings = SETTINGS | {"out": self.out, "resume": True}
+        with _deadline(HANG_SECONDS):
+            return self.teams[size].run(
+                train, self.data, settings, fault, counting, folder=self.scratch / "launcher"
+            )
+
+    def _weights(self) -> bytes:
+        return (self.out / "weights.safetensors").read_bytes()
+
+    def _processes(self) -> set[psutil.Process]:
+        found = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("FAULT_CAMPAIGN") == self.mark:
+                    found.add(process)
+        return found
+
+
+@contextmanager
+def _deadline(seconds: int) -> Iterator[None]:
+    def expire(*_: object) -> None:
+        raise Hang
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)

@@ -1,0 +1,112 @@
+"""What keeping ranks in step costs.
+
+Two ranks of one thread each. A reduction is timed after 2 ms of work, as in a training step, beside
+`torch.distributed.all_reduce` on gloo, taking turns; 1.27 MB is the gradient of the LSTM on 136 columns.
+
+The watchdog's cost is too small to show as a difference between two runs, so its parts are measured and
+added. One is the processor time of the launcher, its keeper and the heartbeats while the ranks sleep, all
+charged to the step. The other is the time that a step's collective and phases take when no bytes are sent.
+
+`--exact` is timed on that LSTM, on simulated 68-bus scenarios, in three pairs of runs. Each figure is the
+median over those runs' epochs, leaving out the first of each.
+"""
+
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+
+import instep
+from benchmarks.harness import Figure
+from instep._launch import Ranks
+from instep._series import simulate_grid
+
+GRADIENT = 316_912
+BATCHES = (1024, 256)
+
+
+def run() -> Iterator[Figure]:
+    preload = ["torch", "instep._forecast.job", "instep._forecast.rank", __name__]
+    with TemporaryDirectory() as scratch, Ranks(2, preload=preload, threads=1) as ranks:
+        data = Path(scratch, "grid")
+        simulate_grid(data, 8, rows=1113)  # 1,024 windows in each
+        for what, (ours, theirs) in ranks.run(latencies, folder=scratch)[0].items():
+            measured = f"{ours * 1e6:.0f} µs against {theirs * 1e6:.0f}: **{theirs / ours:.1f}x**"
+            yield Figure(f"{what}, beside torch.distributed's", measured)
+        background, bookkeeping = ranks.run(watchdog_costs, os.getpid(), folder=scratch)[0]
+        for batch in BATCHES:
+            steps = {False: [], True: []}
+            for exact in (False, True) * 3:
+                job = (data, batch, exact, mkdtemp(dir=scratch))
+                steps[exact] += ranks.run(step_seconds, *job, folder=scratch)[0]
+            plain, exact = (statistics.median(steps[on]) for on in (False, True))
+            watchdog, slower = background + bookkeeping / plain, exact / plain - 1
+            parts = f"{background:.2%} and {bookkeeping * 1e6:.0f} µs of a {plain * 1e3:.1f} ms step"
+            yield Figure(
+                f"The watchdog, batch {batch:,}", f"{watchdog:.2%} ({parts})", "under 1%", watchdog < 0.01
+            )
+            yield Figure(f"`--exact`, batch {batch:,}", f"{slower:.1%}", "under 15%", slower < 0.15)
+
+
+def latencies() -> dict[str, tuple[float, float]]:
+    import torch
+    import torch.distributed as dist
+
+    world, small, large = instep.init(), torch.zeros(1000), torch.zeros(GRADIENT)
+    dist.init_process_group("gloo")
+    pairs = {
+        "A barrier": (world.barrier, dist.barrier),
+        "A sum of 4 kB": (lambda: world.allreduce_(small), lambda: dist.all_reduce(small)),
+        "A sum of 1.27 MB": (lambda: world.allreduce_(large), lambda: dist.all_reduce(large)),
+    }
+    means = {}
+    for what, pair in pairs.items():
+        seconds = [0.0, 0.0]
+        for turn in range(400):
+            world.barrier()
+            began = time.perf_counter() + 0.002
+            while time.perf_counter() < began:
+                pass
+            pair[turn % 2]()
+            seconds[turn % 2] += (time.perf_counter() - began) / 200
+        means[what] = tuple(seconds)
+    return means
+
+
+def watchdog_costs(launcher: int) -> tuple[float, float]:
+    """The share of a core that it takes, and its seconds in each step."""
+    import torch
+
+    world, gradient = instep.init(), torch.zeros(GRADIENT)
+    pids = [launcher, os.getppid(), *world.gather_values(os.getpid())]
+
+    def used() -> float:
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # Linux's clock_getcpuclockid
+
+    time.sleep(0.5)
+    before = used()
+    time.sleep(5)
+    background = (used() - before) / 5
+    world.barrier()
+    world._calls.transport.allreduce = lambda *_: None
+    began = time.perf_counter()
+    for step in range(10_000):
+        world.step = step
+        for name in ("batch", "compute", "communicate", "compute"):
+            with world.phase(name):
+                pass
+        world.allreduce_(gradient, name="gradients")
+    bookkeeping = (time.perf_counter() - began) / 10_000
+    world.barrier()
+    return background, bookkeeping
+
+
+def step_seconds(data: Path, batch: int, exact: bool, out: str) -> list[float]:
+    result = instep.train(
+        data, split="6,1,1", model="lstm", batch_size=batch, epochs=5, exact=exact, out=out
+    ).result
+    return [
+        entry["train_seconds"] * batch / result["data"]["windows"]["train"] for entry in result["history"][1:]
+    ]
