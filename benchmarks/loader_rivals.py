@@ -17,11 +17,23 @@ INSTALLS = {
         # Its declared dependencies include CUDA packages, which its CPU path does not use.
         ["--no-deps", "merlin-dataloader==23.8.0", "merlin-core==23.8.0"],
         ["--no-compile", "numpy<2", "pandas<1.6", "pyarrow<15", "dask==2023.5.0", "distributed==2023.5.0"],
-        ["--no-compile", "numpy<2", "numba", "betterproto<2", "tensorflow-metadata", "npy-append-array", "pynvml<11.5", "tqdm", "setuptools<80"],
+        [
+            "--no-compile",
+            "numpy<2",
+            "numba",
+            "betterproto<2",
+            "tensorflow-metadata",
+            "npy-append-array",
+            "pynvml<11.5",
+            "tqdm",
+            "setuptools<80",
+        ],
     ],
     "datasets": [["--no-compile", "datasets"]],
     "litdata": [TORCH, ["--no-compile", "litdata", "pyarrow", "polars"]],
-    "petastorm": [["--no-compile", "petastorm", "numpy<2", "pandas<2.2", "pyarrow<15", "pyspark<4", "setuptools<80"]],
+    "petastorm": [
+        ["--no-compile", "petastorm", "numpy<2", "pandas<2.2", "pyarrow<15", "pyspark<4", "setuptools<80"]
+    ],
 }
 
 
@@ -63,7 +75,9 @@ def petastorm(files, scratch, batch_size):
         with make_batch_reader(urls, shuffle_rows=True, workers_count=os.cpu_count()) as groups:
             for group in groups:
                 for start in range(0, len(group.id), batch_size):
-                    batch = {name: array[start : start + batch_size] for name, array in group._asdict().items()}
+                    batch = {
+                        name: array[start : start + batch_size] for name, array in group._asdict().items()
+                    }
                     yield len(batch["id"])
 
     return sizes

@@ -17,7 +17,6 @@ from functools import cache, cached_property
 from hashlib import shake_128
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from instep._order.permutation import derive_seed
@@ -84,7 +83,7 @@ class BlockOrder:
             at = positions[inside] - window.positions.start
             lanes = np.unique(self.lane_of(at))
             read = np.concatenate([np.arange(run.start, run.stop) for run in window.row_ranges(lanes)])
-            rows[inside] = read[window.locate(at, lanes)]
+            rows[inside] = read[window.places(lanes).of(at)]
         return rows
 
 
@@ -137,32 +136,48 @@ class Window:
                     ranges.append(range(ranges.pop().start, run.stop) if joins else run)
         return ranges
 
-    def locate(self, at: NDArray[np.integer], lanes: NDArray[np.integer]) -> NDArray[np.integer]:
-        """For positions counted from the window's start, their places in `row_ranges(lanes)` end to end."""
-        order = self._order
-        if not order.shuffle or not at.size:
-            return at
-        sizes = self._lane_rows[lanes]
-        depth = int(sizes.max())
+    def places(self, lanes: NDArray[np.integer]) -> "Places":
+        """Where each position's row lies in `row_ranges(lanes)`, laid end to end."""
+        order, sizes = self._order, self._lane_rows
         kind = np.int32 if len(self.positions) < 2**30 else np.int64
-        turns = _draws(order.lanes, *self._key, "turns")[lanes]
+        entries, bases = np.zeros(order.lanes, np.int64), np.zeros(order.lanes, kind)
+        if not order.shuffle:
+            return Places(np.arange(len(self.positions), dtype=kind), entries, bases)
+        bases[lanes] = np.cumsum(sizes[lanes]) - sizes[lanes]
+        turns = _draws(order.lanes, *self._key, "turns")
         # Lanes hold different rows, so one shuffle can serve all of a size, each entering at its own place.
-        table = np.empty((len(lanes), depth), kind)
+        shuffles: list[NDArray[np.int64]] = []
         for size in set(sizes.tolist()) - {0}:
-            twice = np.tile(_shuffled(size, *self._key, size).astype(kind), 2)
-            table[sizes == size, :size] = sliding_window_view(twice, size)[turns[sizes == size] % size]
-        table += (np.cumsum(sizes) - sizes).astype(kind)[:, None]
+            entries[sizes == size] = sum(map(len, shuffles)) + turns[sizes == size] % size
+            shuffles += [_shuffled(size, *self._key, size)] * 2
+        dealt = _reversed_bits(order.lanes)
+        return Places(np.concatenate(shuffles).astype(kind), entries[dealt], bases[dealt])
 
-        table_row = np.zeros(order.lanes, np.int64)
-        table_row[lanes] = np.arange(len(lanes)) * depth
-        table_row = table_row[_reversed_bits(order.lanes)]
-        found = np.empty(at.shape, kind)
-        for start in range(0, len(at), 1 << 15):  # pieces that stay in cache
-            piece = at[start : start + (1 << 15)].astype(np.int64)
-            cells = table_row.take(piece & (order.lanes - 1), mode="clip")
-            cells += piece >> (order.lanes.bit_length() - 1)
-            table.ravel().take(cells, out=found[start : start + len(piece)], mode="clip")
-        return found
+
+@dataclass(frozen=True)
+class Places:
+    """With `turn, at = divmod(position in the window, lanes)`: `bases[at] + shuffles[entries[at] + turn]`."""
+
+    shuffles: NDArray[np.integer]
+    entries: NDArray[np.int64]
+    bases: NDArray[np.integer]
+
+    def of(self, positions: NDArray[np.int64]) -> NDArray[np.integer]:
+        turn, at = np.divmod(positions, len(self.bases))
+        return self.bases[at] + self.shuffles[self.entries[at] + turn]
+
+    def of_repeated(self, positions: NDArray[np.int64], stride: int, count: int) -> NDArray[np.integer]:
+        """`of` these positions, then of those `stride` on, up to `count`. The lanes must divide `stride`."""
+        turn, at = np.divmod(positions, len(self.bases))
+        cells, bases = self.entries[at] + turn, self.bases[at]
+        shifts = np.arange(-(-count // len(at))) * (stride // len(self.bases))
+        found = np.empty((len(shifts), len(at)), self.shuffles.dtype)
+        step = max(1, (1 << 13) // len(at))  # pieces that stay in cache
+        for first in range(0, len(shifts), step):
+            piece = found[first : first + step]
+            self.shuffles.take(shifts[first : first + step, None] + cells, out=piece, mode="clip")
+            piece += bases
+        return found.ravel()[:count]
 
 
 @cache

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
-from instep import __version__
 from instep._errors import InputError
 from instep._series.dataset import FORMAT, Dataset
 from instep._series.options import ReadOptions
@@ -44,7 +44,9 @@ def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store
     files = [source.path for source in sources] + ([Path(options.graph)] if options.graph else [])
     entry = cache_folder() / _digest([named, replace(options, cache=None)])
     # The change time catches an edit that keeps the size and puts the modification time back.
-    version = entry / _digest([FORMAT, __version__, [(file.resolve(), _stat(file)) for file in files]])
+    version = entry / _digest(
+        [FORMAT, metadata.version("instep"), [(file.resolve(), _stat(file)) for file in files]]
+    )
     try:
         entry.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):

@@ -23,7 +23,7 @@ _ARRAYS = ("values", "observed", "segments", "first_times", "adjacency")
 
 def make_segments(series: Any, start: Any, stop: Any) -> np.recarray:
     arrays = [np.asarray(part, np.int64) for part in (series, start, stop)]
-    return np.rec.fromarrays(arrays, names="series,start,stop")
+    return np.rec.fromarrays(arrays, dtype=[(name, np.int64) for name in ("series", "start", "stop")])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

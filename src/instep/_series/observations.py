@@ -68,7 +68,9 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
         np.repeat(np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes))), sizes), _shortest(names)
     )
     complete = {name: chunks for name, chunks in labels.items() if sum(map(len, chunks)) == len(values)}
-    series = find_series(complete, files, values, timeline and timeline.times, first, source, options)
+    series = find_series(
+        complete, files, values, timeline.times if timeline else None, first, source, options
+    )
     return Observations(source, values, timeline, series, first, repairs)
 
 

@@ -79,11 +79,12 @@ class Source:
     @contextmanager
     def failing_as(self, what: str, *errors: type[Exception]) -> Iterator[None]:
         """Turn a library's complaint about this file into one that names it."""
+        complaints = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *errors)
         try:
             yield
         except (InputError, MemoryError):
             raise
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *errors) as error:
+        except complaints as error:
             if isinstance(error, OSError) and error.errno and error.filename:
                 raise InputError(f"{self} cannot be read: {error.strerror}.") from error
             raise InputError(
@@ -114,8 +115,8 @@ class Source:
 def find_sources(names: Sequence[str | os.PathLike[str]]) -> list[Source]:
     """The files that these paths, folders and globs stand for, in natural order and once each."""
     found: dict[str, Source] = {}
-    for name in map(os.fspath, names):
-        for path in _matches(name):
+    for name in names:
+        for path in _matches(os.fspath(name)):
             if path.is_dir():
                 files = _walk(path)
                 if not files:

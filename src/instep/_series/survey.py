@@ -34,7 +34,7 @@ def survey(observations: Observations, options: ReadOptions, keep_sparse: bool) 
     names, rows = layout.columns, len(values)
     low, high, count, infinite = _extremes(values)
     codes = np.full(len(names), np.nan)
-    for place in np.flatnonzero(np.isin(low, _MISSING_CODES)):
+    for place in np.flatnonzero(np.isin(low, _MISSING_CODES)).tolist():
         column = values[:, place]
         rest = column.min(where=column > low[place], initial=np.inf)
         if rest >= 0 or rest - low[place] > 3 * (high[place] - rest):

@@ -110,7 +110,7 @@ def last_windows(dataset: Dataset, lookback: int) -> np.ndarray:
     """The first row of the last `lookback` rows of each series."""
     bounds = dataset.series_bounds()
     last = dataset.segments[np.searchsorted(dataset.segments.stop, bounds[1:])]
-    for series, start, stop in last[last.stop - last.start < lookback][:1].tolist():
+    for series, start, stop in last[last["stop"] - last["start"] < lookback][:1].tolist():
         gap = bool(start > bounds[series])
         name = f"Series {dataset.series[series]!r} in " if len(dataset.series) > 1 else ""
         raise InputError(

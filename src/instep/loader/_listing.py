@@ -110,7 +110,7 @@ def _expand(name: str, storage_options: Mapping[str, Any]) -> tuple[str, list[Fi
 
 
 def _find(filesystem: Any, folder: str) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for path, about in filesystem.find(folder, detail=True).items():
         linked_folder = about.get("islink") and path != folder and filesystem.isdir(path)
         found |= _find(filesystem, path + "/") if linked_folder else {path: about}
@@ -136,14 +136,10 @@ def _natural(path: str) -> tuple[list[Any], str]:
 
 
 def _with_partitions(files: list[File], common_folders: int) -> list[File]:
-    texts = [
-        dict(
-            map(unquote, folder.split("=", 1))
-            for folder in file.path.split("/")[common_folders:-1]
-            if "=" in folder
-        )
-        for file in files
-    ]
+    texts = []
+    for file in files:
+        folders = (folder.partition("=") for folder in file.path.split("/")[common_folders:-1])
+        texts.append({unquote(key): unquote(value) for key, equals, value in folders if equals})
     values = {}
     for key in dict.fromkeys(key for text in texts for key in text):
         found = [None if text.get(key) == _HIVE_NULL else text.get(key) for text in texts]

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -46,17 +45,20 @@ class Plan:
 
     def parts(self) -> list[Part]:
         """In the order of the steps. Each index counts in `ranges` laid end to end."""
-        pieces = [at for at, _ in self._edges.values()]
+        rows = self._window.places(self._lanes)
+        body = []
         if self._body:
-            pieces.insert(-1, self._body_positions())
-        kind = np.int32 if len(self._window.positions) < 2**31 else np.int64
-        located = self._window.locate(np.concatenate(pieces, dtype=kind), self._lanes)
-        bounds = accumulate(map(len, pieces), initial=0)
-        indexes = [pa.array(located[start:stop]) for start, stop in pairwise(bounds)]
-        body = [Part(indexes.pop(-2), len(self._body))] if self._body else []
+            stride, count = self._period * self._schedule.batch_size, len(self._body) * len(self._patterns[0])
+            index = rows.of_repeated(np.concatenate(self._patterns), stride, count)
+            body.append(Part(pa.array(index), len(self._body)))
         edges = [
-            Part(index, 1, places, self._schedule.batch(step).stop <= self._window.positions.stop)
-            for index, (step, (_, places)) in zip(indexes, self._edges.items(), strict=True)
+            Part(
+                pa.array(rows.of(at)),
+                1,
+                places,
+                self._schedule.batch(step).stop <= self._window.positions.stop,
+            )
+            for step, (at, places) in self._edges.items()
         ]
         return [*edges[:-1], *body, edges[-1]]
 
@@ -70,9 +72,3 @@ class Plan:
         at = self._mine(step)
         places = np.flatnonzero((at >= 0) & (at < len(self._window.positions)))
         return at[places], places
-
-    def _body_positions(self) -> NDArray[np.integer]:
-        kind = np.int32 if len(self._window.positions) < 2**30 else np.int64
-        cycles = np.arange(-(-len(self._body) // self._period)) * self._period * self._schedule.batch_size
-        tiled = cycles.astype(kind)[:, None] + np.concatenate(self._patterns, dtype=kind)
-        return tiled.ravel()[: len(self._body) * len(self._patterns[0])]

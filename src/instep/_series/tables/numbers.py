@@ -100,8 +100,8 @@ def parse_numbers(cells: pa.Array, style: Style) -> tuple[np.ndarray, np.ndarray
     plain = cells
     if style.decimal == ",":
         plain = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
-    if (values := as_floats(plain)) is not None:
-        return without_codes(values, style), none
+    if (floats := as_floats(plain)) is not None:
+        return without_codes(floats, style), none
     plain = pc.ascii_trim_whitespace(plain)
     simple = pc.match_substring_regex(plain, r"^-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?$")
     simple = to_numpy(simple, null=False)

@@ -175,6 +175,6 @@ def _counts_rows(name: str, column: pa.Array) -> bool:
     ):
         return False
     values = _whole_numbers(column)
-    return values is not None and (
+    return values is not None and bool(
         len(values) < 2 or np.mean(np.diff(values) >= 1) > 0.9 or not name[0].isalpha()
     )
