@@ -1,0 +1,48 @@
+"""Spark ML estimators for PyTorch and Keras, with Horovod's names, over Spark's own connections."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from instep._extras import require
+
+require("pyspark", extra="spark", purpose="instep.spark")
+
+if TYPE_CHECKING:
+    from instep.spark._backend import SparkBackend, run
+    from instep.spark._forecasting import forecast
+    from instep.spark._store import Store
+    from instep.spark.keras import KerasEstimator, KerasModel
+    from instep.spark.torch import TorchEstimator, TorchModel
+
+__all__ = [
+    "KerasEstimator",
+    "KerasModel",
+    "SparkBackend",
+    "Store",
+    "TorchEstimator",
+    "TorchModel",
+    "forecast",
+    "run",
+]
+
+# Imported on first use, so that an executor loads neither Spark ML nor a framework that it does not need.
+_HOMES = {
+    "KerasEstimator": "keras",
+    "KerasModel": "keras",
+    "SparkBackend": "_backend",
+    "Store": "_store",
+    "TorchEstimator": "torch",
+    "TorchModel": "torch",
+    "forecast": "_forecasting",
+    "run": "_backend",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,58 @@
+"""The driver's session, and how many ranks its cluster can run at once."""
+
+import time
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from instep._errors import InputError
+
+_SECONDS_FOR_FIRST_EXECUTOR = 60.0
+_SECONDS_FOR_NEXT_EXECUTOR = 10.0
+
+
+def classic_session(session: Any = None) -> Any:
+    """This session, or the active one, unless it is of a kind that cannot be used."""
+    session = session or SparkSession.getActiveSession() or SparkSession._instantiatedSession
+    if session is None:
+        raise InputError("There is no Spark session. Start one with SparkSession.builder.getOrCreate().")
+    if type(session).__module__.startswith("pyspark.sql.connect"):
+        raise InputError(
+            "This is a Spark Connect session, and instep.spark needs a classic one. Use spark-submit, "
+            "or SparkSession.builder.master(...)."
+        )
+    return session
+
+
+def rank_count(session: Any, asked: int | None) -> int:
+    """`asked`, or the default parallelism. Spark itself would retry an oversized stage for ten minutes."""
+    context = session.sparkContext
+    local = context._jsc.sc().isLocal()
+    if not local and context.getConf().get("spark.dynamicAllocation.enabled", "").lower() == "true":
+        raise InputError(
+            "Spark does not run barrier tasks under dynamic allocation. "
+            "Set spark.dynamicAllocation.enabled=false, and spark.executor.instances."
+        )
+    slots = _slots(context) if local else _await_slots(context, asked or 1)
+    ranks = asked or max(1, min(slots, context.defaultParallelism))
+    if ranks > slots:
+        raise InputError(
+            f"num_proc is {ranks}, and the cluster has {slots} task slots, but all ranks must run at once. "
+            "Lower num_proc or spark.task.cpus, or add executors."
+        )
+    return ranks
+
+
+def _slots(context: Any) -> int:
+    scala = context._jsc.sc()
+    return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
+
+
+def _await_slots(context: Any, wanted: int) -> int:
+    """Wait for as long as executors keep arriving."""
+    known, deadline = 0, time.monotonic() + _SECONDS_FOR_FIRST_EXECUTOR
+    while (slots := _slots(context)) < wanted and time.monotonic() < deadline:
+        if slots > known:
+            known, deadline = slots, time.monotonic() + _SECONDS_FOR_NEXT_EXECUTOR
+        time.sleep(0.1)
+    return slots

@@ -1,0 +1,1 @@
+"""The import paths that Horovod's users know."""

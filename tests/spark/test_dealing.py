@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from instep.spark._dealing import DealtOrder, split
+
+
+@given(st.integers(1, 3000), st.integers(0, 5), st.integers(0, 3), st.data())
+def test_an_epoch_takes_every_row_once_however_it_is_cut(count, seed, epoch, data):
+    order, cut = DealtOrder(count, 7, seed), data.draw(st.integers(0, count))
+    whole = order.samples(epoch, range(count))
+    assert sorted(whole) == list(range(count))
+    assert [*order.samples(epoch, range(cut)), *order.samples(epoch, range(cut, count))] == whole.tolist()
+
+
+def test_a_set_large_enough_to_be_read_in_runs_is_still_taken_once():
+    count = 3 * 2**20 + 17
+    assert (np.bincount(DealtOrder(count, 64).samples(1, range(count)), minlength=count) == 1).all()
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_ranks_hold_nearly_equal_shares_of_every_batch(ranks):
+    order = DealtOrder(60_000, 32 * ranks)
+    owners = order.samples(0, range(order.count)) * ranks // order.count
+    shares = [np.bincount(owners[order.batch(step)], minlength=ranks) for step in range(order.steps - 1)]
+    assert np.abs(np.array(shares) - 32).max() <= 3  # A plain shuffle strays by 15.
+
+
+def test_epochs_mix_different_rows_unless_shuffle_is_off():
+    def batches(shuffle, epoch):
+        return DealtOrder(6400, 64, shuffle=shuffle).samples(epoch, range(6400)).reshape(100, 64)
+
+    assert (batches(False, 0) == batches(False, 1)).all()
+    assert max(len(set(batches(True, 0)[0]) & set(batch)) for batch in batches(True, 1)) < 10
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=4), st.floats(0.01, 0.99))
+def test_a_fraction_splits_each_ranks_rows_in_two(counts, fraction):
+    for rank, count in enumerate(counts):
+        parts = split([[count, 0] for count in counts], rank, fraction)
+        rows = np.concatenate([part.local_rows(np.arange(part.count)) for part in parts])
+        assert sorted(rows[rows >= 0]) == list(range(count))
+    if sum(counts) > 1:
+        assert min(part.count for part in parts) >= 1
+        assert abs(parts[1].count - fraction * sum(counts)) <= 1
+
+
+def test_marked_rows_follow_the_others_on_each_rank():
+    train, val = split([[3, 1], [2, 2]], 1, 0.0)
+    assert train.local_rows(np.arange(5)).tolist() == [-1, -1, -1, 0, 1]
+    assert val.local_rows(np.arange(3)).tolist() == [-1, 2, 3]
