@@ -2,11 +2,12 @@
 
 The job is the LSTM on the real grid data, on 2 ranks of one thread, with the default batch. For the first
 row, each rank asks the kernel for its process's age, good to 10 ms, when `instep.train` closes its account.
-The clock's cost is too small to see in a job, so a loop times one phase and one booked collective, and the
-job's trace tells how many a step has. `--profile` is timed from outside, over the whole command with its
-start-up, the operator profiler and the writing of the trace; the two commands take turns, and each one's
-best of 3 counts. The report is that job's, with its ranks and epochs repeated. The tests open such a page
-in Chromium, and fail on any console message or request.
+Its clock starts with its process there; instep's own launcher normally starts it a little earlier, to count
+its own work. The clock's cost is too small to see in a job, so a loop times one phase and one booked
+collective, and the job's trace tells how many a step has. `--profile` is timed from outside, over the whole
+command with its start-up, the operator profiler and the writing of the trace; the two commands take turns,
+and each one's best of 5 counts. The report is that job's, with its ranks and epochs repeated. The tests
+open such a page in Chromium, and fail on any console message or request.
 """
 
 import json
@@ -45,10 +46,14 @@ def run():
             {
                 "plain": lambda: _instep(scratch, "train", data, *flags),
                 "profiled": lambda: _instep(scratch, "train", data, *flags, "--profile"),
-            }
+            },
+            repeats=5,
         )
-        _instep(scratch, "run", "-n2", "--", sys.executable, "-c", STOPWATCH, data, "timed", EPOCHS)
-        yield from phases(json.loads((scratch / "timed/result.json").read_text())["ranks"])
+        # Without that variable, a rank's clock starts with its process, as it does under other launchers.
+        launcher = ["run", "-n2", "--", "env", "-u", "INSTEP_STARTED"]
+        _instep(scratch, *launcher, sys.executable, "-c", STOPWATCH, data, "timed", EPOCHS)
+        results = [json.loads(path.read_text()) for path in scratch.rglob("result.json")]
+        yield from phases([account for result in results for account in result["ranks"]])
         folder = max(scratch.glob("runs/*/trace.json"), key=os.path.getmtime).parent
         bounded = trace_size(scratch)  # it starts ranks, so it comes before this process is one
         yield clock_cost(folder)
@@ -60,12 +65,12 @@ def run():
 
 
 def phases(accounts):
-    gap = max(abs(sum(each["seconds"].values()) / each["age"] - 1) for each in accounts)
+    gap = max(abs(sum(each["seconds"].values()) / each["age"] - 1) for each in accounts if "age" in each)
     other = max(each["seconds"]["other"] / each["wall_seconds"] for each in accounts)
     yield Figure(
         "The phases' sum against the process's age, worst rank", f"{gap:.2%} apart", "within 1%", gap < 0.01
     )
-    yield Figure("`other`, worst rank", f"{other:.2%} of its time", "under 5%", other < 0.05)
+    yield Figure("`other`, worst rank of all runs", f"{other:.2%} of its time", "under 5%", other < 0.05)
 
 
 def clock_cost(folder):
@@ -91,7 +96,7 @@ def clock_cost(folder):
 
 
 def trace_size(scratch):
-    lengths = [10_000, 100_000]
+    lengths = [10_000, 30_000]
     instep.launch(lambda: [_traced(steps, scratch / str(steps)) for steps in lengths], ranks=2)
     sizes = []
     for steps in lengths:

@@ -46,7 +46,8 @@ def train_rank(task: Task) -> dict[str, Any]:
             built = _build(task, world)
             if world.rank == 0:
                 write_json(task.folder / layout.RESULT, task.opening_result)
-        fits = _fit(built, task, units, world)
+        with world.phase("other"):  # Under a launcher, gaps between phases would count as start-up.
+            fits = _fit(built, task, units, world)
         best = min(fits, key=lambda name: fits[name].val_mse)
         with world.phase("evaluate"):
             outcome = _assess_and_save(built[best], task, units, world)
