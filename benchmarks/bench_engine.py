@@ -60,7 +60,7 @@ def training(workload, threads, least):
     seconds = best_seconds(steps | {"gemm": lambda: torch.mm(square, square, out=out)}, repeats)
     fast, plain = (workload.batch_size / seconds[name] for name in steps)
     gemm_rate = 2 * 1024**3 / seconds["gemm"]
-    share = fast * flops_per_window(spec, workload.run_length) / gemm_rate
+    share = fast * flops_per_window(spec, workload.run_length, workload.batch_size) / gemm_rate
     return Figure(
         f"`{spec.name}`, {spec.columns} columns, batch {workload.batch_size:,}, "
         f"runs of {workload.run_length}, {threads} thread{'s' * (threads > 1)}",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from instep._models import compiled
@@ -49,27 +49,51 @@ def test_the_grid_shape_matches_the_reference(name):
     assert_matches_reference(fast(spec, "fp32"), random_batch(spec, 100, run=8, precision="fp32"), 1e-5)
 
 
-@pytest.mark.parametrize("anchor", [True, False])
-@pytest.mark.parametrize(("name", "count", "threads"), [("lstm", 200, 1), ("lstm", 400, 2), ("cnn", 1100, 2)])
-def test_the_expanded_square_matches_the_reference(name, count, threads, anchor):
-    torch.set_num_threads(threads)
-    spec = ModelSpec(name, 71, 3, 29, anchor)
-    network = fast(spec, "fp64")
-    assert_matches_reference(network, random_batch(spec, count, run=8), 1e-12)
-    for masked in (True, False):
-        network.backward(random_batch(spec, count, masked=masked), 1.0)
-        used = [job.fields["head"].fields["gram"].fields["used"] for job in network._jobs]
-        assert used == [not masked] * threads
+@pytest.fixture
+def always_expanded(monkeypatch):
+    monkeypatch.setattr(compiled, "multiplications_saved", lambda *_: 1)
 
 
-def test_the_expanded_square_keeps_its_accuracy_when_the_fit_is_good():
+@pytest.mark.parametrize("name", MODELS)
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    columns=st.sampled_from([1, 7, 45]),
+    horizon=st.integers(1, 12),
+    anchor=st.booleans(),
+    count=st.integers(1, 110),
+    run=st.sampled_from([1, 3, 8, 11, 200]),
+    spread=st.integers(0, 2),
+)
+def test_the_expanded_head_matches_the_reference(
+    name, always_expanded, columns, horizon, anchor, count, run, spread
+):
+    spec = ModelSpec(name, columns, 3, horizon, anchor)
+    assert_matches_reference(fast(spec, "fp64"), random_batch(spec, count, run=run, spread=spread), 1e-11)
+
+
+@pytest.mark.parametrize(("name", "count"), [("lstm", 320), ("cnn", 640)])
+def test_the_head_is_expanded_only_for_runs_with_every_target_scored(name, count):
+    spec = ModelSpec(name, 136, 3, 30)
+    network = fast(spec, "fp32")
+    for batch in (random_batch(spec, count, **how) for how in ({"run": 1}, {"run": 8, "masked": True})):
+        network.backward(batch, 1.0)
+    runs = random_batch(spec, count, run=8, precision="fp32")
+    network.backward(Batch(runs.inputs, replace(runs.targets, starts=runs.inputs.starts)), 1.0)
+    assert not network._expanded._buffers
+    runs.inputs.rows.add_(1e4)
+    assert_matches_reference(network, runs, 1e-5)
+    assert network._expanded._buffers
+
+
+def test_the_expanded_head_keeps_its_accuracy_when_the_fit_is_good(always_expanded):
     """The forecast explains all but 1/1,000 of the targets' variance, so the expansion's terms cancel."""
     spec = ModelSpec("lstm", 20, 3, 20, anchor=False)
-    network, inputs = fast(spec, "fp32"), random_batch(spec, 300, precision="fp32").inputs
+    network, starts = fast(spec, "fp32"), torch.arange(300) * 23
     network.weight["head.weight"].mul_(30)
-    forecast = network.predict(inputs).flatten(0, 1)
-    noise = torch.randn(forecast.shape, generator=torch.Generator().manual_seed(0))
-    targets = Windows(forecast + 0.03 * forecast.std() * noise, torch.arange(300) * 20, 20)
+    rows = torch.randn(300, 23, 20, generator=torch.Generator().manual_seed(0))
+    inputs, targets = Windows(table := rows.flatten(0, 1), starts, 3), Windows(table, starts + 3, 20)
+    forecast = network.predict(inputs)
+    rows[:, 3:] = forecast + 0.03 * forecast.std() * rows[:, 3:]
     assert_matches_reference(network, Batch(inputs, targets), 2e-3)
 
 
@@ -101,6 +125,16 @@ def test_fp16_overflows_in_the_gradient_and_not_in_the_loss(name):
     assert not network.gradient.isfinite().all()
     assert network.backward(batch, 1.0) == loss
     assert network.gradient.isfinite().all()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_expanded_head_on_two_threads_and_after_nan(name, always_expanded):
+    torch.set_num_threads(2)
+    spec = ModelSpec(name, 9, 4, 5)
+    network, other = fast(spec, "fp64"), random_batch(spec, 90, run=8, seed=1)
+    other.inputs.rows[::9] = torch.nan
+    assert torch.tensor(network.backward(other, 1.0)).isnan()
+    assert_matches_reference(network, random_batch(spec, 61, run=5), 1e-11)
 
 
 @pytest.mark.parametrize("openmp", [True, False])

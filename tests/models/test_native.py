@@ -117,7 +117,7 @@ def test_ranks_that_start_at_once_share_one_file_and_import_no_numba(tmp_path):
 def test_avx512_code_fills_the_wide_registers():
     server = replace(this_cpu("fp32"), cpu="sapphirerapids", features="", vector_bytes=64, registers=32)
     assembly = compiler.machine(server).emit_assembly(compiler.optimized(tiles.lstm, server))
-    product = assembly[assembly.index("\nproduct:") :].split(".Lfunc_end")[0]
+    product = assembly[assembly.index("\n_product:") :].split(".Lfunc_end")[0]
     multiplies = [line for line in product.splitlines() if "vfmadd" in line]
     assert len(multiplies) >= 6 * 4 * 4
     assert all("%zmm" in line and "%rsp" not in line for line in multiplies)

@@ -9,6 +9,7 @@ import torch
 from instep._errors import InputError, suggest
 from instep._models.catalog import MODELS, OPTIONS, Model
 from instep._models.contract import ModelSpec, Network, Solver
+from instep._models.expanded_head import BLOCK, multiplications_saved
 from instep._models.reference import PRECISIONS, ReferenceNetwork
 
 
@@ -60,10 +61,17 @@ def plain_module(spec: ModelSpec, seed: int = 0) -> torch.nn.Module:
         return _load(_entry(spec.name).plain)(spec)
 
 
-def flops_per_window(spec: ModelSpec, run_length: int) -> float | None:
-    """Operations in the matrix products of one training step, for each window. None where not counted."""
+def flops_per_window(spec: ModelSpec, run_length: int, windows: int = 0) -> float | None:
+    """Operations in the matrix products of one training step, for each window. None where not counted.
+
+    Given the `windows` in a rank's step, it leaves out what the CPU's expanded head saves.
+    """
     model = MODELS.get(spec.name)
-    return _load(model.flops)(spec, run_length) if model and model.flops else None
+    if not model or not model.flops:
+        return None
+    blocks = -(-windows // min(run_length, BLOCK))
+    saved = multiplications_saved(spec, model.head_width, windows, blocks)
+    return _load(model.flops)(spec, run_length) - 2 * saved / max(windows, 1)
 
 
 def _entry(name: str) -> Model:

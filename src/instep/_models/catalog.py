@@ -17,6 +17,7 @@ class Model:
     gpu: (spec, plain module, precision, device) -> Network, used with INSTEP_GPU_ENGINE=1.
     keras: (spec, plain module, precision) -> Network in TensorFlow.
     flops: (spec, run_length) -> floating-point operations for one window of a training step.
+    head_width: the features of a dense head that the fast engine can expand (expanded_head.py).
     large_products: the step is mostly large matrix products, which a CPU's bf16 instructions speed up.
     run_length: consecutive windows to shuffle as one, on wide data.
     """
@@ -27,6 +28,7 @@ class Model:
     keras: str | None = None
     flops: str | None = None
     solver: bool = False
+    head_width: int = 0
     large_products: bool = False
     run_length: int = 1
 
@@ -38,6 +40,7 @@ MODELS: dict[str, Model] = {
         gpu="gpu.networks:SharedLstm",
         keras="keras_twins:lstm",
         flops="lstm:flops",
+        head_width=64,
         run_length=8,
     ),
     "stacked-lstm": Model(
@@ -47,6 +50,7 @@ MODELS: dict[str, Model] = {
         large_products=True,
         keras="keras_twins:lstm",
         flops="lstm:flops",
+        head_width=64,
         run_length=8,
     ),
     "cnn": Model(
@@ -56,6 +60,7 @@ MODELS: dict[str, Model] = {
         large_products=True,
         keras="keras_twins:cnn",
         flops="cnn:flops",
+        head_width=256,
         run_length=8,
     ),
     "cnn2d": Model("cnn2d:Cnn2d", fast="cnn2d:FastCnn2d", keras="keras_twins:cnn2d", flops="cnn2d:flops"),

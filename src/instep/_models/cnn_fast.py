@@ -1,4 +1,4 @@
-"""`cnn` on the compiled engine. Nearly all its work is the head, which native/head.py fuses with the loss."""
+"""`cnn` on the compiled engine. Nearly all its work is the head: native/head.py or expanded_head.py."""
 
 import torch
 
@@ -26,22 +26,39 @@ class FastCnn(CompiledNetwork):
         self._features = self._buffer(1, 0, FILTERS + self.target.padding)  # then each thread's d_features
 
     def _compute(self, rows: torch.Tensor, starts: torch.Tensor, *, training: bool) -> list[Filled]:
-        count, taps = len(starts), self._taps
-        recent = starts[:, None] + torch.arange(self.spec.lookback - WIDTH, self.spec.lookback)
-        x = rows.index_select(0, recent.flatten()).view(count, WIDTH, -1)
-        x = self._operand(x[:, :taps] - x[:, taps:] if self.spec.anchor else x).flatten(1)
-        filters = self._operand(self.weight["conv.weight"][:, :, :taps].transpose(1, 2).flatten(1))
-        jobs = self._divide(count)
-        features, d_features, *others = self._features[: 1 + len(jobs), :count, :FILTERS]
-        torch.clamp_min(self._operand(torch.addmm(self.weight["conv.bias"], x, filters.T)), 0, out=features)
+        x, jobs = self._inputs(rows, starts), self._divide(len(starts))
+        features, d_features, *others = self._features[: 1 + len(jobs), : len(starts), :FILTERS]
+        torch.clamp_min(self._convolved(x), 0, out=features)
         self._kernel(jobs)
         if training:
-            d_active = torch.ops.aten.threshold_backward(sum(others, d_features), features, 0)
-            torch.sum(d_active, 0, out=self.grad["conv.bias"])
-            d_filters = (self._operand(d_active).T @ x).view(FILTERS, taps, -1)
-            for tap in range(WIDTH):
-                self.grad["conv.weight"][:, :, tap] = d_filters[:, tap] if tap < taps else 0
+            self._convolution_backward(x, features, sum(others, d_features))
         return [job.fields["head"] for job in jobs]
+
+    def _compute_expanded(
+        self, rows: torch.Tensor, starts: torch.Tensor, pull: torch.Tensor, gram: torch.Tensor
+    ) -> torch.Tensor:
+        x, factor = self._inputs(rows, starts), self._task.fields["factor"]
+        features = self._convolved(x).relu_()
+        self._convolution_backward(x, features, torch.addmm(pull, features, gram, beta=factor, alpha=factor))
+        return features
+
+    def _inputs(self, rows: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        recent = starts[:, None] + torch.arange(self.spec.lookback - WIDTH, self.spec.lookback)
+        x = rows.index_select(0, recent.flatten()).view(len(starts), WIDTH, -1)
+        return self._operand(x[:, :-1] - x[:, -1:] if self.spec.anchor else x).flatten(1)
+
+    def _convolved(self, x: torch.Tensor) -> torch.Tensor:
+        filters = self._operand(self.weight["conv.weight"][:, :, : self._taps].transpose(1, 2).flatten(1))
+        return self._operand(torch.addmm(self.weight["conv.bias"], x, filters.T))
+
+    def _convolution_backward(
+        self, x: torch.Tensor, features: torch.Tensor, d_features: torch.Tensor
+    ) -> None:
+        d_active = torch.ops.aten.threshold_backward(d_features, features, 0)
+        torch.sum(d_active, 0, out=self.grad["conv.bias"])
+        d_filters = (self._operand(d_active).T @ x).view(FILTERS, self._taps, -1)
+        for tap in range(WIDTH):
+            self.grad["conv.weight"][:, :, tap] = d_filters[:, tap] if tap < self._taps else 0
 
     def _divide(self, count: int) -> list[Filled]:
         panel = self.target.panel
@@ -54,7 +71,7 @@ class FastCnn(CompiledNetwork):
             self._jobs.append(Filled(head.HeadJob, task=self._task, head=self._head(self.grad)))
         for thread, job in enumerate(self._jobs[:threads]):
             own = share(panels, thread, threads)
-            self._assign(job.fields["head"], count, range(self.outputs)[own.start * panel : own.stop * panel])
+            job.fields["head"].set(begin=own.start * panel, end=min(own.stop * panel, self.outputs))
             job.set(count=count, features=self._features[0], d_features=self._features[1 + thread])
         return self._jobs[:threads]
 

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 import torch
 
 from instep._models.contract import Batch, ModelSpec, Windows
+from instep._models.expanded_head import Blocks, ExpandedHead, multiplications_saved
 from instep._models.flat import FlatWeights
-from instep._models.native import gram, head
+from instep._models.native import head
 from instep._models.native.calls import Filled
 from instep._models.native.target import this_cpu
 
 
 class CompiledNetwork(FlatWeights):
-    """A subclass gives `_compute`, which does the windows that `self._task` describes."""
+    """A subclass gives `_compute` and `_compute_expanded`, for the windows that `self._task` describes."""
 
     engine = "fast"
 
@@ -22,12 +23,14 @@ class CompiledNetwork(FlatWeights):
         self.target = this_cpu(precision)
         self.outputs = spec.horizon * spec.columns
         self._task = Filled(head.Task, columns=spec.columns, lookback=spec.lookback, anchor=bool(spec.anchor))
+        self.may_expand = precision in ("fp32", "fp64")  # in 16 bits, the expanded terms would cancel
+        self._expanded = ExpandedHead(spec, self.weight, self.grad)
 
     def predict(self, inputs: Windows) -> torch.Tensor:
         forecast = self.weights.new_empty(len(inputs), self.spec.horizon, self.spec.columns)
         if len(inputs):
             rows, starts = self._checked(inputs, self.spec.lookback)
-            self._task.set(rows=rows, starts=starts, forecast=forecast)
+            self._task.set(rows=rows, starts=starts, forecast=forecast, pull=None)
             self._compute(rows, starts, training=False)
         return forecast.to(inputs.rows.dtype)
 
@@ -43,17 +46,34 @@ class CompiledNetwork(FlatWeights):
         if scored is not None:
             scored = scored.to("cpu", torch.bool).expand_as(target_rows).contiguous()
         self._task.set(rows=rows, starts=starts, target_rows=target_rows, target_starts=target_starts)
-        self._task.set(scored=scored, factor=2 * float(scale) / self.outputs, forecast=None)
-        heads = self._compute(rows, starts, training=True)
-        terms = [own.fields["squares"] for own in heads]
-        terms += [own.fields["gram"].fields["cross"] for own in heads if own.fields["gram"].fields["used"]]
-        return (
-            abs(torch.cat(terms).sum(dtype=torch.float64).item()) / self.outputs
-        )  # rounding may dip below 0
+        factor = 2 * float(scale) / self.outputs
+        self._task.set(scored=scored, factor=factor, forecast=None, pull=None)
+        if blocks := self._blocks_to_expand(batch, starts, target_starts):
+            features = self._compute_expanded(rows, starts, *self._expanded.begin(rows, blocks))
+            return abs(self._expanded.finish(features, factor)) / self.outputs  # rounding may dip below 0
+        squares = [own.fields["squares"] for own in self._compute(rows, starts, training=True)]
+        return torch.cat(squares).sum(dtype=torch.float64).item() / self.outputs
 
     def _compute(self, rows: torch.Tensor, starts: torch.Tensor, *, training: bool) -> list[Filled]:
         """Return the heads that did the work."""
         raise NotImplementedError
+
+    def _compute_expanded(
+        self, rows: torch.Tensor, starts: torch.Tensor, pull: torch.Tensor, gram: torch.Tensor
+    ) -> torch.Tensor:
+        """Train the other layers, from d_features = factor (pull + features @ gram). Return the features."""
+        raise NotImplementedError
+
+    def _blocks_to_expand(self, batch: Batch, starts: torch.Tensor, targets: torch.Tensor) -> Blocks | None:
+        if batch.scored is not None or not self.may_expand:  # the expansion cannot leave out single cells
+            return None
+        width, count = self.weight["head.weight"].shape[1], len(starts)
+        if not multiplications_saved(self.spec, width, count, 0):
+            return None
+        if batch.targets.rows is not batch.inputs.rows or not targets.equal(starts + self.spec.lookback):
+            return None
+        blocks = Blocks.of(starts)
+        return blocks if multiplications_saved(self.spec, width, count, len(blocks.sizes)) else None
 
     def _checked(self, windows: Windows, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The kernels trust their addresses, so every window must be known to lie inside its table."""
@@ -74,36 +94,19 @@ class CompiledNetwork(FlatWeights):
         """Pages that no kernel touches cost no memory, so buffers are sized for the worst case."""
         return self.weights.new_empty(shape)
 
-    def _assign(self, own: Filled, windows: int, outputs: range) -> None:
-        """Give a head its outputs, and choose its method.
-
-        The expanded square cannot leave out single cells, and in 16 bits its terms would cancel.
-        """
-        task = self._task.fields
-        allowed = task["forecast"] is None and task["scored"] is None and 1e-20 < abs(task["factor"]) < 1e20
-        allowed = allowed and self.target.precision in ("fp32", "fp64")
-        own.set(begin=outputs.start, end=outputs.stop)
-        own.fields["gram"].set(used=allowed and gram.pays(windows, len(outputs), own.fields["width"]))
-
     def _head(self, grad: Mapping[str, torch.Tensor]) -> Filled:
         width = self.weight["head.weight"].shape[1]
         return Filled(
             head.Head,
             width=width,
             outputs=self.outputs,
+            end=self.outputs,
             weight=self.weight["head.weight"],
             bias=self.weight["head.bias"],
             d_weight=grad["head.weight"],
             d_bias=grad["head.bias"],
             squares=self._buffer(self.outputs),
             forward=self._buffer(width, head.OUTPUTS).zero_(),
-            backward=self._buffer(head.OUTPUTS, width),
+            backward=self._buffer(max(head.OUTPUTS, width), width),
             errors=self._buffer(head.WINDOWS, head.OUTPUTS + self.target.padding),
-            gram=Filled(
-                gram.Gram,
-                width=width,
-                pulled=self._buffer(gram.ROWS, width),
-                **{name: self._buffer(width, width) for name in ("matrix", "packed", "moments")},
-                **{name: self._buffer(width) for name in ("totals", "cross")},
-            ),
         )

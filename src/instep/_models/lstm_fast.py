@@ -46,12 +46,19 @@ class FastLstm(CompiledNetwork):
         for thread, job in enumerate(jobs):
             own = share(range(len(starts)), thread, threads)
             job.set(packing=False, begin=own.start, end=own.stop)
-            self._assign(job.fields["head"], len(own), range(self.outputs))
         self._kernel(jobs)
         if training:
             for other in self._gradients[1:threads]:
                 self.gradient += other
         return [job.fields["head"] for job in jobs]
+
+    def _compute_expanded(
+        self, rows: torch.Tensor, starts: torch.Tensor, pull: torch.Tensor, gram: torch.Tensor
+    ) -> torch.Tensor:
+        features = torch.empty_like(pull)
+        self._task.set(pull=pull, gram=gram, features=features)
+        self._compute(rows, starts, training=True)
+        return features
 
     def _job(self, gradient: torch.Tensor) -> Filled:
         grad, padding, slots = self.views(gradient), self.target.padding, self.spec.lookback * TILE
@@ -72,9 +79,7 @@ class FastLstm(CompiledNetwork):
                 below=below,
                 below_row=below_row,
                 d_below=d_below,
-                gates=self._buffer(slots, 4 * width + padding),
-                cells=self._buffer(slots + TILE, width),
-                squashed=self._buffer(slots, width),
+                gates=self._buffer(slots + TILE, 6 * width + padding),
                 hidden=self._buffer(slots, width + padding),
                 d_hidden=self._buffer(slots if has_above else TILE, width + padding),
                 d_cell=self._buffer(TILE, width),

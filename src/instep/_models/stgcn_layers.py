@@ -6,11 +6,10 @@ the gradients of the layer's weights.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 
-import numpy as np
 import torch
 
+from instep._models.spectra import correlation_transforms
 from instep._models.stgcn import NORM_EPSILON
 
 Backward = Callable[[torch.Tensor], torch.Tensor]
@@ -85,7 +84,7 @@ def convolve(x: torch.Tensor, own: Weights, dilation: int = 1) -> Step:
 class WideConvolution:
     """`convolve` for many taps, as a product of spectra. It serves one batch, and `finish` ends it.
 
-    With the matrices of `_transforms`, y = OUT ((IN x) . (TAPS W)), where the dot is one product of channel
+    With the matrices of spectra.py, y = OUT ((IN x) . (TAPS W)), where the dot is one product of channel
     matrices for each of about 1.5 * len(x) terms. The plain sum has taps * len(y) such products.
     """
 
@@ -99,7 +98,7 @@ class WideConvolution:
         if spectral_products(len(x), taps, channels) >= taps * (len(x) - taps + 1):
             return convolve(x, own)
         period = _period(len(x))
-        transform_in, transform_taps, transform_out = _transforms(period, taps, x.dtype)
+        transform_in, transform_taps, transform_out = correlation_transforms(period, taps, x.dtype)
         transform_in, transform_out = transform_in[:, : len(x)], transform_out[: len(x) - taps + 1]
         if period not in self._spectra:
             spectrum = _along_time(transform_taps, own.weight)
@@ -117,7 +116,7 @@ class WideConvolution:
 
     def finish(self) -> None:
         for period, (_, grad) in self._spectra.items():
-            transform_taps = _transforms(period, len(self._own.weight), grad.dtype)[1]
+            transform_taps = correlation_transforms(period, len(self._own.weight), grad.dtype)[1]
             self._own.weight_grad.add_(_along_time(transform_taps.T, grad))
 
 
@@ -133,22 +132,3 @@ def _period(rows: int) -> int:
 
 def _along_time(matrix: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return (matrix @ x.flatten(1)).unflatten(1, x.shape[1:])
-
-
-@lru_cache(maxsize=16)
-def _transforms(period: int, taps: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
-    """Real matrices IN, TAPS and OUT for a circular correlation with an even period.
-
-    At each frequency, x has the spectrum a + ib and the taps the conjugate spectrum c + id. Their product
-    takes three real ones:
-        (a + ib) (c + id) = (a + b) c - b (c + d) + i ((a + b) c + a (d - c))
-    The lowest and highest frequencies are real, and take one.
-    """
-    angles = 2 * np.pi / period * (np.outer(np.arange(period // 2 + 1), np.arange(period)) % period)
-    ends, cos, sin = np.cos(angles[[0, -1]]), np.cos(angles[1:-1]), np.sin(angles[1:-1])
-    transform_in = np.vstack([ends, cos - sin, -sin, cos])
-    transform_taps = np.vstack([ends, cos, cos + sin, sin - cos])[:, :taps]
-    transform_out = np.vstack([ends, 2 * (cos - sin), -2 * cos, -2 * sin]).T / period
-    return tuple(
-        torch.tensor(m, dtype=dtype).contiguous() for m in (transform_in, transform_taps, transform_out)
-    )

@@ -38,9 +38,7 @@ class Layer(Record):
     below_row: Int
     d_below: Reals
     has_above: Int  # without a layer above, only the last step's d_hidden comes from outside
-    gates: Reals  # i, f, g, o; the backward pass overwrites them with the gradient of z
-    cells: Reals  # c, after one step of zeros
-    squashed: Reals  # tanh(c)
+    gates: Reals  # i, f, g, o, c', tanh(c); the backward pass overwrites the gates with the gradient of z
     hidden: Reals
     d_hidden: Reals
     d_cell: Reals
@@ -50,6 +48,10 @@ class Layer(Record):
 
 
 def gates_row(layer: Layer) -> Int:
+    return 6 * layer.width + target().padding
+
+
+def offsets_row(layer: Layer) -> Int:
     return 4 * layer.width + target().padding
 
 
@@ -61,17 +63,20 @@ def hidden_row(layer: Layer) -> Int:
 def layer_forward(layer: Layer, count: Int, steps: Int, shared: Int, keep: Int) -> None:
     """Without `keep`, each step overwrites the gates and cells of the last, which stay in the cache."""
     width, z_row, h_row = layer.width, gates_row(layer), hidden_row(layer)
-    clear(count * width, layer.cells)
+    for window in loop(count):
+        clear(width, layer.gates + window * z_row + 4 * width)
     for step in loop(steps):
         z = layer.gates + keep * step * count * z_row
         with when(shared.equals(0)):
             x = layer.below + step * count * layer.below_row
             product(count, 4 * width, layer.inputs, x, layer.below_row, layer.input_forward, z, z_row, 0)
         with when((shared > 0) & step.equals(0)):
-            clear(count * z_row, z)
+            for window in loop(count):
+                clear(4 * width, z + window * z_row)
         with when(step > 0):
             before = layer.hidden + (step - 1) * count * h_row
-            product(count, 4 * width, width, before, h_row, layer.hidden_forward, z, z_row, shared.equals(0))
+            later, add = (z + count * z_row, keep * count * z_row), shared.equals(0)
+            product(count, 4 * width, width, before, h_row, layer.hidden_forward, z, z_row, add, fetch=later)
         _gates_forward(layer, count, step, shared, keep)
 
 
@@ -83,22 +88,22 @@ def _gates_forward(layer: Layer, count: Int, step: Int, shared: Int, keep: Int) 
     for sharing in either(shared):
         for window in loop(count):
             z = layer.gates + (slot + window) * z_row
-            offset = layer.offsets + window * z_row if sharing else layer.offsets
+            offset = layer.offsets + window * offsets_row(layer) if sharing else layer.offsets
             if sharing:
-                projected = layer.projected + (layer.places[window] + step) * z_row
+                projected = layer.projected + (layer.places[window] + step) * offsets_row(layer)
             for gate, activation in enumerate([sigmoid, sigmoid, tanh, sigmoid]):
                 for at in loop((gate + 1) * width, start=gate * width, step=wide):
                     added = offset[at, wide] + projected[at, wide] if sharing else offset[at, wide]
                     z[at] = activation(z[at, wide] + added)
     for window in loop(count):
-        z, cells = layer.gates + (slot + window) * z_row, layer.cells + (slot + window) * width
+        z = layer.gates + (slot + window) * z_row
         hidden = layer.hidden + (step * count + window) * hidden_row(layer)
         for at in loop(width, step=wide):
             i, f, g = (z[gate * width + at, wide] for gate in range(3))
-            cell = f.times_plus(cells[at, wide], i * g)
-            cells[keep * count * width + at] = cell
+            cell = f.times_plus(z[4 * width + at, wide], i * g)
+            z[keep * count * z_row + 4 * width + at] = cell
             squashed = tanh(cell)
-            layer.squashed[(slot + window) * width + at] = squashed
+            z[5 * width + at] = squashed
             hidden[at] = operand(z[3 * width + at, wide] * squashed)
 
 
@@ -113,7 +118,10 @@ def layer_backward(layer: Layer, count: Int, steps: Int, shared: Int) -> None:
         dz = layer.gates + step * count * z_row
         with when(step > 0):
             before = layer.d_hidden + layer.has_above * (step - 1) * count * h_row
-            product(count, width, 4 * width, dz, z_row, layer.hidden_backward, before, h_row, layer.has_above)
+            earlier, add = (layer.gates + (step - 1) * count * z_row, count * z_row), layer.has_above
+            product(
+                count, width, 4 * width, dz, z_row, layer.hidden_backward, before, h_row, add, fetch=earlier
+            )
         with when(layer.d_below.given()):
             d_below = layer.d_below + step * count * layer.below_row
             product(
@@ -152,15 +160,11 @@ def _gates_backward(layer: Layer, count: Int, step: Int, shared: Int) -> None:
             sums = [layer.offsets]
             if sharing:
                 sums = [
-                    layer.offsets + window * z_row,
-                    layer.projected + (layer.places[window] + step) * z_row,
+                    layer.offsets + window * offsets_row(layer),
+                    layer.projected + (layer.places[window] + step) * offsets_row(layer),
                 ]
             for at in loop(width, step=lanes):
-                i, f, g, o = (z[gate * width + at, lanes] for gate in range(4))
-                squashed, before = (
-                    layer.squashed[slot * width + at, lanes],
-                    layer.cells[slot * width + at, lanes],
-                )
+                i, f, g, o, before, squashed = (z[part * width + at, lanes] for part in range(6))
                 through = d_hidden[at, lanes] * o
                 dc = through.times_plus((-squashed).times_plus(squashed, 1.0), d_cell[at, lanes])
                 one, dc_i, dc_f = dc.like(1.0), dc * i, dc * f

@@ -35,6 +35,10 @@ log = logging.getLogger(__name__)
 Kernel = Callable[[Any], None]  # takes one Record
 FLUSH_SUBNORMALS = 0x8040  # x86's FTZ and DAZ bits
 DIGEST_BYTES = 32
+# Read on import: after an upgrade, a job that is still running must not store its old code as the new.
+_SOURCE_DIGEST = hashlib.sha256(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+).digest()
 
 
 @cache
@@ -141,6 +145,7 @@ def cache_folder() -> Path:
 def _fingerprint(kernel: Kernel, target: Target) -> str:
     """Of all that decides the code, so that unlike hosts and releases can share one home folder."""
     digest = hashlib.sha256(repr((llvmlite.__version__, target)).encode())
-    for source in sorted({*Path(__file__).parent.glob("*.py"), Path(inspect.getfile(kernel))}):
+    digest.update(_SOURCE_DIGEST)
+    if (source := Path(inspect.getfile(kernel))).parent != Path(__file__).parent:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]

@@ -9,10 +9,8 @@ errors exist only as a block that fits the cache.
 
 from collections.abc import Iterator
 
-from instep._models.native import gram
 from instep._models.native.activations import operand
 from instep._models.native.flow import Record, blocks, either, least, loop, repeat, routine, spans, when
-from instep._models.native.gram import Gram
 from instep._models.native.products import clear, pack, pack_transposed, product, transposed_product
 from instep._models.native.values import Flags, Int, Ints, Real, Reals, Variable, target
 
@@ -33,6 +31,9 @@ class Task(Record):
     scored: Flags
     factor: Real  # 2 * scale / outputs
     forecast: Reals  # (windows, outputs)
+    pull: Reals  # (windows, width). Where it is given, `expanded_head` stands in for `dense_head`
+    gram: Reals  # (width, width)
+    features: Reals  # (windows, width), for it to fill
 
 
 class Head(Record):
@@ -48,9 +49,8 @@ class Head(Record):
     d_bias: Reals
     squares: Reals  # (outputs,): each one's squared errors, summed over windows
     forward: Reals  # (width, OUTPUTS), packed
-    backward: Reals  # (OUTPUTS, width), packed
+    backward: Reals  # (OUTPUTS, width) or (width, width), packed
     errors: Reals  # (WINDOWS, OUTPUTS + padding)
-    gram: Gram
 
 
 class HeadJob(Record):
@@ -63,7 +63,6 @@ class HeadJob(Record):
 
 def head_alone(job: HeadJob) -> None:
     dense_head(job.task, job.head, 0, job.count, job.features, job.d_features, 0)
-    finish_head(job.task, job.head)
 
 
 @routine
@@ -81,11 +80,16 @@ def dense_head(
             _train(task, head, first, count, features, d_features, add)
 
 
-def finish_head(task: Task, head: Head) -> None:
-    """Call it after the last windows."""
-    with when(head.gram.used):
-        weight, d_weight = (whole + head.begin * head.width for whole in (head.weight, head.d_weight))
-        gram.finish(head.gram, head.end - head.begin, weight, d_weight, head.d_bias + head.begin, task.factor)
+def expanded_head(task: Task, head: Head, first: Int, count: Int, features: Reals, d_features: Reals) -> None:
+    """The part of expanded_head.py that the backward pass waits for: d_features = factor (r W + h G)."""
+    width, row, lanes = head.width, head.width + target().padding, target().lanes
+    pack(width, width, task.gram, head.backward)
+    product(count, width, width, features, row, head.backward, d_features, row, 0)
+    for window in loop(count):
+        for at in loop(width, step=lanes):
+            own, among_all = window * row + at, (first + window) * width + at
+            task.features[among_all] = features[own, lanes]
+            d_features[own] = (d_features[own, lanes] + task.pull[among_all, lanes]) * task.factor
 
 
 def _predict(task: Task, head: Head, first: Int, count: Int, features: Reals) -> None:
@@ -101,31 +105,19 @@ def _train(
     task: Task, head: Head, first: Int, count: Int, features: Reals, d_features: Reals, add: Int
 ) -> None:
     width, row, e, e_row = head.width, head.width + target().padding, head.errors, _block_row()
-    starting = add.equals(0)
-    with when(starting):
+    with when(add.equals(0)):
         clear(head.end - head.begin, head.d_bias + head.begin)
         clear(head.outputs, head.squares)
-        with when(head.gram.used):
-            gram.start(head.gram)
     for output, size in blocks(head.end, OUTPUTS, start=head.begin):
         weight, d_weight = head.weight + output * width, head.d_weight + output * width
         pack(size, width, weight, head.backward)
-        with when(head.gram.used.equals(0)):
-            pack_transposed(width, size, weight, head.forward)
-        with when((head.gram.used > 0) & starting):
-            gram.add_weights(head.gram, size, weight)
+        pack_transposed(width, size, weight, head.forward)
         for window, n in blocks(count, WINDOWS):
             h, d_h = features + window * row, d_features + window * row
-            for expanded in either(head.gram.used):
-                if expanded:
-                    clear(n * e_row, e)
-                else:
-                    product(n, size, width, h, row, head.forward, e, e_row, 0)
+            product(n, size, width, h, row, head.forward, e, e_row, 0)
             _take_errors(task, head, first + window, n, output, size)
             product(n, width, size, e, e_row, head.backward, d_h, row, output > head.begin)
             transposed_product(size, width, n, e, e_row, h, row, d_weight, width, add + window)
-    with when(head.gram.used):
-        gram.add_windows(head.gram, count, features, d_features, task.factor, add)
 
 
 def _block_row() -> int:

@@ -15,16 +15,48 @@ DEPTH = 256  # of a panel that stays in the first-level cache
 UNROLL = 4
 
 
-@routine
 def product(
-    m: Int, n: Int, k: Int, a: Reals, a_row: Int, packed: Reals, c: Reals, c_row: Int, add: Int
+    m: Int,
+    n: Int,
+    k: Int,
+    a: Reals,
+    a_row: Int | int,
+    packed: Reals,
+    c: Reals,
+    c_row: Int | int,
+    add: Int | int,
+    *,
+    fetch: tuple[Reals, Int] | None = None,
 ) -> None:
-    """c (m, n) = a (m, k) @ packed (k, n), or with `add`, c += that."""
+    """c (m, n) = a (m, k) @ packed (k, n), or with `add`, c += that.
+
+    `fetch` is a place and a count of numbers that the caller needs next. A product leaves the memory idle, so
+    it brings them into the cache a line at a time as it goes.
+    """
+    _product(m, n, k, a, a_row, packed, c, c_row, add, *(fetch or (a, 0)))
+
+
+@routine
+def _product(
+    m: Int,
+    n: Int,
+    k: Int,
+    a: Reals,
+    a_row: Int,
+    packed: Reals,
+    c: Reals,
+    c_row: Int,
+    add: Int,
+    ahead: Reals,
+    wanted: Int,
+) -> None:
     panel = target().panel
+    turns = (m // ROWS) * (n // panel) * (k // UNROLL) + 1
+    fetch = Variable(ahead), least((wanted + turns - 1) // turns, target().padding)
     for begin, depth in blocks(k, DEPTH):
         for column in loop(n, step=panel):
-            b = packed + column * k + begin * panel
-            _panel(m, depth, a + begin, (a_row, 1), b, panel, c + column, c_row, (add > 0) | (begin > 0))
+            b, adding = packed + column * k + begin * panel, (add > 0) | (begin > 0)
+            _panel(m, depth, a + begin, (a_row, 1), b, panel, c + column, c_row, adding, fetch)
 
 
 @routine
@@ -39,10 +71,20 @@ def transposed_product(
 
 
 Strides = tuple[Int | int, Int | int]
+Fetch = tuple[Variable[Reals], Int]  # the next place to prefetch, and its step
 
 
 def _panel(
-    m: Int, k: Int, a: Reals, a_strides: Strides, b: Reals, b_row: Int | int, c: Reals, c_row: Int, add: Int
+    m: Int,
+    k: Int,
+    a: Reals,
+    a_strides: Strides,
+    b: Reals,
+    b_row: Int | int,
+    c: Reals,
+    c_row: Int,
+    add: Int,
+    fetch: Fetch | None = None,
 ) -> None:
     done = Variable(Int.of(0))
     for _ in repeat(lambda: done.value < m):
@@ -52,7 +94,9 @@ def _panel(
         height = choose((left > ROWS) & (left < ROWS + 4), (left + 1) // 2, least(left, ROWS))
         for rows in range(ROWS, 0, -1):
             with when(height.equals(rows)):
-                _block(rows, k, a + row * a_strides[0], a_strides, b, b_row, c + row * c_row, c_row, add)
+                _block(
+                    rows, k, a + row * a_strides[0], a_strides, b, b_row, c + row * c_row, c_row, add, fetch
+                )
         done.value = row + height
 
 
@@ -66,6 +110,7 @@ def _block(
     c: Reals,
     c_row: Int,
     add: Int,
+    fetch: Fetch | None,
 ) -> None:
     lanes, zero = target().lanes, Real.of(0.0, target().lanes)
     columns = range(0, target().panel, lanes)
@@ -74,6 +119,10 @@ def _block(
         for column in range(0, target().panel, target().padding):
             c.prefetch(row * c_row + column)
     for first, count in spans(k, UNROLL) if rows == ROWS else ((at, 1) for at in loop(k)):
+        if fetch and count == UNROLL:
+            ahead, step = fetch
+            ahead.value.prefetch(0, level=2)
+            ahead.value += step
         for at in range(count):
             right = {column: (b + first * b_row)[at * b_row + column, lanes] for column in columns}
             for row in range(rows):

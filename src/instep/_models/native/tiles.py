@@ -9,9 +9,9 @@ of P gathers the gradients of every window that read it, and one product gives w
 """
 
 from instep._models.native.activations import operand
-from instep._models.native.cells import Layer, gates_row, hidden_row, layer_backward, layer_forward
+from instep._models.native.cells import Layer, hidden_row, layer_backward, layer_forward, offsets_row
 from instep._models.native.flow import Record, choose, either, least, loop, repeat, routine, spans, when
-from instep._models.native.head import Head, Task, dense_head, finish_head
+from instep._models.native.head import Head, Task, dense_head, expanded_head
 from instep._models.native.products import (
     clear,
     pack,
@@ -52,7 +52,6 @@ def lstm(job: LstmJob) -> None:
             count = _tile_size(job, done.value)
             _tile(job, done.value, count, training)
             done.value += count
-        finish_head(job.task, job.head)
         for index in loop(job.depth * training):
             _finish_sums(Layer.at(job.layers, index))
 
@@ -105,7 +104,11 @@ def _tile(job: LstmJob, first: Int, count: Int, training: Int) -> None:
     for index in loop(job.depth):
         layer_forward(Layer.at(job.layers, index), count, steps, choose(index > 0, 0, shared), training)
     features = top.hidden + (steps - 1) * count * hidden_row(top)
-    dense_head(task, job.head, first, count, features, top.d_hidden, first > job.begin)
+    for expanded in either(task.pull.given()):
+        if expanded:
+            expanded_head(task, job.head, first, count, features, top.d_hidden)
+        else:
+            dense_head(task, job.head, first, count, features, top.d_hidden, first > job.begin)
     for back in loop(job.depth * training):
         index = job.depth - 1 - back
         _backward(task, Layer.at(job.layers, index), count, rows, choose(index > 0, 0, shared))
@@ -149,7 +152,7 @@ def _project_rows(task: Task, layer: Layer, first: Int, count: Int, rows: Int) -
         for to in loop(place + task.lookback, start=copied.value):
             _copy_row(task, layer, to, start + to - place, origin.value)
         copied.value = place + task.lookback
-    n, z_row, lanes = 4 * layer.width, gates_row(layer), target().lanes
+    n, z_row, lanes = 4 * layer.width, offsets_row(layer), target().lanes
     product(
         rows, n, layer.inputs, layer.below, layer.below_row, layer.input_forward, layer.projected, z_row, 0
     )
@@ -163,7 +166,7 @@ def _project_rows(task: Task, layer: Layer, first: Int, count: Int, rows: Int) -
 
 
 def _backward(task: Task, layer: Layer, count: Int, rows: Int, shared: Int) -> None:
-    n, z_row, lanes = 4 * layer.width, gates_row(layer), target().lanes
+    n, z_row, lanes = 4 * layer.width, offsets_row(layer), target().lanes
     offsets = choose(shared, count, 1)
     clear(offsets * z_row, layer.offsets)
     clear(shared * rows * z_row, layer.projected)

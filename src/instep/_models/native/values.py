@@ -199,10 +199,10 @@ class Reals(Address):
     def add(self, at: Int | int, value: Real) -> None:
         self[at] = self[at, value.width] + value
 
-    def prefetch(self, at: Int | int) -> None:
-        """Start to bring a line into the cache. Any address will do: this cannot fault."""
+    def prefetch(self, at: Int | int, level: int = 1) -> None:
+        """Start to bring a line into this level of the cache. Any address will do: this cannot fault."""
         byte = emit().bitcast((self + at).llvm, BYTE.as_pointer())
-        intrinsic("llvm.prefetch.p0", ir.VoidType(), byte, LANE(0), LANE(3), LANE(1))
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), byte, LANE(0), LANE(4 - level), LANE(1))
 
     def _vector(self, at: Int | int, width: int) -> Any:
         return emit().bitcast((self + at).llvm, real_type(width).as_pointer())
