@@ -5,6 +5,7 @@ They equal `torch.optim`'s with its defaults, whose first use costs a second of 
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ class Optimizer:
         self._state["updates"] = torch.zeros((), dtype=torch.int64)
 
     def step(self, gradient: torch.Tensor, lr: float) -> None:
-        """Update the weights. `gradient` is used as scratch space."""
+        """Update the weights."""
         self._state["updates"] += 1
         self._move(gradient, lr)
 
@@ -47,13 +48,11 @@ class Adam(Optimizer):
     slots = ("mean", "squares")
 
     def _move(self, gradient: torch.Tensor, lr: float) -> None:
-        updates = int(self._state["updates"])
-        mean = self._state["mean"].lerp_(gradient, 0.1)
-        squares = self._state["squares"].mul_(0.999).addcmul_(gradient, gradient, value=0.001)
-        # m / (sqrt(v) / c + eps) = c m / (sqrt(v) + c eps), which saves a pass.
-        correction = math.sqrt(1 - 0.999**updates)
-        spread = torch.sqrt(squares, out=gradient).add_(1e-8 * correction)
-        self._weights.addcdiv_(mean, spread, value=-lr * correction / (1 - 0.9**updates))
+        # The kernel behind `torch.optim.Adam(fused=True)`: one pass over memory in place of six.
+        updates = self._state["updates"].to(self._weights.device, torch.float32)
+        tensors = [self._weights], [gradient], [self._state["mean"]], [self._state["squares"]]
+        settings: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+        torch._fused_adam_(*tensors, [], [updates], lr=lr, amsgrad=False, maximize=False, **settings)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "adagrad": Adagrad, "sgd": Optimizer}

@@ -64,7 +64,7 @@ class FloatSum:
 
 def exact_slices(batch_size: int) -> int:
     """How many slices an exact batch is cut into, which is also the most ranks that it can keep busy."""
-    return max(4, batch_size // 128)
+    return max(4, batch_size // 256)
 
 
 class ExactSum(FloatSum):
