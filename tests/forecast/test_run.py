@@ -92,6 +92,21 @@ def test_intervals_match_the_noise_and_cover_their_share(linear_run):
         linear_run.predict(waves(), interval=90)
 
 
+def test_intervals_widen_where_the_signal_is_rougher_than_in_validation(tmp_path):
+    """A random walk's errors are in proportion to its steps. Fixed widths would hold 26% of these."""
+    steps = np.random.default_rng(0).normal(size=(6000, 3))
+    steps[4800:] *= 5
+    steps[:, 2] = 0
+    run = instep.train(steps.cumsum(0), model="linear", out=tmp_path / "run", **SMALL)
+    assert run.result["test"]["coverage"]["0.9"] == pytest.approx((0.9 + 0.9 + 1) / 3, abs=0.03)
+    calm, rough = (run.predict(steps[:rows].cumsum(0), interval=0.9) for rows in (4000, 6000))
+    calm, rough = (
+        frame.filter(like="_upper").values - frame.filter(like="_lower").values for frame in (calm, rough)
+    )
+    assert rough[:, :2] / calm[:, :2] == pytest.approx(5, rel=0.5)
+    assert np.abs(rough[:, 2]).max() < 1e-9
+
+
 def test_conformal_quantiles_skip_what_was_not_observed():
     residuals = np.full((1, 2, 120), np.inf, np.float32)
     residuals[0, 0, :99] = np.random.default_rng(0).permutation(99) + 1

@@ -77,7 +77,8 @@ def forecasts(columns, series=("north", "south"), lookback=60, horizon=30):
         for s, name in enumerate(series)
     ]
     half_width = [[1e-4 * (lead + 1) for lead in range(horizon)] for _ in columns]
-    return {"format": 1, "columns": list(columns), "examples": examples, "half_width": half_width}
+    examples = [example | {"half_width": half_width} for example in examples]
+    return {"format": 1, "columns": list(columns), "examples": examples}
 
 
 def write_run(folder, document=None, **others):

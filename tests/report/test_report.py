@@ -228,5 +228,6 @@ def test_a_real_run_shows_its_kernel_and_its_interval_in_the_data_units(tmp_path
     )
     assert "instep::lstm" in text_of(run.folder)
     # Nothing can forecast noise, and 90% of it lies within 1.645 deviations.
-    half_width = json.loads((run.folder / "forecasts.json").read_text())["half_width"]
+    examples = json.loads((run.folder / "forecasts.json").read_text())["examples"]
+    half_width = np.mean([example["half_width"] for example in examples], axis=0)
     assert half_width == pytest.approx(np.full((2, 2), 1645), rel=0.15)

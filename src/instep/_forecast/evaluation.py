@@ -43,7 +43,7 @@ def evaluate(
             None if observed is None else TableFile.write(Path(scratch, "mask"), observed, "bool").tensor()
         )
     part = Part(windows, rows, scored, model.spec.lookback, model.spec.horizon)
-    width = model.half_width(0.9)
+    width = model.half_widths(0.9)
     widths = None if width is None else {"0.9": width}
     forecasters = {runtime: model.forecaster(runtime) for runtime in runtimes}
     scores = score(forecasters[runtimes[0]], part, model.units, season=dataset.season, half_widths=widths)

@@ -19,7 +19,7 @@ _SERIES_AT_ONCE = 256
 def predict(
     model: TrainedModel, data: Any, interval: float | None, runtime: str, reading: Mapping[str, Any]
 ) -> pa.Table:
-    width = None if interval is None else model.half_width(interval)
+    width = None if interval is None else model.half_widths(interval)
     if interval is not None and width is None:
         raise InputError(
             f"an interval needs validation residuals, and {model.folder} has no {layout.INTERVALS}. "
@@ -28,15 +28,16 @@ def predict(
     dataset = model.read(data, reading).reshaped(repeat_columns=model.settings.repeat_columns)
     lookback, forecaster = model.spec.lookback, model.forecaster(runtime)
     starts = last_windows(dataset, lookback)
-    pieces = []
+    pieces, reaches = [], []
     for first in range(0, len(starts), _SERIES_AT_ONCE):
         places = (starts[first : first + _SERIES_AT_ONCE, None] + np.arange(lookback)).ravel()
         rows = torch.from_numpy(model.scaling.apply(dataset.values[places]).astype(model.dtype))
-        pieces.append(
-            forecaster(Windows(rows, torch.arange(0, len(rows), lookback), lookback)).double().numpy()
-        )
+        windows = Windows(rows, torch.arange(0, len(rows), lookback), lookback)
+        pieces.append(forecaster(windows).double().numpy())
+        if width:
+            reaches.append(width(windows).numpy())
     forecast = model.scaling.undo(np.concatenate(pieces))
     if width is None:
         return forecast_table(dataset, forecast)
-    reach = width * model.scaling.scale
+    reach = np.concatenate(reaches) * model.scaling.scale
     return forecast_table(dataset, forecast, forecast - reach, forecast + reach)

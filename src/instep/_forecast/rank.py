@@ -136,9 +136,9 @@ def _fit(built: dict[str, Candidate], task: Task, units: Units, world: World) ->
 
 def _assess_and_save(chosen: Candidate, task: Task, units: Units, world: World) -> dict[str, Any]:
     model, outcome = chosen.model, dict[str, Any]()
-    quantiles = intervals.residual_quantiles(model.predict, chosen.val, world) if len(chosen.val) else None
+    bands = intervals.calibrate(model.predict, chosen.val, world) if len(chosen.val) else None
     if len(chosen.test):
-        widths = None if quantiles is None else {"0.9": intervals.half_width(quantiles, 0.9)}
+        widths = {"0.9": bands.half_widths(0.9)} if bands else None
         outcome["test"] = score(
             model.predict, chosen.test, units, world, season=task.season, half_widths=widths
         )
@@ -148,9 +148,9 @@ def _assess_and_save(chosen: Candidate, task: Task, units: Units, world: World) 
         with world.phase("checkpoint"):
             write_tensors(task.folder / layout.WEIGHTS, model.state())
             write_tensors(task.folder / layout.SAMPLES, {"windows": shown.copied_out()})
-            if quantiles is not None:
-                intervals.save(task.folder / layout.INTERVALS, quantiles)
-                outcome["half_width"] = intervals.half_width(quantiles, 0.9)
+            if bands:
+                bands.save(task.folder / layout.INTERVALS)
+                outcome["half_width"] = bands.half_widths(0.9)(shown).cpu().numpy()
     findings = getattr(model, "findings", None)
     return outcome | (findings(task.step_seconds) if findings else {})
 
@@ -159,10 +159,13 @@ def _summary(chosen: Candidate, fit: Fit, task: Task, world: World) -> dict[str,
     model, spec = chosen.model, chosen.spec
     engine = getattr(model, "engine", "reference")
     timed = fit.history[1:] or fit.history
+    run_length = (engine == "fast" and task.settings.run_length) or 1
+    windows = min(task.settings.batch_size or 0, len(chosen.train)) // world.size
+    may_expand = getattr(model, "may_expand", False) and chosen.train.scored is None
     speed = {
         "windows_per_second": len(chosen.train) * len(timed) / sum(entry["train_seconds"] for entry in timed),
         "steps": fit.steps,
-        "flops_per_window": flops_per_window(spec, (engine == "fast" and task.settings.run_length) or 1),
+        "flops_per_window": flops_per_window(spec, run_length, windows if may_expand else 0),
     }
     if isinstance(model, Network):
         parameters, speed["gradient_bytes"] = model.weights.numel(), model.gradient.nbytes

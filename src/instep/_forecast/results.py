@@ -109,13 +109,10 @@ def _forecasts(
                 "forecast": forecast[:, shown].T.tolist(),
             }
         )
-    widths = None if half_width is None else (half_width * prepared.scaling.scale)[:, shown].T.tolist()
-    return {
-        "format": layout.FORMAT,
-        "columns": dataset.columns[shown],
-        "examples": examples,
-        "half_width": widths,
-    }
+    if half_width is not None:
+        for example, width in zip(examples, half_width * prepared.scaling.scale, strict=True):
+            example["half_width"] = width[:, shown].T.tolist()
+    return {"format": layout.FORMAT, "columns": dataset.columns[shown], "examples": examples}
 
 
 def _edges(adjacency: NDArray[np.float64]) -> dict[str, Any]:

@@ -47,13 +47,13 @@ def score(
     world: World | None = None,
     *,
     season: int | None = None,
-    half_widths: dict[str, NDArray[np.float32]] | None = None,
+    half_widths: dict[str, Forecaster] | None = None,
 ) -> dict[str, Any]:
     """`test` of result.json. `half_widths` holds the intervals whose coverage is wanted, by level."""
     contenders = {"model": forecaster, "persistence": _repeating(1, part.horizon)}
     if season and 1 < season <= part.lookback:
         contenders["seasonal"] = _repeating(season, part.horizon)
-    widths = {level: torch.tensor(width).to(part.rows.device) for level, width in (half_widths or {}).items()}
+    widths = half_widths or {}
     sums = _sums(contenders, widths, part, world)
     cells = sums["cells"]
 
@@ -84,7 +84,7 @@ def score(
 
 
 def _sums(
-    contenders: dict[str, Forecaster], widths: dict[str, torch.Tensor], part: Part, world: World | None
+    contenders: dict[str, Forecaster], widths: dict[str, Forecaster], part: Part, world: World | None
 ) -> dict[str, NDArray[np.float64]]:
     """Sums over all windows, each (horizon, columns)."""
     names = ["cells", *contenders, *(f"{name}^2" for name in contenders), *(f"within {w}" for w in widths)]
@@ -99,8 +99,8 @@ def _sums(
             errors = _errors(forecaster, batch, scored).abs_()
             sums[name] += errors.sum(0).cpu()
             for level, width in widths.items() if name == "model" else ():
-                within = errors <= width if scored is None else (errors <= width) & scored
-                sums[f"within {level}"] += within.sum(0).cpu()
+                within = errors <= width(batch.inputs)
+                sums[f"within {level}"] += (within if scored is None else within & scored).sum(0).cpu()
             sums[f"{name}^2"] += errors.square_().sum(0).cpu()
     total = world.allreduce(stack.numpy(), name="test errors") if world else stack.numpy()
     return dict(zip(names, total, strict=True))

@@ -1,7 +1,7 @@
 """A finished run's model, rebuilt from its files, on each runtime."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -99,13 +99,15 @@ class TrainedModel:
             )
         return dataset
 
-    def half_width(self, level: float) -> NDArray[np.float32] | None:
-        """Of the interval, in the table's units. None where the run has no validation residuals."""
+    def half_widths(self, level: float) -> Forecaster | None:
+        """Of scaled windows' intervals. None where the run has no validation residuals."""
         if self._intervals is None:
             return None
-        return intervals.half_width(
-            self._intervals["quantiles"].numpy(), level, self._intervals["levels"].numpy()
-        )
+        if self._intervals.keys() != {field.name for field in fields(intervals.Intervals)}:
+            raise InputError(
+                f"{self.folder / layout.INTERVALS} holds no intervals. Copy the run's folder again."
+            )
+        return intervals.Intervals(**self._intervals).half_widths(level)
 
     def forecaster(self, runtime: str) -> Forecaster:
         """From scaled windows to scaled forecasts."""

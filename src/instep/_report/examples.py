@@ -32,8 +32,8 @@ def add_forecasts(page: Page, runs: Sequence[RunRecord]) -> None:
                 windows.append(window := shown | {"forecasts": []})
             name = run.name if len(runs) > 1 else "forecast"
             curves = {"values": example["forecast"]}
-            if len(runs) == 1 and found.get("half_width"):
-                curves |= _interval(example["forecast"], found["half_width"])
+            if len(runs) == 1 and example.get("half_width"):
+                curves |= _interval(example["forecast"], example["half_width"])
             window["forecasts"].append(({"name": name, "colour": colour}, curves))
 
     cost = max(len(w["times"]) * (1 + sum(len(curves) for _, curves in w["forecasts"])) for w in windows)
