@@ -71,7 +71,7 @@ def test_the_expanded_head_matches_the_reference(
     assert_matches_reference(fast(spec, "fp64"), random_batch(spec, count, run=run, spread=spread), 1e-11)
 
 
-@pytest.mark.parametrize(("name", "count"), [("lstm", 320), ("cnn", 640)])
+@pytest.mark.parametrize(("name", "count"), [("lstm", 256), ("cnn", 512)])
 def test_the_head_is_expanded_only_for_runs_with_every_target_scored(name, count):
     spec = ModelSpec(name, 136, 3, 30)
     network = fast(spec, "fp32")

@@ -71,6 +71,13 @@ def test_an_anchored_model_starts_near_persistence(name):
     assert (build(spec).predict(inputs) - inputs.copied_out()[:, -1:]).square().mean() < 2e-3
 
 
+def test_the_count_of_operations_leaves_out_what_the_expanded_head_saves():
+    spec = ModelSpec("cnn", 136, 60, 30)
+    plain = flops_per_window(spec, 8)
+    assert flops_per_window(spec, 8, 64) == flops_per_window(spec, 1, 1024) == plain
+    assert 0.4 * plain < flops_per_window(spec, 8, 1024) < 0.5 * plain
+
+
 def test_sizes_and_costs_are_the_published_ones():
     assert len(build(ModelSpec("cnn", 136, 60, 30), engine="reference").weights) == 1_153_264
     costs = [flops_per_window(ModelSpec("lstm", 136, 60, 30), run) / 1e6 for run in (1, 8, 32)]

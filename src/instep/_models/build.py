@@ -9,7 +9,6 @@ import torch
 from instep._errors import InputError, suggest
 from instep._models.catalog import MODELS, OPTIONS, Model
 from instep._models.contract import ModelSpec, Network, Solver
-from instep._models.expanded_head import BLOCK, multiplications_saved
 from instep._models.reference import PRECISIONS, ReferenceNetwork
 
 
@@ -69,9 +68,13 @@ def flops_per_window(spec: ModelSpec, run_length: int, windows: int = 0) -> floa
     model = MODELS.get(spec.name)
     if not model or not model.flops:
         return None
+    flops = _load(model.flops)(spec, run_length)
+    if not windows or not model.head_width:
+        return flops
+    from instep._models.expanded_head import BLOCK, multiplications_saved
+
     blocks = -(-windows // min(run_length, BLOCK))
-    saved = multiplications_saved(spec, model.head_width, windows, blocks)
-    return _load(model.flops)(spec, run_length) - 2 * saved / max(windows, 1)
+    return flops - 2 * multiplications_saved(spec, model.head_width, windows, blocks) / windows
 
 
 def _entry(name: str) -> Model:

@@ -24,7 +24,7 @@ class CompiledNetwork(FlatWeights):
         self.outputs = spec.horizon * spec.columns
         self._task = Filled(head.Task, columns=spec.columns, lookback=spec.lookback, anchor=bool(spec.anchor))
         self.may_expand = precision in ("fp32", "fp64")  # in 16 bits, the expanded terms would cancel
-        self._expanded = ExpandedHead(spec, self.weight, self.grad)
+        self._expanded = ExpandedHead(spec, self.target, self.weight, self.grad)
 
     def predict(self, inputs: Windows) -> torch.Tensor:
         forecast = self.weights.new_empty(len(inputs), self.spec.horizon, self.spec.columns)

@@ -12,18 +12,22 @@ spectra: at a horizon of 30, 56 matrix products in place of 240.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 
 import numpy as np
 import torch
 
 from instep._models.contract import ModelSpec
+from instep._models.native import transforms
+from instep._models.native.calls import Compiled, Filled
+from instep._models.native.target import Target
 from instep._models.spectra import correlation_transforms
+from instep._order.batches import share
 
 BLOCK = 8
 _FIXED_COST = 15e6  # of the torch calls, in multiplications
-_MARGIN = 1.7  # the plain head keeps its operands in the cache, and this one does not
+_MARGIN = 1.5  # the plain head keeps its operands in the cache, and this one does not
 
 
 def multiplications_saved(spec: ModelSpec, width: int, windows: int, blocks: int) -> float:
@@ -57,9 +61,9 @@ class ExpandedHead:
     """`begin` gives what the features' gradient needs. `finish` takes the features, and does the rest."""
 
     def __init__(
-        self, spec: ModelSpec, weight: dict[str, torch.Tensor], grad: dict[str, torch.Tensor]
+        self, spec: ModelSpec, target: Target, weight: dict[str, torch.Tensor], grad: dict[str, torch.Tensor]
     ) -> None:
-        self._spec = spec
+        self._spec, self._target = spec, target
         self._weight, self._bias = weight["head.weight"], weight["head.bias"]
         self._d_weight, self._d_bias = grad["head.weight"], grad["head.bias"]
         self._buffers: dict[str, torch.Tensor] = {}
@@ -90,8 +94,8 @@ class ExpandedHead:
         taps = self._buffer("taps", len(products), spec.columns, width)
         torch.bmm(self._terms.mT, products, out=taps)
         moments, totals = features.T @ features, features.sum(0)
-        torch.mm(-factor * to_taps.T, taps.flatten(1), out=self._d_weight.view(spec.horizon, -1))
-        self._d_weight.addmm_(weight, moments, alpha=factor).addr_(bias, totals, alpha=factor)
+        self._transform(-factor * to_taps.T, taps.flatten(1), self._d_weight.view(spec.horizon, -1))
+        self._d_weight.addmm_(weight, moments, alpha=factor).addcmul_(bias[:, None], totals, value=factor)
         targets = (
             to_taps.T @ torch.bmm((from_terms.T @ self._present)[:, None], self._terms)[:, 0]
         ).flatten()
@@ -124,8 +128,27 @@ class ExpandedHead:
 
     def _along_time(self, name: str, matrix: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         out = self._buffer(name, len(matrix), *x.shape[1:])
-        torch.mm(matrix, x.flatten(1), out=out.flatten(1))
+        self._transform(matrix, x.flatten(1), out.flatten(1))
         return out
+
+    def _transform(self, matrix: torch.Tensor, given: torch.Tensor, out: torch.Tensor) -> None:
+        """out = matrix @ given, where those two are contiguous."""
+        (k, n), panel = given.shape, self._target.panel
+        whole = n // panel * panel
+        if whole < n:
+            out[:, whole:] = matrix @ given[:, whole:]
+        threads, transposed = torch.get_num_threads(), matrix.T.contiguous()
+        stretches = self._buffer("stretches", threads, k, transforms.COLUMNS + self._target.padding)
+        jobs = []
+        for thread, stretch in enumerate(stretches):
+            own = share(range(n // panel), thread, threads)
+            jobs.append(Filled(transforms.Transform, m=len(matrix), n=n, k=k, matrix=transposed, given=given))
+            jobs[-1].set(out=out, stretch=stretch, begin=own.start * panel, end=own.stop * panel)
+        self._kernel(jobs)
+
+    @cached_property
+    def _kernel(self) -> Compiled:
+        return Compiled(transforms.transform, self._target)
 
     def _buffer(self, name: str, *shape: int) -> torch.Tensor:
         """Kept between steps: fresh memory costs a page fault for every 4 kB."""
