@@ -1,11 +1,12 @@
 """The Parquet loader.
 
-The data is 4 million rows of a click log in 8 Snappy files, with row groups of 125,000: an id, a label, 13
-floats and 8 categorical integers, 96 bytes a row. For speed, each file is linked four times. Every loader
-gives shuffled batches of 4,096 rows on one rank with all the cores, from the page cache, and each rate is
-that of the best epoch. The scan is pyarrow's `dataset.to_batches()` on all the cores: no shuffle, no fixed
-batch size and no conversion. `benchmarks/loader_rivals.py` has the rivals' settings; their conversion and
-indexing are not timed.
+The data is 4 million rows of a synthetic click log in 8 Snappy files, with row groups of 125,000: an id, a
+label, 13 floats and 8 categorical integers, 96 bytes a row. The 16 million rows are those files, each linked
+four times. Every loader gives shuffled batches of 4,096 rows on one rank with all the cores, from the page
+cache, and each rate is that of the best epoch. The scan is pyarrow's `dataset.to_batches()` on all the cores:
+no shuffle, no fixed batch size and no conversion. `benchmarks/loader_rivals.py` has the rivals' settings;
+their conversion and indexing are not timed, and an epoch of over 3 s is cut short and timed from its first
+batch.
 
 Bytes decoded are the bytes that the process reads from the files, since each is decoded once read. Memory is
 the growth of a fresh process's peak resident size over a shuffled epoch. The classifier is a softmax
@@ -34,7 +35,7 @@ from instep.loader import Loader
 
 FILES, FILE_ROWS, GROUP_ROWS, BATCH = 8, 500_000, 125_000, 4096
 ROWS = FILES * FILE_ROWS
-LINKS, BUDGET_MB = 32, 200
+BUDGET_MB = 200
 
 
 def run() -> Iterator[Figure]:
@@ -43,7 +44,9 @@ def run() -> Iterator[Figure]:
     with TemporaryDirectory() as folder:
         scratch = Path(folder)
         data = write_clicks(scratch / "clicks")
-        yield from speed(linked(data, scratch / "long", LINKS), scratch)
+        yield from beside_rivals(data, scratch)
+        yield beside_scan(data)
+        yield beside_scan(linked(data, scratch / "long", 4 * FILES))
         yield from bytes_decoded(data)
         yield from memory(data, scratch)
         yield label_balance(scratch)
@@ -75,19 +78,23 @@ def epoch(data: object, **options: object) -> int:
     return sum(len(inputs["id"]) for inputs, _ in Loader(data, BATCH, **{"shuffle": True} | options))
 
 
-def speed(data: Path, scratch: Path) -> Iterator[Figure]:
-    contenders = {
-        "shuffled": lambda: epoch(data),
-        "torch": lambda: epoch(data, framework="torch"),
-        "scan": lambda: sum(map(len, ds.dataset(data).to_batches())),
-    }
-    rates = {name: LINKS * FILE_ROWS / seconds for name, seconds in best_seconds(contenders).items()}
-    yield Figure("instep, shuffled, as NumPy arrays", millions(rates["shuffled"]))
-    yield Figure("instep, shuffled, as torch tensors", millions(rates["torch"]))
-    share = rates["shuffled"] / rates["scan"]
-    measured = f"{millions(rates['scan'])}; instep reaches **{share:.0%}**"
-    yield Figure("pyarrow's scan, not shuffled", measured, "70%", share >= 0.7)
+def beside_scan(data: Path) -> Figure:
+    rows = ds.dataset(data).count_rows()
+    best = best_seconds(
+        {"own": lambda: epoch(data), "scan": lambda: sum(map(len, ds.dataset(data).to_batches()))}
+    )
+    share = best["scan"] / best["own"]
+    measured = f"**{share:.0%}** ({millions(rows / best['own'])} against {millions(rows / best['scan'])})"
+    return Figure(
+        f"instep beside pyarrow's scan, on {rows // 10**6} million rows", measured, "70%", share >= 0.7
+    )
 
+
+def beside_rivals(data: Path, scratch: Path) -> Iterator[Figure]:
+    contenders = {"numpy": lambda: epoch(data), "torch": lambda: epoch(data, framework="torch")}
+    rates = {name: ROWS / seconds for name, seconds in best_seconds(contenders).items()}
+    yield Figure("instep, as NumPy arrays", millions(rates["numpy"]))
+    yield Figure("instep, as torch tensors", millions(rates["torch"]))
     rivals = {}
     for name, installs in loader_rivals.INSTALLS.items():
         try:
@@ -108,7 +115,7 @@ def speed(data: Path, scratch: Path) -> Iterator[Figure]:
     if rivals:
         fastest = max(rivals, key=rivals.__getitem__)
         # Like for like: Merlin gives tensors, and the others NumPy arrays or less.
-        ratio = rates["torch" if fastest == "merlin-dataloader" else "shuffled"] / rivals[fastest]
+        ratio = rates["torch" if fastest == "merlin-dataloader" else "numpy"] / rivals[fastest]
         yield Figure(f"instep beside the fastest, {fastest}", f"**{ratio:.1f} times**", "2 times", ratio >= 2)
 
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from time import perf_counter
 
-SECONDS = 4  # epochs repeat for this long, and one that takes longer is cut short
+SECONDS = 3  # epochs repeat for this long, and one that takes longer is cut short
 TORCH = ["--no-compile", "torch==2.13.0"]
 INSTALLS = {
     "merlin-dataloader": [
@@ -88,10 +88,11 @@ def main(name, folder, scratch, batch_size):
     epoch = globals()[name.replace("-", "_")](files, Path(scratch), int(batch_size))
     best, deadline = 0.0, perf_counter() + SECONDS
     while perf_counter() < deadline:
-        start, rows = perf_counter(), 0
+        start, first, rows = perf_counter(), None, 0
         for size in epoch():
-            rows += size
-            if perf_counter() > start + SECONDS:
+            first, rows = first or perf_counter(), rows + size
+            if perf_counter() > first + SECONDS:
+                start = first  # a part of an epoch must not pay for all of its start
                 break
         best = max(best, rows / (perf_counter() - start))
     print(best)

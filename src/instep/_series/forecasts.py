@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from instep._errors import InputError
 from instep._files import replacing
@@ -16,6 +15,7 @@ from instep._series.arrow_numpy import from_numpy, from_texts
 from instep._series.calendars import DAY, SECOND, Calendar
 from instep._series.dataset import Dataset
 from instep._series.names import UNNAMED
+from instep._series.zones import to_utc
 
 _EPOCH_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1e-3}
 
@@ -67,8 +67,7 @@ def _time_column(calendar: Calendar, times: np.ndarray) -> pa.Array:
     if calendar.spelling == "date" and not (times % DAY).any():
         return from_numpy((times // DAY).astype(np.int32), pa.date32())
     if calendar.zone and calendar.wall:
-        local = from_numpy(times, pa.timestamp("us"))
-        return pc.assume_timezone(local, calendar.zone, ambiguous="earliest", nonexistent="latest")
+        times = to_utc(times, calendar.zone)
     return from_numpy(times, pa.timestamp("us", calendar.zone))
 
 
@@ -101,8 +100,8 @@ def write_table(table: pa.Table, path: str | Path) -> None:
 
 def _cells(column: pa.Array) -> list[Any]:
     if pa.types.is_timestamp(column.type):
-        texts = column.cast(pa.string()).to_pylist()
-        return [re.sub(r"([+-]\d\d)(\d\d)$", r"\1:\2", re.sub(r"\.0+(?!\d)", "", text)) for text in texts]
+        texts = (moment.isoformat(" ") for moment in column.to_pylist())
+        return [text.replace("+00:00", "Z") if column.type.tz == "UTC" else text for text in texts]
     cells = column.to_pylist()
     return list(map(_as_text, cells)) if pa.types.is_string(column.type) else cells
 

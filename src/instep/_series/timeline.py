@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from instep._errors import InputError
-from instep._series.arrow_numpy import from_numpy, to_numpy
 from instep._series.calendars import DAY, SECOND, Calendar, civil_days, from_serial_days, zone_named
 from instep._series.names import plain
 from instep._series.options import ReadOptions
 from instep._series.parts import DATE, NO_TIME, NUMBER, Part, Stamps
 from instep._series.steps import is_regular
+from instep._series.zones import to_utc, to_wall
 
 _ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _EPOCHS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -38,10 +36,7 @@ class Timeline:
         """What the local clocks showed."""
         if self.offsets is not None:
             return self.times + self.offsets.astype(np.int64) * SECOND
-        if self.calendar.zone in (None, "UTC"):
-            return self.times
-        moments = from_numpy(self.times, pa.timestamp("us", self.calendar.zone))
-        return to_numpy(pc.local_timestamp(moments).view(pa.int64()))
+        return to_wall(self.times, self.calendar.zone) if self.calendar.zone else self.times
 
     def localised(self, zone: str, series: np.ndarray) -> "Timeline":
         """In `zone`. Of two rows in the hour that autumn repeats, the second is the later."""
@@ -53,13 +48,7 @@ class Timeline:
             return self
         times = self.times
         if self.calendar.zone is None:
-            local = from_numpy(times, pa.timestamp("us"))
-            times, late = (
-                to_numpy(
-                    pc.assume_timezone(local, zone, ambiguous=which, nonexistent="latest").view(pa.int64())
-                )
-                for which in ("earliest", "latest")
-            )
+            times, late = to_utc(times, zone), to_utc(times, zone, "latest")
             times, seen = times.copy(), set()
             for row in np.flatnonzero(times != late)[:: -1 if times[0] > times[-1] else 1]:
                 key = (series[row], self.times[row])

@@ -12,6 +12,7 @@ from instep._errors import InputError
 from instep.loader._columns import Column
 
 LEAST_BYTES = 1 << 20
+_LIVE_SHARE = 0.5  # the allocator keeps freed pages: the process grows by nearly twice what is in use
 _INDEX_BYTES = 16  # a row's share of the tables that place it
 _MOST_WINDOW_ROWS = 1 << 19  # a column of them stays in cache, and more would mix little better
 
@@ -36,4 +37,4 @@ def window_rows(memory: int, columns: Sequence[Column]) -> int:
 def spare_bytes(memory: int, columns: Sequence[Column], rows_held: int, threads: int) -> float:
     widths = sorted((column.row_bytes for column in columns), reverse=True)
     in_use = rows_held * (2 * (sum(widths) + _INDEX_BYTES) + sum(widths[:threads]))
-    return max(memory / 16, memory * 0.8 - in_use)
+    return max(memory / 16, memory * _LIVE_SHARE - in_use)
