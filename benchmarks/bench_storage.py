@@ -1,11 +1,11 @@
 """Storage benchmark
 
-Beside dlio-benchmark 2.0.0, both read the same cached files on 2 ranks with no compute time, and both verify
-checksums. CPU time counts all processes during the epochs only; start-up is the command's wall time outside
-the epochs. cosmoflow and resnet50 have their real sample sizes, and unet3d's samples are 24 MB. Beside fio,
-both have 4 readers (fio: psync) and the same transfer size, and each figure is the best of 3 turns; fio
-verifies nothing, and does not meet at a barrier. The known delay is `reader.preprocess_time`, so AU by hand
-is step x threads / (batch x delay).
+Beside dlio-benchmark 2.0.0, both read the same cached files on 2 ranks with a step of 10 µs, verify
+checksums, and meet at a barrier in each step. CPU time counts all ranks during the epochs only; start-up is
+the command's wall time outside the epochs. cosmoflow and resnet50 have their real sample sizes, and unet3d's
+samples are 24 MB. Beside fio, there is no step time, both have 4 readers (fio: psync) and the same transfer
+size, and each figure is the best of 3 turns. fio verifies nothing. The known delay is
+`reader.preprocess_time`, so AU by hand is step x threads / (batch x delay).
 """
 
 import json

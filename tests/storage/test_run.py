@@ -223,7 +223,8 @@ def test_with_no_step_time_every_sample_is_read_and_ranks_do_not_meet_at_steps(t
     summary = benchmark(2, options={"profile": True}, num_files_train=9, epochs=2, computation_time=0)
     assert summary["samples_read"] == [9, 9]
     assert any("only the read rate" in warning for warning in summary["warnings"])
-    names = {event["name"] for event in json.loads((tmp_path / "out/trace.json").read_text())["traceEvents"]}
+    events = json.loads((tmp_path / "out/trace.json").read_text())["traceEvents"]
+    names = {event.get("args", {}).get("collective") for event in events}
     assert "start of epoch" in names and "step" not in names
 
 
