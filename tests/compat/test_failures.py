@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Ranks(3, preload=["instep.compat.horovod.torch", __name__], stall_timeout=120) as team:
+    with Ranks(3, preload=["torch._dynamo", __name__], stall_timeout=120) as team:
         yield team
 
 

@@ -1,27 +1,47 @@
 """Horovod's PyTorch API against closed forms and plain PyTorch."""
 
+import sys
+
 import pytest
 import torch
 
-import instep
 import instep.compat.horovod.torch as hvd
 from instep import InputError
+from instep._launch import Ranks
 from instep._world import join
 from instep.compat.horovod._adasum import adasum_weights
 from tests.compat.torch_checks import adasum, check_all
+from tests.launch.cluster import two_hosts
+from tests.launch.processes import Job
 
+PRELOAD = ["torch._dynamo", "tests.compat.torch_checks"]
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 
 
 def test_one_rank_needs_no_launcher():
     with join():
-        assert check_all() == 11
+        assert check_all() == (11, 0, 1, 0, 1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_every_rank_gets_the_answer_of_one_process(ranks):
-    assert instep.launch(check_all, ranks) == [11] * ranks
+def test_every_rank_gets_the_answer_of_one_process(tmp_path):
+    with Ranks(2, preload=PRELOAD) as ranks:
+        assert ranks.run(check_all, folder=tmp_path) == [(11, 0, 2, 0, 1), (11, 1, 2, 0, 1)]
+
+
+@pytest.mark.slow
+def test_so_do_three_ranks_on_two_hosts(tmp_path):
+    script = """
+import sys
+from instep._launch import Ranks
+from tests.compat.torch_checks import check_all
+with Ranks(3, preload=sys.argv[2:], hosts="alpha:2,beta:1", remote_shell=sys.argv[1]) as ranks:
+    print(ranks.run(check_all, folder="job"))
+"""
+    with two_hosts(tmp_path) as cluster:
+        command = [*cluster.on("alpha"), sys.executable, "-c", script, cluster.remote_shell, *PRELOAD]
+        printed = Job(command, tmp_path).finish().stdout
+    assert printed == "[(11, 0, 2, 0, 2), (11, 1, 2, 0, 1), (11, 0, 1, 1, 2)]\n"
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 5, 7, 8])

@@ -28,7 +28,6 @@ def adasum(rows):
 
 
 def check_reductions(rank, size):
-    assert (hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()) == (rank, size, 0, 1)
     oracles = {hvd.Sum: torch.sum, hvd.Min: torch.amin, hvd.Max: torch.amax, hvd.Product: torch.prod}
     for dtype in "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split():  # noqa: SIM905
         for shape in [(), (0,), (2, 3)]:
@@ -46,6 +45,7 @@ def check_reductions(rank, size):
     assert_close(halved, total / size, atol=3e-3, rtol=0)
     assert torch.equal(halved, halved.half().double())
     assert hvd.allreduce(torch.tensor(-(2**60) - 1)).item() == -(2**60) - 1
+    assert hvd.allreduce(torch.tensor(2**31, dtype=torch.uint32)).item() == 2**31
     assert_close(hvd.allreduce(own, op=hvd.Adasum), adasum(values))
     assert_close(hvd.allreduce(total, op=hvd.Adasum), total)
     assert_close(hvd.allreduce(torch.eye(size + 1)[rank], op=hvd.Adasum), torch.eye(size + 1)[:size].sum(0))
@@ -303,4 +303,4 @@ def check_all():
     hvd.init()
     assert hvd.synchronize(unwaited).item() == hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == hvd.size()
     assert (instep.init().account()["seconds"]["communicate"] > 0) == (hvd.size() > 1)
-    return len(checks)
+    return len(checks), hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()

@@ -14,7 +14,8 @@ ADDRESSES = {"alpha": "10.231.0.1", "beta": "10.231.0.2"}
 class Cluster:
     def __init__(self, folder, undo):
         self.folder, self._undo, self._pids = folder, undo, {}
-        (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{a} {n}\n" for n, a in ADDRESSES.items()))
+        known = {"localhost": "127.0.0.1", **ADDRESSES}
+        (folder / "hosts").write_text("".join(f"{a} {n}\n::ffff:{a} {n}.mapped\n" for n, a in known.items()))
         for index, name in enumerate(ADDRESSES):
             setup = f"hostname {name} && mount --bind {folder}/hosts /etc/hosts && ip link set lo up && echo $$"
             spaces = ["--net", "--uts", "--mount", "--time", f"--monotonic={1000 * index}", "--fork"]

@@ -65,7 +65,7 @@ class Job:
     def finish(self, expect=0):
         """`expect` is an exit code, or None for any failure. No process may remain."""
         try:
-            code = self.process.wait(120)
+            code = self.process.wait(90)
             assert code == expect or (expect is None and code), f"exit {code}\n{self.stdout}\n{self.stderr}"
             assert eventually(lambda: not self.members(), 20), [p.cmdline() for p in self.members()]
         finally:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 import instep
 from instep._launch import Ranks, restart_count
+from tests.forecast.signals import SMALL, waves
 from tests.launch import faulty
 from tests.launch.processes import eventually
 
@@ -65,6 +67,35 @@ def test_the_rank_and_the_cause_are_named(ranks, tmp_path, fault, kind, words):
 def test_bad_input_on_a_rank_stays_bad_input(ranks, tmp_path):
     with pytest.raises(instep.InputError, match=r"^a\.csv has no rows\.$"):
         ranks.run(faulty.job, "refuse", folder=tmp_path)
+
+
+def train_unlike_the_others(what, out):
+    odd = os.environ["RANK"] == "2"
+    settings = SMALL | {"model": "linear", "seed": int(odd and what == "settings")}
+    instep.train(waves(600 - (odd and what == "data")), out=out, **settings)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("what", "words"), [("settings", "--seed is 0 on ranks 0 and 1, 1 on rank 2"), ("data", "599 on rank 2")]
+)
+def test_ranks_that_train_on_different_things_are_told_which_differ(ranks, tmp_path, what, words):
+    with pytest.raises(instep.InputError, match=words):
+        ranks.run(train_unlike_the_others, what, tmp_path / "run", folder=tmp_path)
+
+
+def meet_a_stray():
+    world = instep.init()
+    listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+    for address in listening:  # Such as a browser that was given the wrong port.
+        with socket.create_connection(address) as stray:
+            stray.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    time.sleep(0.1)
+    return {address.ip for address in listening}, world.allreduce(1)
+
+
+def test_ranks_listen_on_loopback_alone_and_ignore_a_stray_connection(ranks, tmp_path):
+    assert ranks.run(meet_a_stray, folder=tmp_path) == [({"127.0.0.1"}, 3)] * 3
 
 
 def never_arrive():

@@ -1,19 +1,32 @@
 """One contract over every launcher that a site may have, on one host and on two."""
 
 import json
-import shutil
+import subprocess
 import sys
+import time
 from functools import cache
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
+import instep
+from tests.forecast.signals import SMALL, flags, waves
 from tests.launch.cluster import need, two_hosts
 from tests.launch.processes import BIN, FAULTY, INSTEP, ROOT, Job, eventually
 
 pytestmark = pytest.mark.slow
 
 CHECK = "import sys; from tests.world.test_collectives import *; print('used', check_collectives(sys.argv[1]))"
+ENDLESS = """
+import instep, itertools, time
+world = instep.init()
+instep.init(stall_timeout=3)
+for step in itertools.count():
+    world.barrier()
+    time.sleep(0.05)
+    if step == 20:
+        print("ready", flush=True)
+"""
 LATE = """
 import instep, json, time
 world = instep.init()
@@ -43,7 +56,8 @@ def start(request, tmp_path):
             return [BIN / "mpiexec", "-launcher", "fork", "-n", 2]
         if launcher == "openmpi":
             need("mpiexec.openmpi")
-            return ["mpiexec.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
+            options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
+            return ["env", "MPI4PY_LIBMPI=libmpi.so.40", "mpiexec.openmpi", *options]
         if launcher == "torchrun":
             return [BIN / "torchrun", "--standalone", "--nproc-per-node", 2, "--no-python"]
         assert launcher in ("hosts", "srun", "srun on two nodes")
@@ -91,7 +105,7 @@ def test_the_watchdog_names_the_rank_once(start, launcher, fault, backend, words
     assert job.stderr.count("instep: rank") == 1, job.stderr
     message = job.stderr[job.stderr.index("instep: rank") :]
     assert words in message and "rank 1" in message[:400]
-    assert "in go_wrong" in message or fault in ("SIGKILL", "SIGSTOP", "exit", "name")
+    assert "in go_wrong" in message or fault in ("SIGKILL", "exit")
 
 
 def test_hosts_share_one_clock_and_tell_waiting_from_moving(start, tmp_path):
@@ -105,11 +119,9 @@ def test_hosts_share_one_clock_and_tell_waiting_from_moving(start, tmp_path):
 
 
 def test_a_cut_cable_ends_the_job_on_both_hosts(cluster, tmp_path):
-    script = "import instep, time\nw = instep.init()\nw.barrier()\ninstep.init(stall_timeout=2)\nprint('ready', flush=True)\n"
-    script += "while True: w.barrier(); time.sleep(0.05)"
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "alpha", "MASTER_PORT": "29511"}
     jobs = [
-        Job([*cluster.on(host), sys.executable, "-c", script], tmp_path, RANK=str(rank), **shared)
+        Job([*cluster.on(host), sys.executable, "-c", ENDLESS], tmp_path, RANK=str(rank), **shared)
         for rank, host in enumerate(["alpha", "beta"])
     ]
     try:
@@ -137,45 +149,87 @@ def test_a_host_that_cannot_be_reached_is_named(tmp_path):
 
 def test_a_rank_that_never_calls_init_is_named(start):
     script = "import instep, os, time; time.sleep(600 * int(os.environ['PMI_RANK'])); instep.init(stall_timeout=0.1)"
-    assert 'rank 1 has not reached "init"' in start("mpich", sys.executable, "-c", script).finish(None).stderr
+    assert 'rank 1 has not reached "init"' in start("mpich", sys.executable, "-c", script).finish(3).stderr
 
 
-@pytest.fixture
-def data(tmp_path):
-    rows = np.sin(np.arange(400)[:, None] / [5, 11])
-    np.savetxt(tmp_path / "data.csv", rows, delimiter=",", header="a,b", comments="")
-    return ["data.csv", "--model", "linear", "--lookback", 8, "--horizon", 2]
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """The words after `instep train`, and the weights that they give on one rank."""
+    folder = tmp_path_factory.mktemp("alone")
+    waves().to_csv(folder / "waves.csv", index=False)
+    settings = SMALL | {"model": "tests.forecast.nets:with_a_fault", "epochs": 2, "exact": True}
+    instep.train(folder / "waves.csv", out=folder / "run", **settings)
+    weights = (folder / "run/weights.safetensors").read_bytes()
+    return SimpleNamespace(words=[str(folder / "waves.csv"), *flags(**settings)], weights=weights)
 
 
-def check_run(folder, hosts):
+def check_run(folder, alone, hosts, backend="gloo"):
     result = json.loads((folder / "result.json").read_text())
-    assert [rank["host"] for rank in result["ranks"]] == hosts
-    assert result["test"]["mse"] < 1e-3 < result["test"]["baselines"]["persistence"]["mse"]
+    assert [rank["host"] for rank in result["ranks"]] == hosts and result["system"]["backend"] == backend
+    assert (folder / "weights.safetensors").read_bytes() == alone.weights
     assert len(list(folder.glob("logs/rank-*.log"))) == len(hosts)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "openmpi"])
-def test_the_same_train_command(start, data, tmp_path, launcher):
-    start(launcher, *INSTEP, "train", *data, "--out", "run").finish()
-    check_run(tmp_path / "run", ["alpha", "alpha"])
+@pytest.mark.parametrize(("launcher", "backend"), [("torchrun", "gloo"), ("mpich", "mpi"), ("openmpi", "mpi")])
+def test_the_same_train_command_gives_the_same_bytes(start, alone, tmp_path, launcher, backend):
+    job = start(launcher, *INSTEP, "train", *alone.words, "--backend", backend, "--out", "run").finish()
+    check_run(tmp_path / "run", alone, ["alpha", "alpha"], backend)
+    assert job.stderr.count("epoch 2/2") == 1
 
 
-def test_the_slurm_job_script(cluster, data, tmp_path):
-    submit = ["sbatch", "--ntasks-per-node=1", "--cpus-per-task=1", ROOT / "examples/train.slurm", *data]
-    job = Job([*cluster.on("alpha"), *submit], tmp_path, SLURM_CONF=str(cluster.slurm()))
-    job.process.wait()
-    assert eventually(lambda: list(tmp_path.glob("runs/*/report.html")) and not job.members(), 120), [
-        job.stderr,
-        *(path.read_text() for path in tmp_path.glob("slurm-*.out")),
-    ]
-    check_run(next(tmp_path.glob("runs/*")), ["alpha", "beta"])
+def test_the_slurm_job_script_saves_on_a_signal_and_goes_on_when_run_again(cluster, alone, tmp_path):
+    inside = [*cluster.on("alpha"), "env", f"SLURM_CONF={cluster.slurm()}"]
+    fault, script = tmp_path / "fault", ROOT / "examples/train.slurm"
+    fault.write_text("1 5 wait")
+    submit = ["sbatch", "--parsable", "--ntasks-per-node=1", "--cpus-per-task=1", script, *alone.words]
+    job = Job([*inside, *submit], tmp_path, FAULT_FILE=str(fault))
+
+    def printed():
+        return "".join(path.read_text() for path in tmp_path.glob("slurm-*.out"))
+
+    def slurm(*words):
+        return subprocess.run([*inside, *words], check=True, capture_output=True, text=True).stdout
+
+    try:
+        assert job.process.wait() == 0, job.stderr
+        number = job.stdout.strip()
+        assert eventually(lambda: fault.read_text() == "reached" or "error" in printed()), printed()
+        slurm("scancel", "--signal=TERM", number)
+        time.sleep(0.5)
+        fault.write_text("go")
+        assert eventually(lambda: not slurm("squeue", "-h")), printed()
+        assert not (tmp_path / "runs" / number / "failure.json").exists(), printed()
+        assert printed().count("instep: ") <= 1 and list(tmp_path.glob("runs/*/checkpoint/step-*"))
+        time.sleep(2)  # Slurm refuses to start a job in the second in which it ended it.
+        slurm("scontrol", "requeue", number)
+        slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
+        assert eventually(lambda: not slurm("squeue", "-h")) and "resuming at step" in printed(), printed()
+    finally:
+        job.kill()
+    check_run(tmp_path / "runs" / number, alone, ["alpha", "beta"])
 
 
-def test_the_pbs_job_script(cluster, data, tmp_path):
+def test_the_pbs_job_script(cluster, alone, tmp_path):
     """Without PBS: the script gets the variables that it documents, and a stand-in for its remote shell."""
-    (tmp_path / "nodes").write_text("alpha\nbeta\n")
-    shutil.copy(ROOT / "examples/train.pbs", tmp_path)
+    (tmp_path / "nodes").write_text("alpha\nbeta\nbeta\n")
     variables = {"PBS_NODEFILE": "nodes", "PBS_O_WORKDIR": str(tmp_path), "PBS_JOBID": "7.server"}
-    variables |= {"REMOTE_SHELL": cluster.remote_shell, "ARGS": " ".join(map(str, data))}
-    Job([*cluster.on("alpha"), "bash", "train.pbs"], tmp_path, **variables).finish()
-    check_run(tmp_path / "runs/7", ["alpha", "beta"])
+    variables |= {"REMOTE_SHELL": cluster.remote_shell, "ARGS": " ".join(alone.words)}
+    Job([*cluster.on("alpha"), "bash", ROOT / "examples/train.pbs"], tmp_path, **variables).finish()
+    check_run(tmp_path / "runs/7", alone, ["alpha", "beta", "beta"])
+
+
+def test_a_disk_that_really_fills_leaves_a_run_that_resumes(cluster, alone, tmp_path):
+    disk, fault = tmp_path / "disk", tmp_path / "fault"
+    disk.mkdir()
+    cluster.run("alpha", "mount", "-t", "tmpfs", "-o", "size=4m", "none", disk)
+    fault.write_text("0 11 wait")
+    command = [*cluster.on("alpha"), *INSTEP, "train", *alone.words, "--ranks", 2, "--out", disk / "run"]
+    job = Job(command, tmp_path, FAULT_FILE=str(fault))
+    assert eventually(lambda: fault.read_text() == "reached"), job.stderr
+    cluster.run("alpha", "sh", "-c", f"cat /dev/zero > {disk}/filler; true")
+    fault.write_text("go")
+    assert "No space left on device" in job.finish(3).stderr and "Traceback" not in job.stderr
+    assert "step-000000008.safetensors is whole" in job.stderr
+    cluster.run("alpha", "cp", "-r", disk / "run", tmp_path)
+    instep.train(out=tmp_path / "run", resume=True, ranks=1)
+    assert (tmp_path / "run/weights.safetensors").read_bytes() == alone.weights

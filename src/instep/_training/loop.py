@@ -83,6 +83,8 @@ class Loop:
                 if (due or stop or now.epoch == plan.epochs) and not now.bad_streak:
                     self._save()
                 if stop:
+                    # Once any rank exits, srun and mpiexec kill the others, and rank 0 may still be writing.
+                    self._world.barrier(name="stop")
                     raise KeyboardInterrupt(f"stopped after step {self._overall_step}.")
         self._world.step = None
         return now

@@ -32,6 +32,8 @@ class PhaseClock:
 
     def ready(self) -> None:
         """The world is connected. If no phase ever follows, start-up is taken to have ended here."""
+        self._seconds["startup"] += self._seconds["communicate"]  # So far, that was all connecting.
+        self._seconds["communicate"] = 0.0
         self._startup_until_ready = self._seconds["startup"] + perf_counter() - self._mark
 
     def enter(self, name: str) -> float:

@@ -87,7 +87,7 @@ def connect(
             if backend != "mpi":
                 import torch.distributed  # noqa: F401  Here, so that the import is booked as start-up.
             what = f"init with backend {backend} on {device.partition(':')[0]}"
-            backend = calls.run("init", what, _open, calls, meeting, presence, backend, device)
+            backend = calls.run("init", what, _open, calls, meeting, presence, backend, device, settle=True)
     except Exception as error:
         if presence and place.launcher != "instep":
             presence.fail(error)

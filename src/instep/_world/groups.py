@@ -29,7 +29,7 @@ class Group:
 
     Its user sets `outstanding`, which the heartbeat calls. It gives None, or `issued` (names), `issues_all`
     (this rank stands in for any operation) and perhaps `wait`: the `name`, `what` and `serial` of an
-    operation, and whether it is `blocking` all the threads that could issue another.
+    operation, whether it is `running`, and whether it is `blocking` all the threads that could issue another.
     """
 
     transport: TorchTransport
@@ -45,9 +45,8 @@ class Group:
         self._world._clock.book_collective(name, began, max(began, agreed), perf_counter())
 
     def moved(self, nbytes: int) -> None:
+        """This also counts as progress."""
         self._world._bytes_moved += nbytes * (self.size > 1)
-
-    def beat(self) -> None:
         self._world._record[PROGRESS] += 1
 
     def check(self) -> None:

@@ -1,8 +1,8 @@
 """Number each collective, make sure that all ranks mean the same one, and book its time.
 
 On one host the board does it all: of two ranks that disagree, the later sees the earlier's call before it
-sends a byte, and everyone can see when the last rank arrived. Across hosts, a new dtype or shape is first
-compared through the store, and names and arrival times are compared in batches.
+sends a byte, and everyone can see when the last rank arrived. Across hosts, a new name, dtype or shape is
+first compared through the store. Known calls and arrival times are compared in batches.
 """
 
 import threading
@@ -18,6 +18,7 @@ from instep._world.transport import Transport
 
 _BATCH = 64
 _MOST_KNOWN = 4096
+_NO_DIGITS = str.maketrans("", "", "0123456789")  # A name such as "step 212" is not new at each step.
 
 
 class Sequencer:
@@ -51,8 +52,10 @@ class Sequencer:
             if clock.nvtx:
                 clock.nvtx.range_push(name)
             try:
-                if self.spans_hosts and self.store and what not in self._known:
-                    self._introduce(sequence, what, call)
+                if self.spans_hosts and self.store:
+                    signature = what + name.translate(_NO_DIGITS)
+                    if signature not in self._known:
+                        self._introduce(sequence, signature, call)
                 result = action(*args)
                 end, arrival = perf_counter(), board.last_arrival(sequence, checksum)
                 if arrival is None:
@@ -78,7 +81,7 @@ class Sequencer:
             self.transport.close()
             self.store = None
 
-    def _introduce(self, sequence: int, what: str, call: str) -> None:
+    def _introduce(self, sequence: int, signature: str, call: str) -> None:
         """gloo aborts the process when sizes differ, so no rank goes ahead until all have agreed."""
         key, rank = f"call/{sequence}", self._presence.rank
         first_rank, _, first = self.store.compare_set(key, "", f"{rank} {call}").decode().partition(" ")
@@ -93,7 +96,7 @@ class Sequencer:
             pause.wait(min(0.05, 1e-4 + (perf_counter() - began) / 10))
         if len(self._known) == _MOST_KNOWN:
             self._known.clear()
-        self._known.add(what)
+        self._known.add(signature)
 
     def _settle(self) -> None:
         """One small reduction tells when the last rank on any host arrived, and whether names differed."""

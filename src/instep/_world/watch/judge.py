@@ -142,7 +142,7 @@ class Judge:
         """The ages of work and heartbeats are those that `_stall` has just noted."""
         timeout, alive = self.stall_timeout, {rank.rank: rank for rank in ranks if not rank.gone}
         silent = {n: self._age("beat", n, r.heartbeat) > _STALE_SECONDS for n, r in alive.items()}
-        waits = waits_in({n: r.named for n, r in alive.items() if r.named and not silent[n]})
+        waits = waits_in({n: r.named or {} for n, r in alive.items() if not silent[n]})
         ages = {n: self._age("wait", n, n in waits and (waits[n].name, waits[n].serial)) for n in alive}
         stuck = deadlocked(waits)
         patience = 2 * _STALE_SECONDS if all(wait.blocking for wait in stuck.values()) else timeout

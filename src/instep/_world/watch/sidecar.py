@@ -154,7 +154,7 @@ def _report(plan: Plan, link: Link, exits: Any) -> None:
                     return
                 report = message.get("failure", report)
                 reporter.obey(message)
-        patience = max(plan.stall_timeout, *(status.stall_timeout for status in statuses), 5.0)
+        patience = max(max(status.stall_timeout for status in statuses) or plan.stall_timeout, 5.0)
         if report is None and (not link.open or silence > patience):
             if all(status.gone for status in statuses):
                 return

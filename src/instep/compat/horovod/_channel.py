@@ -8,6 +8,7 @@ A thread that waits does this work itself. A worker does it while nobody waits, 
 """
 
 import json
+import re
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -199,6 +200,8 @@ class Channel:
     def _fail(self, operation: Operation) -> None:
         if isinstance(self._error, InstepError):
             raise self._error
+        if self._error and not re.search("gloo|[Cc]onnection|NCCL", str(self._error)):
+            self.group.fail(RankError(f'"{operation.name}", {operation.what}, failed: {self._error!r}'))
         lost = RankError(
             f'"{operation.name}" cannot finish: {self._error or "Horovod has been shut down"}. '
             "Look for a rank that ended, or called hvd.shutdown(), before the others."
@@ -221,6 +224,7 @@ class Channel:
                 "name": operation.name,
                 "what": operation.what,
                 "serial": operation.serial,
+                "running": bool(operation.agreed),
                 "blocking": bool(blocked) and not self._threaded,
             }
         return report

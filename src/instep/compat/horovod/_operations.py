@@ -18,7 +18,11 @@ from instep._world.values import as_bytes, as_real, describe, dtype_name
 from instep.compat.horovod._adasum import adasum_
 
 _FUSED_BELOW = 64 << 10
-_WIDER = {torch.bool: torch.uint8, torch.int16: torch.int32, torch.uint16: torch.int32}  # Which gloo lacks.
+_WIDER = {  # For the dtypes that gloo cannot reduce.
+    torch.bool: torch.uint8,
+    **dict.fromkeys((torch.int16, torch.uint16), torch.int32),
+    **dict.fromkeys((torch.uint32, torch.uint64), torch.int64),
+}
 
 
 class ReduceOp(IntEnum):
@@ -50,7 +54,7 @@ class Operation:
     stream: Any = None
     result: Any = None
     done = False
-    agreed = 0.0
+    agreed = 0.0  # When all ranks were known to have issued it.
     single = False  # The caller gave one tensor, and gets one back in place of a list.
 
     def __init__(self, name: str | None, what: str, tensors: Sequence[Tensor] = ()) -> None:
@@ -82,6 +86,8 @@ def check_dense(tensors: Sequence[Any]) -> None:
 def run_all(operations: list[Operation], group: Group) -> None:
     """Small reductions that follow one another travel as one."""
     agreed = perf_counter()
+    for operation in operations:
+        operation.agreed = agreed
     for _, alike in groupby(operations, lambda operation: operation.fuses_with or operation):
         first, *rest = members = list(alike)
         with torch.cuda.stream(first.stream) if first.stream else nullcontext():
@@ -90,9 +96,8 @@ def run_all(operations: list[Operation], group: Group) -> None:
             else:
                 first.run(group)
         for member in members:
-            member.agreed, member.done = agreed, True
-    if operations:
-        group.beat()
+            member.done = True
+        group.moved(0)
 
 
 class Allreduce(Operation):

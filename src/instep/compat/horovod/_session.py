@@ -25,7 +25,7 @@ class ProcessSet:
                 f"A ProcessSet takes a list of ranks, and was given {ranks_or_comm!r}. "
                 "MPI communicators are not supported."
             )
-        self.ranks: list[int] = sorted(map(int, ranks))  # type: ignore[arg-type]
+        self.ranks: list[int] = sorted(map(int, ranks))
         self.process_set_id: int | None = None
         self.mpi_comm = None
 

@@ -110,7 +110,7 @@ class LearningRateScheduleCallback(_Callback):
         """Keras's velocities have the rate in them, so they are scaled with it (Goyal and others, 2017)."""
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
         before, optimizer.learning_rate = float(optimizer.learning_rate), rate
-        if self.momentum_correction and getattr(optimizer, "momentum", 0) and before:
+        if self.momentum_correction and getattr(optimizer, "momentum", None) and before:
             for velocity in getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", []):
                 if velocity is not None:
                     velocity.assign(velocity * (rate / before))

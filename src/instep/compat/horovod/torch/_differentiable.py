@@ -101,7 +101,8 @@ def allgather(
 def grouped_allgather(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Tensor]:
-    channel, places = channel_of(process_set), []
+    channel = channel_of(process_set)
+    places: list[tuple[list[int], torch.Size]] = []
 
     def forward(own: list[Tensor]) -> list[Tensor]:
         gathered = channel.run(gathering := Allgather(own, name))

@@ -33,7 +33,7 @@ _INNER = {
 }
 _SPARK = ("", ".torch", ".keras", ".common", ".common.store", ".common.backend")
 _HOMES = {name: f"instep.compat.horovod.{home}" for name, home in (_SAME | _INNER).items()}
-_HOMES |= {f"horovod.spark{part}": "instep.spark" for part in _SPARK}
+_HOMES |= {f"horovod.spark{part}": f"instep.spark{part}" for part in _SPARK}
 
 
 class _Aliases:
