@@ -17,17 +17,33 @@ class Cluster:
         known = {"localhost": "127.0.0.1", **ADDRESSES}
         (folder / "hosts").write_text("".join(f"{a} {n}\n::ffff:{a} {n}.mapped\n" for n, a in known.items()))
         for index, name in enumerate(ADDRESSES):
-            setup = f"hostname {name} && mount --bind {folder}/hosts /etc/hosts && ip link set lo up && echo $$"
+            setup = (
+                f"hostname {name} && mount --bind {folder}/hosts /etc/hosts && ip link set lo up && echo $$"
+            )
             spaces = ["--net", "--uts", "--mount", "--time", f"--monotonic={1000 * index}", "--fork"]
             holder = undo.enter_context(
                 subprocess.Popen(
-                    ["unshare", *spaces, "sh", "-c", f"{setup} && exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+                    ["unshare", *spaces, "sh", "-c", f"{setup} && exec cat"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
                 )
             )
             self._pids[name] = holder.stdout.readline().decode().strip()
             if not self._pids[name]:
                 pytest.skip("this user may not make network namespaces")
-        self.run("alpha", "ip", "link", "add", "cable", "type", "veth", "peer", "cable", "netns", self._pids["beta"])
+        self.run(
+            "alpha",
+            "ip",
+            "link",
+            "add",
+            "cable",
+            "type",
+            "veth",
+            "peer",
+            "cable",
+            "netns",
+            self._pids["beta"],
+        )
         for name, address in ADDRESSES.items():
             self.run(name, "sh", "-c", f"ip address add {address}/24 dev cable && ip link set cable up")
             (folder / name).write_text(f'#!/bin/sh\nexec {" ".join(self.on(name))} "$@"\n')
@@ -38,7 +54,9 @@ class Cluster:
         return ["nsenter", f"--target={self._pids[name]}", "--net", "--uts", "--mount", "--time", "--wd=."]
 
     def run(self, name, *command):
-        return subprocess.run([*self.on(name), *map(str, command)], check=True, capture_output=True, text=True).stdout
+        return subprocess.run(
+            [*self.on(name), *map(str, command)], check=True, capture_output=True, text=True
+        ).stdout
 
     def serve(self, name, *command):
         log = self._undo.enter_context((self.folder / "servers.log").open("a"))

@@ -16,7 +16,9 @@ from tests.launch.processes import BIN, FAULTY, INSTEP, ROOT, Job, eventually
 
 pytestmark = pytest.mark.slow
 
-CHECK = "import sys; from tests.world.test_collectives import *; print('used', check_collectives(sys.argv[1]))"
+CHECK = (
+    "import sys; from tests.world.test_collectives import *; print('used', check_collectives(sys.argv[1]))"
+)
 ENDLESS = """
 import instep, itertools, time
 world = instep.init()
@@ -113,8 +115,12 @@ def test_hosts_share_one_clock_and_tell_waiting_from_moving(start, tmp_path):
     prompt, late = sorted(map(json.loads, lines))
     assert (prompt[:3], late[:3]) == ([0, 1, "alpha"], [1, 1, "beta"])
     assert prompt[3]["wait"] > max(0.7, prompt[3]["communicate"], late[3]["wait"])
-    traces = [json.loads((tmp_path / f"traces/rank-{rank}.json").read_text())["traceEvents"] for rank in (0, 1)]
-    ends = [max(e["ts"] + e["dur"] for e in t if e.get("args", {}).get("collective") == "sum") for t in traces]
+    traces = [
+        json.loads((tmp_path / f"traces/rank-{rank}.json").read_text())["traceEvents"] for rank in (0, 1)
+    ]
+    ends = [
+        max(e["ts"] + e["dur"] for e in t if e.get("args", {}).get("collective") == "sum") for t in traces
+    ]
     assert abs(ends[0] - ends[1]) < 0.5e6  # The hosts' own clocks are 1,000 s apart.
 
 
@@ -137,13 +143,27 @@ def test_a_cut_cable_ends_the_job_on_both_hosts(cluster, tmp_path):
 
 def test_ssh_carries_arguments_as_they_are(cluster, tmp_path):
     words = ["sh", "-c", 'echo "$(hostname) $RANK $1"', "sh", "a  'b'; $c"]
-    command = [*cluster.on("alpha"), *INSTEP, "run", "-H", "beta:2", "--remote-shell", cluster.start_ssh(), *words]
-    assert sorted(Job(command, tmp_path).finish().stdout.splitlines()) == [f"[1] beta 1 {words[-1]}", f"beta 0 {words[-1]}"]
+    command = [
+        *cluster.on("alpha"),
+        *INSTEP,
+        "run",
+        "-H",
+        "beta:2",
+        "--remote-shell",
+        cluster.start_ssh(),
+        *words,
+    ]
+    assert sorted(Job(command, tmp_path).finish().stdout.splitlines()) == [
+        f"[1] beta 1 {words[-1]}",
+        f"beta 0 {words[-1]}",
+    ]
 
 
 def test_a_host_that_cannot_be_reached_is_named(tmp_path):
     shell = "sh -c 'echo Permission denied >&2; exit 255'"
-    job = Job([*INSTEP, "run", "-H", "localhost,far", "--remote-shell", shell, "sleep", 600], tmp_path).finish(2)
+    job = Job(
+        [*INSTEP, "run", "-H", "localhost,far", "--remote-shell", shell, "sleep", 600], tmp_path
+    ).finish(2)
     assert "No rank can be started on far: Permission denied" in job.stderr
 
 
@@ -170,7 +190,9 @@ def check_run(folder, alone, hosts, backend="gloo"):
     assert len(list(folder.glob("logs/rank-*.log"))) == len(hosts)
 
 
-@pytest.mark.parametrize(("launcher", "backend"), [("torchrun", "gloo"), ("mpich", "mpi"), ("openmpi", "mpi")])
+@pytest.mark.parametrize(
+    ("launcher", "backend"), [("torchrun", "gloo"), ("mpich", "mpi"), ("openmpi", "mpi")]
+)
 def test_the_same_train_command_gives_the_same_bytes(start, alone, tmp_path, launcher, backend):
     job = start(launcher, *INSTEP, "train", *alone.words, "--backend", backend, "--out", "run").finish()
     check_run(tmp_path / "run", alone, ["alpha", "alpha"], backend)

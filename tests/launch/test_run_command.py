@@ -73,7 +73,11 @@ def test_bad_usage_makes_no_folder(tmp_path, words, message):
 
 def test_a_script_behind_a_wrapper_fails_with_one_short_message(tmp_path):
     job = run(tmp_path, "-n", 2, "sh", "-c", '"$@"; exit $?', "sh", *FAULTY, "raise").finish(3)
-    assert job.stderr.startswith("instep: rank 1") and "raised ValueError" in job.stderr and "in go_wrong" in job.stderr
+    assert (
+        job.stderr.startswith("instep: rank 1")
+        and "raised ValueError" in job.stderr
+        and "in go_wrong" in job.stderr
+    )
     assert len(job.stderr.splitlines()) == 3
 
 

@@ -36,7 +36,9 @@ def _names(path, thing):
                 for name, member in vars(owner).items():
                     if not name.startswith("_") and not inspect.isclass(member):
                         yield from _names(f"{path}.{name}", member)
-        if thing.__name__ not in ("Run", "World") and inspect.isfunction(thing.__init__):  # instep makes those
+        if thing.__name__ not in ("Run", "World") and inspect.isfunction(
+            thing.__init__
+        ):  # instep makes those
             yield from _arguments(path, thing.__init__)
     elif inspect.isfunction(thing):
         yield from _arguments(path, thing)
@@ -47,7 +49,9 @@ def _arguments(path, function):
     for place, item in enumerate(parameters):
         plain = isinstance(item.default, int | float | str | tuple | None)
         default = "" if item.default is item.empty else f"={item.default!r}" if plain else "=..."
-        prefix = {item.VAR_POSITIONAL: "*", item.VAR_KEYWORD: "**", item.KEYWORD_ONLY: ""}.get(item.kind, f"{place}: ")
+        prefix = {item.VAR_POSITIONAL: "*", item.VAR_KEYWORD: "**", item.KEYWORD_ONLY: ""}.get(
+            item.kind, f"{place}: "
+        )
         yield f"{path}({prefix}{item.name}{default})"
 
 

@@ -57,7 +57,9 @@ def test_the_first_pages_run_as_written(name, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_site_builds_with_no_broken_link(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=os.environ | {"NO_COLOR": "1"})
+    done = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, env=os.environ | {"NO_COLOR": "1"}
+    )
     assert done.returncode == 0, done.stderr
     assert "instep.train" in (tmp_path / "reference/index.html").read_text()
     for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md"):

@@ -30,7 +30,9 @@ def install(source, target):
     blocker = f"import sys\nsys.modules.update(dict.fromkeys({NOT_CORE.split()}))\n"
     (target / "sitecustomize.py").write_text(blocker)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), *site.getsitepackages()])}
-    assert call(sys.executable, "-c", "import instep; print(instep.__file__)", env=environment).startswith(str(target))
+    assert call(sys.executable, "-c", "import instep; print(instep.__file__)", env=environment).startswith(
+        str(target)
+    )
     return environment
 
 
@@ -53,7 +55,9 @@ def test_a_git_url_trains_and_predicts(tmp_path):
         pytest.skip("this is not a git checkout")
     options = {"cwd": tmp_path, "env": install(f"git+{ROOT.as_uri()}", tmp_path / "site")}
     waves().to_csv(tmp_path / "data.csv", index=False)
-    printed = call(sys.executable, "-m", "instep", "train", "data.csv", *flags(out="a", json=True, **SMALL), **options)
+    printed = call(
+        sys.executable, "-m", "instep", "train", "data.csv", *flags(out="a", json=True, **SMALL), **options
+    )
     assert json.loads(printed)["status"] == "done"
     call(sys.executable, "-m", "instep", "predict", "a", "data.csv", "--out", "next.csv", **options)
     assert len((tmp_path / "next.csv").read_text().splitlines()) == 1 + SMALL["horizon"]
@@ -61,6 +65,10 @@ def test_a_git_url_trains_and_predicts(tmp_path):
 
 def test_bash_completes_commands_and_flags(instep_command, tmp_path):
     (tmp_path / "completion").write_text(instep_command("completion", "bash").stdout)
-    script = 'source completion; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _shtab_instep; echo "${COMPREPLY[@]}"'
+    script = (
+        'source completion; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _shtab_instep; echo "${COMPREPLY[@]}"'
+    )
     assert call("bash", "-c", script, "_", "instep", "tra", cwd=tmp_path).split() == ["train"]
-    assert call("bash", "-c", script, "_", "instep", "train", "--look", cwd=tmp_path).split() == ["--lookback"]
+    assert call("bash", "-c", script, "_", "instep", "train", "--look", cwd=tmp_path).split() == [
+        "--lookback"
+    ]
