@@ -74,7 +74,8 @@ class Cluster:
         self.serve("beta", shutil.which("sshd"), "-De", "-f/dev/null", f"-h{key}", *options)
         assert eventually(lambda: ":22 " in self.run("beta", "ss", "-ltn"))
         (self.folder / "known").write_text(f"beta {key.with_suffix('.pub').read_text()}")
-        return f"ssh -F/dev/null -i {key} -oIdentitiesOnly=yes -oBatchMode=yes -oUserKnownHostsFile={self.folder}/known"
+        known = f"-oUserKnownHostsFile={self.folder}/known"
+        return f"ssh -F/dev/null -i {key} -oIdentitiesOnly=yes -oBatchMode=yes {known}"
 
     def start_slurm(self):
         """A controller on alpha, and a node on each host. Returns the configuration file."""
@@ -85,8 +86,9 @@ class Cluster:
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
         self.serve("alpha", "munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
         settings = f"""ClusterName=test SlurmctldHost=alpha SlurmUser=root AuthInfo=socket={folder}/munge
-            StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/spool-%n SlurmctldPidFile={folder}/ctld.pid
-            SlurmdPidFile={folder}/%n.pid ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
+            StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/spool-%n
+            SlurmctldPidFile={folder}/ctld.pid SlurmdPidFile={folder}/%n.pid
+            ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
             SelectType=select/cons_tres SlurmdParameters=config_overrides ReturnToService=2 MailProg=/bin/true
             SchedulerParameters=batch_sched_delay=0,sched_interval=1"""
         nodes = ["NodeName=alpha,beta CPUs=32", "PartitionName=all Nodes=ALL Default=YES"]

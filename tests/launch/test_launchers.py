@@ -168,7 +168,8 @@ def test_a_host_that_cannot_be_reached_is_named(tmp_path):
 
 
 def test_a_rank_that_never_calls_init_is_named(start):
-    script = "import instep, os, time; time.sleep(600 * int(os.environ['PMI_RANK'])); instep.init(stall_timeout=0.1)"
+    script = "import instep, os, time; time.sleep(600 * int(os.environ['PMI_RANK']))"
+    script += "; instep.init(stall_timeout=0.1)"
     assert 'rank 1 has not reached "init"' in start("mpich", sys.executable, "-c", script).finish(3).stderr
 
 

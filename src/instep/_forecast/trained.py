@@ -86,10 +86,8 @@ class TrainedModel:
                     f"{len(names)}. Give them in the order of data.columns in {self.folder / layout.RESULT}."
                 )
             return dataset.with_columns(names)
-        options = replace(
-            self.settings.reading, **{"graph": None, **checked(reading), "columns": tuple(names)}
-        )
-        dataset = read(data, options).with_columns(names)
+        changes: dict[str, Any] = {"graph": None, **checked(reading), "columns": tuple(names)}
+        dataset = read(data, replace(self.settings.reading, **changes)).with_columns(names)
         trained, given = self.result["data"]["step_seconds"], dataset.step_seconds
         if trained and given and abs(given / trained - 1) > 0.01:
             remedy = f"Add --resample {trained:g}s" if given < trained else "Give data with the training step"

@@ -168,13 +168,10 @@ class Attempt:
             else:
                 self._stacks_wanted = True
 
-        numbers = (
-            (*_STOPS, signal.SIGUSR1, signal.SIGQUIT)
-            if threading.current_thread() is threading.main_thread()
-            else ()
-        )
+        may_catch = threading.current_thread() is threading.main_thread()
+        numbers = [*_STOPS, signal.SIGUSR1, signal.SIGQUIT] if may_catch else []
         # nohup ignores SIGHUP, and must go on doing so.
-        numbers = tuple(n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
+        numbers = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
         before = {number: signal.signal(number, catch) for number in numbers}
         try:
             yield

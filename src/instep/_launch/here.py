@@ -56,10 +56,8 @@ def _run_alone(function: Callable[..., Any], args: tuple[Any, ...], folder: Path
     try:
         return function(*args)
     except Exception as error:
-        world = current()
-        status = Status(
-            0, socket.gethostname(), os.getpid(), step=world and world.step, error=error_fields(error)
-        )
+        step = world.step if (world := current()) else None
+        status = Status(0, socket.gethostname(), os.getpid(), step=step, error=error_fields(error))
         report = failure.describe(raised(status), {}, folder / "logs")
         failure.save(report, folder)
         if report["cause"] == "input":

@@ -171,9 +171,9 @@ class Keeper:
             ):
                 if source is self._link:
                     self._pending += self._link.receive()
-                elif source is self._listener:
-                    self._fork(partial(_serve_store, source))
-                    source.close()
+                elif self._listener and source is self._listener:
+                    self._fork(partial(_serve_store, self._listener))
+                    self._listener.close()
                     self._listener = None
                 elif source == self._wake:
                     os.read(self._wake, 4096)

@@ -139,7 +139,7 @@ class Window:
     def places(self, lanes: NDArray[np.integer]) -> "Places":
         """Where each position's row lies in `row_ranges(lanes)`, laid end to end."""
         order, sizes = self._order, self._lane_rows
-        kind = np.int32 if len(self.positions) < 2**30 else np.int64
+        kind: type[np.integer] = np.int32 if len(self.positions) < 2**30 else np.int64
         entries, bases = np.zeros(order.lanes, np.int64), np.zeros(order.lanes, kind)
         if not order.shuffle:
             return Places(np.arange(len(self.positions), dtype=kind), entries, bases)

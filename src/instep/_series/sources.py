@@ -79,6 +79,7 @@ class Source:
     @contextmanager
     def failing_as(self, what: str, *errors: type[Exception]) -> Iterator[None]:
         """Turn a library's complaint about this file into one that names it."""
+        complaints: tuple[type[Exception], ...]
         complaints = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *errors)
         try:
             yield

@@ -68,8 +68,8 @@ def check_same_shape(name: str, shapes: Sequence[Sequence[int]]) -> None:
 
 def fitted_shape(name: str, found: Sequence[int], wanted: Sequence[int | None], setting: str) -> list[int]:
     """The shape of one row. A first size of -1 or None in `wanted` stands for the batch."""
-    row = list(wanted[1:] if wanted and wanted[0] in (-1, None) else wanted)
-    if not all(size and size > 0 for size in row) or math.prod(row) != math.prod(found):  # type: ignore[type-var]
+    row = [size or 0 for size in (wanted[1:] if wanted and wanted[0] in (-1, None) else wanted)]
+    if not all(size > 0 for size in row) or math.prod(row) != math.prod(found):
         raise InputError(
             f"Column {name!r} has {math.prod(found)} values in a row, which do not fit the shape "
             f"{list(wanted)} in {setting}. Give -1, and then sizes whose product is {math.prod(found)}."

@@ -112,8 +112,9 @@ class NetworkEstimator(Declared, Estimator, Persistent):
         framework = self._model_class._framework
         run_id = given["run_id"] or f"{framework}_{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}"
         objects = freeze(self._objects(given, settings), given.get("custom_objects"))
-        fit = Fit(framework, precision, settings, objects, store and store.get_checkpoint_path(run_id))
-        logs = store and store.get_logs_path(run_id)
+        checkpoints = store.get_checkpoint_path(run_id) if store else None
+        fit = Fit(framework, precision, settings, objects, checkpoints)
+        logs = store.get_logs_path(run_id) if store else None
         options = {name: given[name] for name in ("use_gpu", "verbose", "stall_timeout")}
         options["logs"] = None if logs is None or is_url(logs) else logs
         for attempt in range(1, _ATTEMPTS + 1):

@@ -105,7 +105,7 @@ class Fit:
                 f"{loop.progress.epoch}. Raise epochs, or choose another run_id."
             )
         trained, widths = learner.finish(), learner.output_widths()
-        account = world.account() | {"rows": loop.samples}
+        account: dict[str, Any] = world.account() | {"rows": loop.samples}
         account["seconds"]["read"] += held.seconds
         account["wall_seconds"] += held.seconds
         account["utilization"] *= 1 - held.seconds / account["wall_seconds"]

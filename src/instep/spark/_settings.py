@@ -42,9 +42,8 @@ class Settings:
         batch = whole["global_batch_size"] or own_batch * ranks
         validation, seed = given["validation"], given["random_seed"] or 0
         by_column = isinstance(validation, str)
-        if not (
-            by_column or validation is None or (isinstance(validation, numbers.Real) and 0 <= validation < 1)
-        ):
+        is_fraction = isinstance(validation, numbers.Real) and 0 <= float(validation) < 1
+        if not (by_column or is_fraction or validation is None):
             raise InputError(f"validation is {validation!r}. Give a fraction below 1, or a column's name.")
         if not isinstance(seed, numbers.Integral):
             raise InputError(f"random_seed is {seed!r}. Give a whole number.")

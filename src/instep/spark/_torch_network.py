@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from instep._errors import InputError
 
 
-def precision_of(module: Any) -> str:
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(f"model is a {type(module).__name__}. Give a torch.nn.Module.")
-    return "float64" if any(weight.dtype == torch.float64 for weight in module.parameters()) else "float32"
+def precision_of(model: Any) -> str:
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"model is a {type(model).__name__}. Give a torch.nn.Module.")
+    return "float64" if any(weight.dtype == torch.float64 for weight in model.parameters()) else "float32"
 
 
 class TorchNetwork:

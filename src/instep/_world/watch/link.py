@@ -51,7 +51,7 @@ class Link:
             chunk = b""
         self.open = bool(chunk)
         self._buffer += chunk
-        messages = []
+        messages: list[dict[str, Any]] = []
         while True:
             if self._header is None:
                 if (end := self._buffer.find(b"\n")) < 0:

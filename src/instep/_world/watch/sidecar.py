@@ -80,7 +80,7 @@ def main() -> None:
     supervisor = None
     try:
         if plan.head:
-            near = socket.create_connection(tuple(plan.head))
+            near = socket.create_connection((plan.head[0], plan.head[1]))
             near.sendall(plan.token.encode())
         else:
             near, far = socket.socketpair()
@@ -109,9 +109,9 @@ def _supervise(plan: Plan, own: Link, listener: socket.socket | None) -> None:
     while any(link.open for link in supervisor.links):
         supervisor.listen(0.5)
         if verdict := supervisor.verdict():
-            report = supervisor.explain(verdict, None) | {"shown": plan.announce}
+            report = supervisor.explain(verdict, None)
             _announce(plan, report["message"])
-            supervisor.tell("failure", failure=report)
+            supervisor.tell("failure", failure=report | {"shown": plan.announce})
             return
         for notice in supervisor.take_notices():
             _announce(plan, notice)
