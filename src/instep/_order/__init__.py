@@ -2,6 +2,7 @@
 
 from instep._order.batches import Order, share
 from instep._order.blocks import BlockOrder
+from instep._order.dealt import DealtOrder
 from instep._order.permutation import Permutation, derive_seed
 
-__all__ = ["BlockOrder", "Order", "Permutation", "derive_seed", "share"]
+__all__ = ["BlockOrder", "DealtOrder", "Order", "Permutation", "derive_seed", "share"]

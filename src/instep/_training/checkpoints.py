@@ -1,11 +1,13 @@
 """A folder of checkpoints: each is one safetensors file, written whole or not at all, with a checksum."""
 
+import fnmatch
 import json
 import logging
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -51,53 +53,117 @@ class Damaged(Exception):
     pass
 
 
+class Backend(Protocol):
+    """One folder's files, by name. Its `str` is where it is, and a failure is an `OSError`."""
+
+    def names(self) -> list[str]:
+        """Empty, if the folder does not exist."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def write(self, name: str, pieces: Iterable[memoryview]) -> None:
+        """Whole or not at all. What a killed writer leaves is named `.*.partial.NAME`."""
+
+    def delete(self, name: str) -> None: ...
+
+
+class _LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def names(self) -> list[str]:
+        try:
+            return [path.name for path in self._path.iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read(self, name: str) -> bytes:
+        return (self._path / name).read_bytes()
+
+    def write(self, name: str, pieces: Iterable[memoryview]) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        with replacing(self._path / name) as scratch, scratch.open("wb") as file:
+            file.writelines(pieces)
+
+    def delete(self, name: str) -> None:
+        (self._path / name).unlink(missing_ok=True)
+
+
 class Checkpoints:
     """Keeps the two newest, so that a damaged one has one before it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | Backend) -> None:
         self.folder = folder
-        self._last_good: Path | None = None
+        self._files: Backend = _LocalFolder(folder) if isinstance(folder, Path) else folder
+        self._last_good: str | None = None
 
     def save(self, step: int, content: bytes, beat: Callable[[], None] = lambda: None) -> None:
-        path = self.folder / f"step-{step:09d}.safetensors"
+        name = f"step-{step:09d}.safetensors"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as scratch, scratch.open("wb") as file:
-                for start in range(0, len(content), _WRITE_BYTES):
-                    file.write(memoryview(content)[start : start + _WRITE_BYTES])
-                    beat()
+            self._files.write(name, _pieces(content, beat))
         except OSError as error:
             kept = f"{self._last_good} is whole" if self._last_good else "There is no earlier one"
             raise InstepError(
-                f"the checkpoint {path} cannot be written: {error.strerror}. {kept}. "
+                f"the checkpoint {self.folder}/{name} cannot be written: {_cause(error)}. {kept}. "
                 "Make room, and run again with --resume."
             ) from error
-        self._last_good = path
-        earlier = [other for other in self._newest_first() if other <= path]
-        for stale in [*earlier[_KEPT:], *self.folder.glob(".*.partial.step-*")]:
-            stale.unlink(missing_ok=True)
+        self._last_good = f"{self.folder}/{name}"
+        try:
+            names = self._files.names()
+            earlier = [other for other in _newest_first(names) if other <= name]
+            for stale in [*earlier[_KEPT:], *fnmatch.filter(names, ".*.partial.step-*")]:
+                self._files.delete(stale)
+        except OSError as error:  # The new one is safe, so training goes on.
+            logger.warning("Old checkpoints in %s cannot be removed: %s.", self.folder, _cause(error))
 
     def latest(self) -> bytes | None:
         """The newest whole checkpoint, or None if none was ever written."""
-        paths = self._newest_first()
-        for path in paths:
+        try:
+            names = _newest_first(self._files.names())
+        except OSError as error:
+            raise self._unreadable(error) from error
+        unread = None
+        for name in names:
+            place = f"{self.folder}/{name}"
             try:
-                content = path.read_bytes()
-                decode(content, path)
-            except (Damaged, OSError) as error:
-                logger.warning("%s is damaged: %s. Falling back to the checkpoint before it.", path, error)
-                continue
-            self._last_good = path
-            return content
-        if paths:
+                content = self._files.read(name)
+                decode(content, Path(place))
+            except Damaged as error:
+                finding = f"is damaged: {error}"
+            except OSError as error:
+                finding, unread = f"cannot be read: {_cause(error)}", error
+            else:
+                self._last_good = place
+                return content
+            logger.warning("%s %s. Falling back to the checkpoint before it.", place, finding)
+        if unread:  # It may be whole, so deleting it would be bad advice.
+            raise self._unreadable(unread) from unread
+        if names:
             raise InputError(
                 f"every checkpoint in {self.folder} is damaged. Restore one from a backup, "
                 "or delete them to train again from the start."
             )
         return None
 
-    def _newest_first(self) -> list[Path]:
-        return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
+    def _unreadable(self, error: OSError) -> InputError:
+        return InputError(
+            f"the checkpoints in {self.folder} cannot be read: {_cause(error)}. "
+            "Check the storage and its permissions."
+        )
+
+
+def _newest_first(names: list[str]) -> list[str]:
+    return sorted(fnmatch.filter(names, "step-*.safetensors"), reverse=True)
+
+
+def _pieces(content: bytes, beat: Callable[[], None]) -> Iterator[memoryview]:
+    for start in range(0, len(content), _WRITE_BYTES):
+        yield memoryview(content)[start : start + _WRITE_BYTES]
+        beat()
+
+
+def _cause(error: OSError) -> str:
+    return (error.strerror or str(error)).rstrip(".")
 
 
 def _checksum(arrays: Arrays) -> int:

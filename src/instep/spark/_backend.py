@@ -1,6 +1,5 @@
 """How ranks are started on Spark, and `run`, which starts any function so."""
 
-import numbers
 import pickle
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import cloudpickle
 from instep._errors import InputError, suggest
 from instep._world import World
 from instep.spark._cluster import classic_session, rank_count
+from instep.spark._settings import optional_count
 from instep.spark._stage import run_stage
 from instep.spark._task import Task, Work
 
@@ -54,9 +54,7 @@ class SparkBackend:
         for name in unused.keys() - _UNUSED:
             known = ["num_proc", "env", "stdout", "verbose", "stall_timeout", *_UNUSED]
             raise InputError(f"There is no option {name!r}. {suggest(name, known)}")
-        if num_proc is not None and not (isinstance(num_proc, numbers.Integral) and num_proc >= 1):
-            raise InputError(f"num_proc is {num_proc!r}. Give a whole number from 1.")
-        self._num_proc = None if num_proc is None else int(num_proc)
+        self._num_proc = optional_count("num_proc", num_proc)
         self._env = {name: str(value) for name, value in (env or {}).items()}
         self._stdout, self._verbose, self._stall_timeout = stdout, verbose, stall_timeout
 

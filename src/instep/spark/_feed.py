@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep._errors import InputError
+from instep._order import DealtOrder
 from instep.spark._columns import Rows, fitted_shape
-from instep.spark._dealing import DealtOrder, Part
+from instep.spark._parts import Part
 from instep.spark._settings import Settings
 
 _POSITIONS_AT_ONCE = 1 << 17

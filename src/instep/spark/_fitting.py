@@ -15,15 +15,16 @@ import pyarrow as pa
 from instep._errors import InputError
 from instep._world import World
 from instep.spark._columns import Rows, check_same_shape, decode, fitted_shape
-from instep.spark._dealing import split
 from instep.spark._feed import Feed
 from instep.spark._frames import KEY, MARK
 from instep.spark._freezing import Frozen
+from instep.spark._parts import split
 from instep.spark._settings import Settings
 from instep.spark._spool import Spool
-from instep.spark._store import RemoteCheckpoints, is_url
+from instep.spark._store import is_url
 
 if TYPE_CHECKING:
+    from instep._training.checkpoints import Checkpoints
     from instep.spark._learner import RowLearner
 
 
@@ -141,16 +142,17 @@ class Fit:
 
         return KerasLearner
 
-    def _checkpoints(self, learner: "RowLearner", key_sum: int) -> Any:
+    def _checkpoints(self, learner: "RowLearner", key_sum: int) -> "Checkpoints | None":
         """A folder for these rows and settings alone: the folds of a CrossValidator share one run_id."""
         from instep._training.checkpoints import Checkpoints
+        from instep.spark._remote_folder import RemoteFolder
 
         if self.checkpoints is None:
             return None
         deciding = asdict(self.settings) | {"epochs": None, "val_batch_size": None}
         facts = json.dumps([key_sum % 2**64, deciding, learner.description()], sort_keys=True)
         folder = f"{self.checkpoints}/{hashlib.sha256(facts.encode()).hexdigest()[:12]}"
-        return RemoteCheckpoints(folder) if is_url(folder) else Checkpoints(Path(folder))
+        return Checkpoints(RemoteFolder(folder) if is_url(folder) else Path(folder))
 
 
 def no_rows(validation_column: str | None = None) -> InputError:

@@ -16,7 +16,7 @@ from instep.spark._freezing import freeze
 from instep.spark._params import Declared, declare
 from instep.spark._persistence import Persistent
 from instep.spark._prediction import Predictor
-from instep.spark._settings import column_names, shapes_for, whole_number
+from instep.spark._settings import column_names, optional_count, shapes_for
 
 _WHOLE = ("boolean", "tinyint", "smallint", "int", "bigint")
 
@@ -76,7 +76,7 @@ class NetworkModel(Declared, Model, Persistent):
         shapes = shapes_for("input_shapes", given["input_shapes"], features)
         digest = hashlib.sha256(model.code + repr((features, shapes, given["use_gpu"])).encode())
         digest.update(model.tensors)
-        batch_size = whole_number("batch_size", given["batch_size"]) or 1024
+        batch_size = optional_count("batch_size", given["batch_size"]) or 1024
         return Predictor(
             self._framework,
             precision,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from instep._errors import InputError
+from instep._errors import InputError, whole_number
 
 Shapes = list[list[int]] | None
 
@@ -37,7 +37,7 @@ class Settings:
     def checked(cls, given: Mapping[str, Any], ranks: int) -> "Settings":
         """From an estimator's parameters."""
         features, labels = (column_names(name, given[name]) for name in ("feature_cols", "label_cols"))
-        whole = {name: whole_number(name, given[name]) for name in _COUNTS}
+        whole = {name: optional_count(name, given[name]) for name in _COUNTS}
         own_batch, passes = whole["batch_size"] or 32, whole["backward_passes_per_step"] or 1
         batch = whole["global_batch_size"] or own_batch * ranks
         validation, seed = given["validation"], given["random_seed"] or 0
@@ -78,12 +78,8 @@ _COUNTS = (
 )
 
 
-def whole_number(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 1 or value % 1:
-        raise InputError(f"{name} is {value!r}. Give a whole number from 1.")
-    return int(value)  # type: ignore[call-overload]
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else whole_number(name, value)
 
 
 def column_names(name: str, value: Any) -> list[str]:

@@ -2,11 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError, InstepError
+from instep._errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -70,51 +69,3 @@ def _normal(path: str | os.PathLike[str]) -> str:
     if text.startswith("dbfs:/"):
         text = f"/dbfs/{text.removeprefix('dbfs:').lstrip('/')}"
     return text.rstrip("/") if is_url(text) else str(Path(text).expanduser().absolute())
-
-
-class RemoteCheckpoints:
-    """`Checkpoints` on one of pyarrow's file systems. An upload that was cut short fails its checksum."""
-
-    def __init__(self, folder: str) -> None:
-        from pyarrow import fs
-
-        self.folder, self._fs = folder, fs
-
-    def save(self, step: int, content: bytes, beat: Callable[[], None]) -> None:
-        try:
-            files, folder = self._open()
-            files.create_dir(folder)
-            path = f"{folder}/step-{step:09d}.safetensors"
-            with files.open_output_stream(path) as stream:
-                for start in range(0, len(content), 1 << 24):
-                    stream.write(memoryview(content)[start : start + (1 << 24)])
-                    beat()
-            for stale in [other for other in self._newest_first() if other <= path][2:]:
-                files.delete_file(stale)
-        except OSError as error:
-            raise InstepError(f"a checkpoint cannot be written to {self.folder}: {error}") from error
-
-    def latest(self) -> bytes | None:
-        from instep._training.checkpoints import Damaged, decode
-
-        for path in self._newest_first():
-            with self._open()[0].open_input_stream(path) as stream:
-                content = stream.read()
-            try:
-                decode(content, Path(path))
-            except Damaged as error:
-                logger.warning("%s is damaged: %s. Falling back to what came before it.", path, error)
-            else:
-                return content
-        return None
-
-    def _open(self) -> tuple[Any, str]:
-        try:
-            return self._fs.FileSystem.from_uri(self.folder.replace("s3a://", "s3://", 1))
-        except (OSError, ValueError) as error:
-            raise InputError(f"The store {self.folder} cannot be opened on an executor: {error}") from error
-
-    def _newest_first(self) -> list[str]:
-        files, folder = self._open()
-        found = files.get_file_info(self._fs.FileSelector(folder, allow_not_found=True))
-        return sorted((file.path for file in found if file.base_name.startswith("step-")), reverse=True)

@@ -1,9 +1,6 @@
 """One barrier task: read its rows, become a rank, do the work, and answer with a result or a failure."""
 
-import json
 import os
-import socket
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,9 +13,9 @@ from pyspark import BarrierTaskContext
 from instep._errors import InputError
 from instep._world import World, join
 from instep.spark._courier import Courier
+from instep.spark._failures import failure_of, marked
 
 SCHEMA = "rank int, piece binary"
-FAILURE_MARK = "instep stops the stage: "
 _PIECE_BYTES = 1 << 24
 # Less than the watchdog gives a stuck rank before ending it, which Spark would report in place of the cause.
 _SECONDS_FOR_OTHERS = 1.0
@@ -48,13 +45,10 @@ class Task:
         try:
             value = self._be_a_rank(context, batches, courier)
         except Exception as error:
-            failure = _describe(error, context.partitionId())
+            failure = failure_of(error, context.partitionId())
         # Answering keeps the Python worker and its imports. But only raising ends a stage with a stuck rank.
         if not courier.finish(failure, _SECONDS_FOR_OTHERS if failure else None) and failure:
-            at_fault = {
-                rank: stack for rank, stack in failure["stacks"].items() if int(rank) in failure["ranks"]
-            }
-            raise RuntimeError(FAILURE_MARK + json.dumps(failure | {"stacks": at_fault}))
+            raise RuntimeError(marked(failure))
         answer = cloudpickle.dumps((courier.letter(), value))
         for start in range(0, len(answer), _PIECE_BYTES):
             rank = pa.array([context.partitionId()], pa.int32())
@@ -105,20 +99,3 @@ def _set_variables(variables: Mapping[str, str], undo: ExitStack) -> None:
         else:
             undo.callback(os.environ.pop, name, None)
         os.environ[name] = value
-
-
-def _describe(error: Exception, rank: int) -> dict[str, Any]:
-    """The watchdog's verdict. A rank that is alone has no watchdog, and words its own alike."""
-    if verdict := getattr(error, "failure", None):
-        return verdict
-    bad_input = isinstance(error, InputError)
-    who = f"rank {rank} ({socket.gethostname()}, pid {os.getpid()})"
-    return {
-        "format": 1,
-        "kind": "error",
-        "cause": "input" if bad_input else "error",
-        "ranks": [rank],
-        "collective": None,
-        "message": str(error) if bad_input else f"{who} raised {type(error).__name__}: {error}",
-        "stacks": {str(rank): "".join(traceback.format_exception(error))},
-    }

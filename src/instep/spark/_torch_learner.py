@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from instep._errors import InputError
 from instep.spark._feed import Slice
@@ -17,6 +16,7 @@ from instep.spark._freezing import Frozen, freeze
 from instep.spark._learner import RowLearner
 from instep.spark._settings import one_each
 from instep.spark._torch_network import TorchNetwork
+from instep.spark._torch_norms import Norms
 
 _CLASS_LOSSES = (torch.nn.CrossEntropyLoss, torch.nn.NLLLoss, torch.nn.MultiMarginLoss)
 _CLASS_FUNCTIONS = (functional.cross_entropy, functional.nll_loss, functional.multi_margin_loss)
@@ -27,8 +27,9 @@ class TorchLearner(RowLearner):
     def prepare(self, row_shapes: Mapping[str, list[int]]) -> None:
         objects, labels = self.objects, self.settings.labels
         self._network = TorchNetwork(objects["model"], self.world.device, bool(self.settings.input_shapes))
-        self._module = self._network.module.train()
-        self._norms = [part for part in self._module.modules() if isinstance(part, _BatchNorm)]
+        self._module = self._network.module
+        self._module.train()  # A module's own train() need not return the module.
+        self._norms = Norms(self._module)
         self._optimizer = objects["optimizer"]
         self._bind_optimizer()
         self._scale_rates(self.settings.lr_scale)
@@ -53,13 +54,11 @@ class TorchLearner(RowLearner):
     def backward(self, samples: list[Slice], scale: float) -> Sequence[float]:
         self.gradient.zero_()
         sums = np.zeros(self.tallies)
-        for rows in samples:
-            # One row has no statistics of its own, so it is normalised by the running ones.
-            for norm in self._norms:
-                norm.train(len(rows) > 1)
-            loss, tallies = self._score(rows)
-            (loss if scale == 1 else loss * scale).backward()
-            sums += tallies
+        with self._norms.allowing_single_values():
+            for rows in samples:
+                loss, tallies = self._score(rows)
+                (loss if scale == 1 else loss * scale).backward()
+                sums += tallies
         return sums.tolist()
 
     def update(self, gradient: torch.Tensor, step: int) -> None:
@@ -68,7 +67,7 @@ class TorchLearner(RowLearner):
         self._optimizer.step()
 
     def end_epoch(self, epoch: int, totals: Sequence[float]) -> dict[str, Any]:
-        self._average_buffers()
+        self._norms.average(self.world)
         scores = self._means(totals)
         del scores["loss"]
         if self.val.steps:
@@ -113,7 +112,8 @@ class TorchLearner(RowLearner):
         if self.world.rank:
             return None
         self._scale_rates(1 / self.settings.lr_scale)
-        return freeze({"model": self._module.eval(), "optimizer": self._optimizer})
+        self._module.eval()
+        return freeze({"model": self._module, "optimizer": self._optimizer})
 
     def _traits(self) -> Iterable[object]:
         code = [getattr(getattr(loss, "__code__", None), "co_names", loss) for loss in self._losses]
@@ -199,24 +199,6 @@ class TorchLearner(RowLearner):
     def _scale_rates(self, factor: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = group["lr"] * factor
-
-    def _average_buffers(self) -> None:
-        """Running statistics differ by rank, as each has seen only its own rows."""
-        buffers = [
-            buffer
-            for norm in self._norms
-            for buffer in (norm.running_mean, norm.running_var)
-            if buffer is not None
-        ]
-        if buffers and self.world.size > 1:
-            seen = float(max(int(norm.num_batches_tracked or 0) for norm in self._norms))
-            flat = torch.cat([*buffers, buffers[0].new_ones(1)]) * seen
-            sums = self.world.allreduce_(flat, name="running statistics")
-            if sums[-1]:
-                for buffer, mean in zip(
-                    buffers, (sums[:-1] / sums[-1]).split(list(map(len, buffers))), strict=True
-                ):
-                    buffer.copy_(mean)
 
     def _means(self, sums: Sequence[float]) -> dict[str, float]:
         loss, count, *metrics = sums

@@ -1,50 +1,11 @@
-"""The order of rows that stay where they are: each rank holds one stretch of the row numbers.
-
-A plain shuffle would give a rank a random share of each batch, and every step would wait for the largest.
-So the numbers are cut into lanes, and an epoch's positions are dealt to the lanes in turn:
-
-    lane of position p = the bits of (p mod lanes), reversed
-
-Any run of positions is then spread evenly over any stretch of numbers. The shared order shuffles each lane.
-The number of ranks does not enter.
-"""
+"""Which rows train and which validate, and where a rank keeps its own."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from instep._order import Order, derive_seed
-
-_MOST_LANE_BITS = 12
-_LONGEST_RUN = 64
 _LONGEST_PERIOD = 1 << 20
-
-
-@dataclass(frozen=True)
-class DealtOrder(Order):
-    @cached_property
-    def _lane_of(self) -> NDArray[np.int64]:
-        bits = min(_MOST_LANE_BITS, max(self.count.bit_length() - 1, 0) * 2 // 3)
-        return np.array([int(f"{place:0{bits}b}"[::-1], 2) for place in range(1 << bits)])
-
-    def samples(self, epoch: int, positions: range) -> NDArray[np.int64]:
-        if not positions:
-            return np.empty(0, np.int64)
-        epoch, lanes = epoch * self.shuffle, len(self._lane_of)
-        depth, extra = divmod(self.count, lanes)
-        sizes = depth + (self._lane_of < extra)  # Reversing bits is its own inverse.
-        rounds, place = np.divmod(np.arange(positions.start, positions.stop), lanes)
-        lane, first = self._lane_of[place], int(rounds[0])
-        # Neighbours are unrelated rows, so a set too large for memory may be read in runs at no cost.
-        run_length = min(max(1, self.count >> 20), _LONGEST_RUN)
-        shuffle = Order(depth, 1, self.seed, run_length=run_length)
-        shuffled = np.append(shuffle.samples(epoch, range(first, min(int(rounds[-1]) + 1, depth))), 0)
-        turns = np.array([derive_seed(self.seed, epoch, "turn", number) % depth for number in range(lanes)])
-        within = np.where(rounds < depth, (shuffled[rounds - first] + turns[lane]) % depth, depth)
-        rotation = derive_seed(self.seed, epoch, "lanes") % self.count
-        return ((np.cumsum(sizes) - sizes)[lane] + within + rotation) % self.count
 
 
 @dataclass(frozen=True)
