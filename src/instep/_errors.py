@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from numbers import Real
 from typing import Any
 
 
@@ -19,6 +20,14 @@ class RankError(InstepError, RuntimeError):
     def __init__(self, message: str, failure: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
         self.failure: dict[str, Any] = dict(failure or {})
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """16384.0 counts as whole, because Spark's and cuML's users write it so."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or value % 1 != 0 or value < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number of at least {least}.")
+    return int(value)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

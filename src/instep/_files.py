@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,6 +64,12 @@ def check_format(path: Path, found: object, newest: int) -> None:
         raise InputError(f"{path} has no format version, so instep did not write it.")
     if found > newest:
         raise InputError(f"{path} has format {found}, and this instep reads up to {newest}. Upgrade instep.")
+
+
+def natural_key(name: object) -> tuple[list[str | int], str]:
+    """Sorts scenario2 before scenario10."""
+    parts = re.split(r"([0-9]{1,100})", str(name).casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], str(name)
 
 
 def _finite(value: Any) -> Any:

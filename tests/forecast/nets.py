@@ -42,3 +42,7 @@ def with_a_fault(lookback, horizon):
             os.kill(os.getpid(), signal.Signals[words[2]])
 
     return Dense(lookback, horizon, dropout=0.3, before_step=before_step)
+
+
+def with_batch_statistics(lookback, horizon):
+    return torch.nn.Sequential(torch.nn.BatchNorm1d(lookback), Dense(lookback, horizon))

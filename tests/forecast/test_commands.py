@@ -121,6 +121,10 @@ def test_nothing_is_overwritten(waves_run, waves_csv, capsys):
     assert main(["train", str(waves_csv), "--out", str(waves_run.folder)]) == 2
     assert "already holds a run" in capsys.readouterr().err
     assert main(["predict", str(waves_run.folder), str(waves_csv), "--out", str(waves_csv)]) == 2
+    for data in (waves_csv.parent, waves_csv.with_name("*.csv")):
+        assert main(["predict", str(waves_run.folder), str(data), "--out", str(waves_csv)]) == 2
+    for file in (waves_csv, waves_run.folder / "weights.safetensors"):
+        assert main(["export", str(waves_run.folder), "--out", str(file)]) == 2
     assert [path.read_bytes() for path in files] == before
 
 
@@ -130,3 +134,19 @@ def test_help_for_every_command_loads_nothing_heavy():
         "print(sorted({'numpy', 'torch', 'pyarrow', 'pandas'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_flags_win_over_a_config_file(waves_csv, tmp_path):
+    (tmp_path / "job.toml").write_text("exact = true\nbatch-size = 8\nlookback = 9\nepochs = 1")
+    words = ["--no-exact", "--rank-batch-size=70", "--stall-timeout=inf", f"--out={tmp_path}/run"]
+    assert main(["train", str(waves_csv), f"--config={tmp_path}/job.toml", *words]) == 0
+    config = result_of(tmp_path / "run")["config"]
+    assert (config["exact"], config["batch_size"], config["lookback"]) == (False, 70, 9)
+
+
+def test_run_type_infer_takes_the_newest_run_of_the_model_named(waves_csv, tmp_path, capsys):
+    runs = [
+        instep.train(waves_csv, model=model, runs_folder=tmp_path, **SMALL) for model in ("dmd", "linear")
+    ]
+    assert main(["train", "--model=dmd", f"--runs-folder={tmp_path}", "--run_type=infer", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mse"] == pytest.approx(runs[0].result["test"]["mse"])

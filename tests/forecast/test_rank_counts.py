@@ -50,3 +50,19 @@ def test_exact_changes_the_result_by_rounding_only(tmp_path):
         instep.train(waves(), exact=on, out=tmp_path / str(on), **settings) for on in (False, True)
     )
     torch.testing.assert_close(weights(exact), weights(plain), rtol=0, atol=1e-10)
+
+
+@pytest.mark.slow
+def test_a_script_that_joined_first_gets_exacts_one_thread_and_the_score_of_the_saved_model(tmp_path):
+    def script():
+        world = instep.init(threads=2)
+        settings = SMALL | {"model": "tests.forecast.nets:with_batch_statistics", "threads": None}
+        with pytest.raises(instep.InputError, match="has already joined its job with gloo"):
+            instep.train(waves(), backend="mpi", **settings)
+        instep.train(waves(), exact=True, out=tmp_path / "run", **settings)
+        return world.threads, torch.get_num_threads()
+
+    assert instep.launch(script, ranks=2) == [(2, 2)] * 2
+    run = instep.load(tmp_path / "run")
+    assert [rank["threads"] for rank in run.result["ranks"]] == [1, 1]
+    assert run.evaluate(waves())["mse"] == pytest.approx(run.result["test"]["mse"], rel=1e-5)

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import instep
+from instep._forecast.folder import claimed, earlier_result
+from instep._forecast.settings import Settings
 from tests.forecast.signals import SMALL, flags, waves
 
 ROOT = Path(__file__).parents[2]
@@ -39,7 +41,7 @@ def fault(tmp_path, monkeypatch):
 def stopped(waves_csv, tmp_path, fault):
     """A run that Ctrl-C stopped in its second epoch."""
     fault.write_text("0 11 SIGINT")
-    with pytest.raises(KeyboardInterrupt, match="--resume"):
+    with pytest.raises(KeyboardInterrupt, match=r"--resume --threads 1$"):
         instep.train(waves_csv, out=tmp_path / "run", **JOB)
     return tmp_path / "run"
 
@@ -124,3 +126,11 @@ def test_resume_starts_a_new_run_and_leaves_a_finished_one_alone(waves_csv, tmp_
     first, again = (instep.train(waves_csv, out=tmp_path / "run", resume=True, **JOB) for _ in range(2))
     assert first.result["status"] == "done"
     assert again.result == first.result
+
+
+def test_a_run_that_finished_while_this_job_read_its_data_is_left_alone(stopped):
+    settings = Settings(out=str(stopped), resume=True)
+    earlier = earlier_result(settings)
+    instep.train(out=stopped, resume=True)
+    with pytest.raises(instep.InputError, match="another job wrote"), claimed(settings, earlier):
+        pass

@@ -138,3 +138,12 @@ def test_a_folder_that_is_no_run_is_explained(tmp_path, content, message):
         (tmp_path / "result.json").write_text(content)
     with pytest.raises(instep.InputError, match=message):
         instep.load(tmp_path)
+
+
+def test_an_arrays_columns_and_gaps_are_read_as_in_training(tmp_path):
+    rows, path = waves()[COLUMNS].to_numpy(copy=True), tmp_path / "rows.npy"
+    rows[100:120] = np.nan
+    np.save(path, rows)
+    run = instep.train(path, model="linear", columns=["2", "1", "0"], max_gap=30, out=tmp_path / "a", **SMALL)
+    assert run.predict(path)["0"].between(4000, 6000).all()
+    assert run.evaluate()["mse"] == pytest.approx(run.result["test"]["mse"])

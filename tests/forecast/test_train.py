@@ -55,7 +55,7 @@ def test_training_and_scores_equal_a_plain_torch_loop(tmp_path, engine):
 
     for epoch in range(2):
         for step in range(order.steps):
-            chosen = order.rank_samples(epoch, step, 0, 1)
+            chosen = order.samples(epoch, order.batch(step))
             optimizer.zero_grad()
             torch.nn.functional.mse_loss(forecast(inputs[chosen]), targets[chosen]).backward()
             optimizer.step()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import instep
-from instep._launch import Ranks, restart_count
+from instep._launch import Ranks
 from tests.forecast.signals import SMALL, waves
 from tests.launch import faulty
 from tests.launch.processes import eventually
@@ -145,9 +145,10 @@ def test_what_the_ranks_started_is_ended_too(ranks, tmp_path):
 
 
 def fail_twice():
-    if instep.init().rank == 1 and restart_count() < 2:
+    restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    if instep.init().rank == 1 and restarts < 2:
         os.kill(os.getpid(), signal.SIGKILL)
-    return instep.init().gather_values(restart_count())
+    return instep.init().gather_values(restarts)
 
 
 @slow

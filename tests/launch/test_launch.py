@@ -105,9 +105,10 @@ def test_run_here_logs_and_explains(tmp_path, capsys):
         instep.init().step = 7
         raise KeyError("x")
 
+    before = current()
     with pytest.raises(instep.RankError, match="at step 7, raised KeyError") as caught:
         run_here(job, folder=tmp_path)
-    assert isinstance(caught.value.__cause__, KeyError) and current() is None
+    assert isinstance(caught.value.__cause__, KeyError) and current() is before
     assert json.loads((tmp_path / "failure.json").read_text())["ranks"] == [0]
     log = (tmp_path / "logs/rank-0.log").read_text()
     assert "working" in log and "KeyError" in log and capsys.readouterr().out == "working\n"
@@ -138,3 +139,11 @@ def test_a_remote_command_is_quoted_once():
     command = [sys.executable, "a b; c"]
     assert remote_command("ssh -p 22", "n", command) == ["ssh", "-p", "22", "n", f"{sys.executable} 'a b; c'"]
     assert remote_command("docker exec -i {host}", "n", command) == ["docker", "exec", "-i", "n", *command]
+
+
+def test_a_host_whose_login_hangs_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("instep._launch.attempt._SECONDS_TO_IMPORT", 0)
+    shell = "sh -c 'exec sleep 60' {host}"
+    with pytest.raises(instep.RankError, match="no rank has started on mute") as caught:
+        instep.launch(print, hosts="mute:2", remote_shell=shell, stall_timeout=0.2, out=tmp_path)
+    assert caught.value.failure["ranks"] == [0, 1]

@@ -16,13 +16,17 @@ orders = st.builds(
 )
 
 
+def rank_samples(order, epoch, step, rank, ranks):
+    return order.samples(epoch, share(order.batch(step), rank, ranks))
+
+
 @given(orders, st.integers(1, 9), st.integers(0, 5))
 def test_ranks_take_each_sample_once_in_the_same_global_batches(order, ranks, epoch):
     seen = []
     for step in range(order.steps):
-        slices = [order.rank_samples(epoch, step, rank, ranks).tolist() for rank in range(ranks)]
+        slices = [rank_samples(order, epoch, step, rank, ranks).tolist() for rank in range(ranks)]
         joined = [sample for piece in slices for sample in piece]
-        assert joined == order.rank_samples(epoch, step, 0, 1).tolist()
+        assert joined == rank_samples(order, epoch, step, 0, 1).tolist()
         assert max(map(len, slices)) - min(map(len, slices)) <= 1
         seen += joined
     assert sorted(seen) == list(range(order.count))
@@ -31,7 +35,7 @@ def test_ranks_take_each_sample_once_in_the_same_global_batches(order, ranks, ep
 def test_more_ranks_than_samples_leaves_the_last_ranks_empty():
     order = Order(count=2, batch_size=8)
     assert order.steps == 1
-    assert [len(order.rank_samples(0, 0, rank, 5)) for rank in range(5)] == [1, 1, 0, 0, 0]
+    assert [len(rank_samples(order, 0, 0, rank, 5)) for rank in range(5)] == [1, 1, 0, 0, 0]
 
 
 @given(st.integers(0, 50), st.integers(0, 200), st.integers(1, 12))
@@ -53,7 +57,7 @@ def test_runs_are_consecutive_and_begin_elsewhere_in_other_epochs():
 
 def test_memory_does_not_depend_on_the_sample_count():
     tracemalloc.start()
-    samples = Order(count=10**15, batch_size=256).rank_samples(0, 10**12, 0, 1)
+    samples = rank_samples(Order(count=10**15, batch_size=256), 0, 10**12, 0, 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(samples)) == 256

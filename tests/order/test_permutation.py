@@ -8,11 +8,10 @@ from instep._order import Permutation
 
 
 @given(st.integers(0, 3000), st.integers(0, 2**64))
-def test_it_is_a_bijection_with_an_inverse(size, key):
+def test_it_is_a_bijection(size, key):
     permutation = Permutation(size, key)
     values = permutation(np.arange(size))
     assert sorted(values) == list(range(size))
-    assert permutation.inverse(values).tolist() == list(range(size))
 
 
 @pytest.mark.parametrize("size", [5, 40])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.launch.cluster import two_hosts
-from tests.launch.processes import eventually
+from tests.launch.processes import INSTEP, Job, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +69,13 @@ def test_an_interrupted_cell_goes_on_from_its_checkpoint(data, tmp_path, instep_
     result = json.loads((out / "runs" / row["name"] / "result.json").read_text())
     assert (row["status"], len(result["history"])) == ("done", 60)
     assert result["ranks"][0]["windows"] < 60 * result["data"]["windows"]["train"]
+
+
+def test_a_killed_sweep_leaves_no_process(data, tmp_path):
+    sweep = Job([*INSTEP, "sweep", data, *SMALL, "--epochs=100000", "--out=out"], tmp_path)
+    assert eventually(lambda: any(tmp_path.glob("out/runs/*/checkpoint/*")))
+    sweep.process.kill()
+    sweep.finish(-signal.SIGKILL)
 
 
 def test_the_job_array_runs_under_slurm(data, tmp_path, tmp_path_factory, instep_command):

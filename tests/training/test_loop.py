@@ -1,6 +1,7 @@
 """The loop on a learner whose every gradient is known."""
 
 import math
+import signal
 
 import numpy as np
 import pytest
@@ -74,3 +75,24 @@ def test_a_loss_that_stays_non_finite_stops_the_run(exact, scale_loss):
     with pytest.raises(Diverged, match=r"step 2 \(epoch 1\): the loss is nan, and the table"):
         run(table, 5, exact=exact, scale_loss=scale_loss)
     assert not table.updates
+
+
+def test_a_signal_during_the_last_validation_is_not_lost():
+    table = Table(np.ones((4, 1)))
+    table.end_epoch = lambda *_: signal.raise_signal(signal.SIGTERM) or {}
+    with pytest.raises(KeyboardInterrupt, match="after step 2"):
+        run(table, 2)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_step():
+    table = Table(np.ones((4, 1)))
+    table.load = lambda *_: [signal.raise_signal(signal.SIGINT) for _ in range(2)]
+    with pytest.raises(KeyboardInterrupt):
+        run(table, 2)
+    assert not table.updates
+
+
+def test_the_callers_random_state_is_kept():
+    before = torch.get_rng_state()
+    run(Table(np.ones((4, 1))), 2)
+    assert torch.get_rng_state().equal(before)

@@ -87,9 +87,15 @@ def test_a_reset_that_is_seen_first_is_still_a_consequence():
 
 
 def test_a_reset_with_no_cause_is_reported_in_the_end():
-    reset = working(0, error=error("ConnectionResetError", "Connection reset by peer", 1.0))
+    reset = working(0, error=error("RuntimeError", "Connection reset by peer", 1.0))
     verdict, when = watch(lambda now: [reset, working(1)])
     assert (verdict.ranks, when) == ([0], 4)
+
+
+def test_a_reset_of_the_users_own_connection_is_not_blamed_on_a_rank_that_has_finished():
+    upload = working(0, error=error("ConnectionResetError", "[Errno 104] Connection reset by peer", 2.0))
+    verdict, _ = watch(lambda now: [upload, working(1, ended=1.0, exit_code=0)])
+    assert (verdict.cause, verdict.ranks) == ("raised", [0])
 
 
 @given(st.permutations(range(4)))

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from instep import InputError
+from instep import InputError, _machine
 from instep._world import join, thread_budget, threads
 
 
@@ -10,8 +10,9 @@ from instep._world import join, thread_budget, threads
 def machine(monkeypatch, tmp_path):
     """64 cores, and a control group whose files the test writes."""
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(threads, "_affinity", lambda pid: set(range(64)))
-    monkeypatch.setattr(threads, "_cgroup_folders", lambda controller: [tmp_path])
+    monkeypatch.setattr(threads, "affinity", lambda pid: set(range(64)))
+    for module in (threads, _machine):
+        monkeypatch.setattr(module, "cgroup_folders", lambda controller: [tmp_path])
     return tmp_path
 
 
@@ -34,7 +35,7 @@ def test_budget_follows_affinity_and_quota(machine, files, ranks, expected):
 
 
 def test_a_bound_rank_keeps_its_whole_share(machine, monkeypatch):
-    monkeypatch.setattr(threads, "_affinity", lambda pid: set(range(64 if pid else 16)))
+    monkeypatch.setattr(threads, "affinity", lambda pid: set(range(64 if pid else 16)))
     assert thread_budget(4) == 4
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")

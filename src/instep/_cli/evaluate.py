@@ -1,10 +1,15 @@
 """instep evaluate"""
 
 import argparse
+import logging
+from functools import partial
 from importlib.util import find_spec
 
 from instep._cli.data_flags import add_data_flags
 from instep._cli.train_flags import given_settings
+from instep._errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +30,14 @@ def main(args: argparse.Namespace) -> None:
     from instep._forecast.run import load
 
     run = load(args.run)
-    # A user's own module may hold what ONNX cannot, and that must not cost them their scores.
+    evaluate = partial(run.evaluate, args.data or None, **given_settings(args))
+    # ONNX was not asked for, and what it cannot hold must not cost the user their scores.
     with_onnx = find_spec("onnx") and find_spec("onnxruntime") and ":" not in run.result["config"]["model"]
-    runtimes = (args.runtime or ("torch,onnx" if with_onnx else "torch")).split(",")
-    scores = run.evaluate(args.data or None, runtimes=runtimes, **given_settings(args))
+    try:
+        scores = evaluate(runtimes=(args.runtime or ("torch,onnx" if with_onnx else "torch")).split(","))
+    except InputError as error:
+        if args.runtime or not with_onnx:
+            raise
+        scores = evaluate(runtimes=["torch"])
+        logger.warning("ONNX is left out: %s", error)
     print(to_json(scores)) if args.json else print_scores(scores, run.result["model"]["name"])

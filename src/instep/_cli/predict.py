@@ -1,6 +1,7 @@
 """instep predict"""
 
 import argparse
+from glob import glob
 from pathlib import Path
 
 from instep._cli.data_flags import add_data_flags
@@ -23,11 +24,18 @@ def main(args: argparse.Namespace) -> None:
     from instep._forecast.run import load
     from instep._series import write_table
 
-    if args.out.exists() and any(Path(path).exists() and args.out.samefile(path) for path in args.data):
+    run = load(args.run)
+    if args.out.exists() and _is_among(args.out, [*args.data, *(run.result["config"].get("data") or [])]):
         raise InputError(f"--out {args.out} is the data itself, which would be lost. Choose another file.")
     reading = {name: value for name, value in given_settings(args).items() if name != "out"}
-    table = load(args.run).predict(
-        args.data, interval=args.interval, runtime=args.runtime, output="arrow", **reading
-    )
+    table = run.predict(args.data, interval=args.interval, runtime=args.runtime, output="arrow", **reading)
     write_table(table, args.out)
     print(f"Wrote {len(table):,} rows to {args.out}")
+
+
+def _is_among(file: Path, data: list[str]) -> bool:
+    """Whether it is one of these files, or lies in one of these folders, or matches one of these globs."""
+    places = [file, *file.absolute().parents]
+    names = [str(Path(name).expanduser()) for name in data]
+    found = [path for name in names for path in [name, *glob(name, recursive=True)]]  # noqa: PTH207
+    return any(place.samefile(path) for path in found if Path(path).exists() for place in places)

@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from instep._cli.train_flags import given_settings
 from instep._errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -52,13 +53,14 @@ def run_to_evaluate(args: argparse.Namespace) -> Path:
     """`--out`, or else the newest finished run of the config's model in its output folder."""
     from instep._forecast import layout
     from instep._forecast.request import Request
+    from instep._forecast.run import load
 
-    settings = Request.gather(None, args.config, {"out": args.out, "runs_folder": args.runs_folder}).settings
+    settings = Request.gather(None, args.config, given_settings(args)).settings
     if settings.out:
         return Path(settings.out)
-    finished = Path(settings.runs_folder).glob(f"*-{settings.model}*/{layout.WEIGHTS}")
+    finished = Path(settings.runs_folder).glob(f"*/{layout.WEIGHTS}")
     for weights in sorted(finished, key=lambda path: path.stat().st_mtime, reverse=True):
-        if settings.model in weights.parent.name.split("-"):
+        if load(weights.parent).result["config"].get("model") == settings.model:
             return weights.parent
     raise InputError(
         f"--run_type {args.run_type} needs a trained {settings.model}, and {settings.runs_folder} has none. "

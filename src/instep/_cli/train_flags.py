@@ -38,9 +38,7 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
 def _argument(name: str, rule: Rule) -> dict[str, Any]:
     default = getattr(Settings, name)
     if rule.kind is bool:
-        if default:
-            return {"action": argparse.BooleanOptionalAction, "help": f"{rule.help} (default: on)"}
-        return {"action": "store_true", "help": rule.help}
+        return {"action": argparse.BooleanOptionalAction, "help": rule.help + " (default: on)" * default}
     shown = "auto" if rule.auto else default
     argument: dict[str, Any] = {"help": rule.help if shown is None else f"{rule.help} (default: {shown})"}
     if rule.choices:

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -58,11 +59,18 @@ class Fitter:
     def _validate(self, model: Network | Solver) -> float | None:
         return mean_squared_error(model.predict, self.val, self.units, self.world) if len(self.val) else None
 
+    def _validate_alike(self, network: Network) -> float | None:
+        """Buffers, such as batch statistics, differ by rank. Rank 0's are saved, so those are scored."""
+        state = network.state() if self.world.size > 1 else {}
+        if sum(tensor.numel() for tensor in state.values()) > network.weights.numel():
+            network.load_state({name: self.world.broadcast(own, name=name) for name, own in state.items()})
+        return self._validate(network)
+
     def _descend(self, network: Network, checkpoints: Checkpoints) -> Fit:
         settings = self.settings
         assert settings.batch_size and settings.run_length
         order = Order(len(self.train), settings.batch_size, settings.seed, run_length=settings.run_length)
-        learner = WindowLearner(network, self.train, order, settings, lambda: self._validate(network))
+        learner = WindowLearner(network, self.train, order, settings, partial(self._validate_alike, network))
         plan = Plan(
             settings.epochs,
             order.steps,

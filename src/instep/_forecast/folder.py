@@ -50,7 +50,7 @@ def earlier_result(settings: Settings) -> dict[str, Any] | None:
 
 
 @contextmanager
-def claimed(settings: Settings) -> Iterator[Path]:
+def claimed(settings: Settings, earlier: dict[str, Any] | None) -> Iterator[Path]:
     """Make the folder and lock it. The system drops the lock however the process ends."""
     try:
         folder = _new_folder(settings) if settings.out is None else Path(settings.out)
@@ -62,20 +62,13 @@ def claimed(settings: Settings) -> Iterator[Path]:
     with lock:
         _lock(lock, folder)
         try:
-            earlier_result(settings)  # another job may have come and gone while the data was read
+            if earlier_result(settings) != earlier:
+                raise InputError(f"another job wrote to {folder} while this one read its data. Run it again.")
             shutil.rmtree(folder / layout.SCRATCH, ignore_errors=True)
             yield folder
         finally:
             shutil.rmtree(folder / layout.SCRATCH, ignore_errors=True)
             (folder / _LOCK).unlink(missing_ok=True)
-
-
-def set_failure_aside(folder: Path) -> None:
-    """Keep an earlier attempt's failure.json among the logs, where it cannot be taken for this one's."""
-    if (folder / layout.FAILURE).exists():
-        (folder / layout.LOGS).mkdir(exist_ok=True)
-        names = (folder / layout.LOGS / f"failure-{number}.json" for number in itertools.count(1))
-        (folder / layout.FAILURE).replace(next(name for name in names if not name.exists()))
 
 
 def _new_folder(settings: Settings) -> Path:

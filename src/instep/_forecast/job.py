@@ -2,20 +2,23 @@
 
 import logging
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from instep._errors import InputError
+from instep._errors import InputError, InstepError
 from instep._forecast import layout
-from instep._forecast.folder import claimed, earlier_result, set_failure_aside
+from instep._forecast.folder import claimed, earlier_result
 from instep._forecast.request import Request
 from instep._forecast.run import Run, load
 from instep._forecast.settings import Settings, decides_result, flag
 from instep._launch import Ranks, run_here
 from instep._world import World, failing_together, init, placement
+from instep._world.threads import limited_threads
+from instep._world.watch import failure
 
 # What needs NumPy or Arrow is imported after the ranks are started, while they import torch.
 if TYPE_CHECKING:
@@ -43,7 +46,11 @@ def train(data: Any = None, *, config: str | os.PathLike[str] | None = None, **s
     if placement().size == 1:
         return _train_on_own_ranks(request)
     world = _join(request)
-    with failing_together(), world.phase("startup"):
+    with (
+        failing_together(),
+        world.phase("startup"),
+        _with_threads(world, _runtime(request.settings)["threads"]),
+    ):
         return _train_as_one_of_many(request, world)
 
 
@@ -61,7 +68,7 @@ def _train_on_own_ranks(request: Request) -> Run:
         from instep._forecast.task import Task, write_tables
 
         prepared = _prepare(request, count, earlier)
-        folder = stack.enter_context(claimed(settings))
+        folder = stack.enter_context(claimed(settings, earlier))
         if _is_done(earlier, folder):
             return load(folder)
         tables = write_tables(prepared, folder / layout.SCRATCH / "table")
@@ -82,7 +89,26 @@ def _join(request: Request) -> World:
             f"--max-restarts cannot restart ranks that {placement().launcher} started. "
             "Use the launcher's own restarts, and give instep --out DIR --resume."
         )
-    return init(**_runtime(settings))
+    world = init(**_runtime(settings))
+    for name, held in {"device": world.device.partition(":")[0], "backend": world.backend}.items():
+        if getattr(settings, name) not in ("auto", held):
+            raise InputError(
+                f"{name} is {getattr(settings, name)}, but this process has already joined its job with "
+                f"{held}. Give the same {name} to instep.init()."
+            )
+    return world
+
+
+@contextmanager
+def _with_threads(world: World, threads: int | None) -> Iterator[None]:
+    """The script may have called `init` with other threads than this job needs."""
+    before = world.threads
+    with limited_threads(threads) if threads and threads != before else nullcontext():
+        world.threads = threads or before
+        try:
+            yield
+        finally:
+            world.threads = before
 
 
 def _train_as_one_of_many(request: Request, world: World) -> Run:
@@ -97,7 +123,9 @@ def _train_as_one_of_many(request: Request, world: World) -> Run:
         with world.phase("read"):
             prepared = _prepare(request, world.size, earlier)
         world.agree(prepared.description(), name="data")
-        folder = Path(_from_rank_0(world, lambda: str(stack.enter_context(claimed(settings))), name="folder"))
+        folder = Path(
+            _from_rank_0(world, lambda: str(stack.enter_context(claimed(settings, earlier))), name="folder")
+        )
         if not _is_done(earlier, folder):
             with world.phase("read"):
                 tables = stack.enter_context(tables_of_host(prepared, folder / layout.SCRATCH, world))
@@ -129,21 +157,39 @@ def _run_and_record(run: Callable[[], dict[str, Any]], task: "Task", prepared: "
     opening = task.opening_result
     folder = Path(opening["config"]["out"])  # as the user gave it
     logger.info("%s", prepared.announcement(folder))
-    set_failure_aside(folder)
+    failure.set_aside(folder)
     try:
         outcome = run()
     except KeyboardInterrupt as interrupt:
         results.write_unfinished(folder, opening, "interrupted")
         cause = str(interrupt) or "interrupted."
-        raise KeyboardInterrupt(f"{cause} To continue: instep train --out {folder} --resume") from None
+        raise KeyboardInterrupt(f"{cause} To continue: {_resume_command(folder, task.settings)}") from None
     except Exception as error:
         if isinstance(error, InputError) and not (folder / layout.RESULT).exists():
             # Refused before any training: the folder stays free for the corrected command.
-            set_failure_aside(folder)
+            failure.set_aside(folder)
         else:
             results.write_unfinished(folder, opening, "failed")
         raise
-    results.write_done(folder, opening, outcome, prepared)
+    try:
+        results.write_done(folder, opening, outcome, prepared)
+    except OSError as error:
+        raise InstepError(
+            f"training has ended, but its results cannot be written to {folder}: {error.strerror}. "
+            f"Make room, and run: {_resume_command(folder, task.settings)}"
+        ) from error
+
+
+def _resume_command(folder: Path, settings: Settings) -> str:
+    """With the flags that a resumed run does not take from its folder."""
+    kept = ["threads", "backend", "device", "checkpoint_every", "max_restarts", "stall_timeout"]
+    if placement().size == 1 and settings.ranks != 1:
+        kept.insert(0, "ranks")
+    words = ["instep", "train", "--out", str(folder), "--resume"]
+    for name in kept:
+        if (value := getattr(settings, name)) != getattr(Settings, name):
+            words += [flag(name), str(value)]
+    return shlex.join(words)
 
 
 def _train_rank(task: "Task") -> dict[str, Any]:
@@ -193,7 +239,7 @@ def _ranks_must_share(name: str) -> bool:
 def _runtime(settings: Settings) -> dict[str, Any]:
     return {
         "backend": settings.backend,
-        "device": "cpu" if settings.device == "auto" else settings.device,
+        "device": os.environ.get("INSTEP_DEVICE", "cpu") if settings.device == "auto" else settings.device,
         # Sums inside a matrix product are ordered by its thread count.
         "threads": 1 if settings.exact else settings.threads,
         "stall_timeout": settings.stall_timeout,

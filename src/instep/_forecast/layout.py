@@ -8,10 +8,8 @@ WEIGHTS = "weights.safetensors"
 INTERVALS = "intervals.safetensors"
 SAMPLES = "samples.safetensors"
 FORECASTS = "forecasts.json"
-FAILURE = "failure.json"
 TRACE = "trace.json"
 CHECKPOINTS = "checkpoint"
-LOGS = "logs"
 
 # Only while a job runs.
 SCRATCH = ".scratch"

@@ -21,6 +21,8 @@ class Request:
         paths, given = read_config(Path(config)) if config is not None else ([], {})
         # An explicit "auto" takes back what the file says.
         given = {name: value for name, value in given.items() if not _is_auto(name, flags.get(name))}
+        if flags.get("rank_batch_size") is not None:
+            given.pop("batch_size", None)
         given |= checked(flags)
         if given.get("resume") and "out" not in given:
             raise InputError("--resume continues the run in --out. Give that run's folder: --out DIR.")

@@ -1,6 +1,6 @@
 """Write what a job leaves behind: result.json, the forecasts to plot, the trace and the report."""
 
-import os
+import logging
 import platform
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +15,14 @@ from instep import __version__
 from instep._errors import InputError
 from instep._files import to_json, write_json, write_text
 from instep._forecast import layout
-from instep._forecast.folder import set_failure_aside
 from instep._forecast.preparation import Prepared
 from instep._forecast.request import as_paths
 from instep._report import diagnose, merge_traces, write_report
 from instep._training.checkpoints import Checkpoints, decode
+from instep._world.threads import job_cores
+from instep._world.watch import failure
+
+logger = logging.getLogger(__name__)
 
 _MOST_EXAMPLES = 8
 _MOST_EXAMPLE_CELLS = 60_000
@@ -68,7 +71,7 @@ def write_done(folder: Path, opening: dict[str, Any], outcome: dict[str, Any], p
         dtype = "float64" if prepared.settings.precision == "fp64" else "float32"
         result["speed"]["gemm_flops_per_second"] = _gemm_rate(threads, dtype)
     result["diagnosis"] = diagnose(result)
-    set_failure_aside(folder)
+    failure.set_aside(folder)
     _write(folder, result)
 
 
@@ -85,7 +88,10 @@ def _write(folder: Path, result: dict[str, Any]) -> None:
     write_json(folder / layout.RESULT, result)
     if any((folder / layout.RANK_TRACES).glob("rank-*.json")):
         merge_traces(folder / layout.RANK_TRACES, folder / layout.TRACE)
-    write_report([folder], folder / layout.REPORT)
+    try:
+        write_report([folder], folder / layout.REPORT)
+    except (InputError, OSError) as error:
+        logger.warning("The run is saved, but not its report: %s Try: instep report %s", error, folder)
 
 
 def _forecasts(
@@ -143,7 +149,7 @@ def _system() -> dict[str, Any]:
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpu": cpu,
-        "cores": os.cpu_count(),
+        "cores": job_cores(),
     }
 
 

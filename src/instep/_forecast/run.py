@@ -79,7 +79,10 @@ class Run:
             precision: `fp32`, `fp16` or `int8`.
             io: The type of its input and output: `auto`, `float32` or `float64`.
         """
-        return self._model.export(Path(out), precision, io)
+        path = Path(out)
+        if path.exists() and path.suffix.lower() != ".onnx":
+            raise InputError(f"{path} exists and is not an ONNX file, so it is left alone. Name a FILE.onnx.")
+        return self._model.export(path, precision, io)
 
     @cached_property
     def _model(self) -> "TrainedModel":

@@ -69,7 +69,7 @@ class Settings:
     ranks: int | None = _setting(None, int, "processes (default: 1, or the launcher's)", local=True)
     threads: int | None = _setting(None, int, "for each rank", auto=True, local=True)
     backend: str = _choice("of the reductions", "auto", "gloo", "nccl", "mpi", local=True)
-    device: str = _choice("auto is cpu", "auto", "cpu", "cuda", local=True)
+    device: str = _choice("auto is cpu, or the --device of `instep run`", "auto", "cpu", "cuda", local=True)
     out: str | None = _setting(None, os.PathLike, "the run's folder (default: new, under runs/)", local=True)
     resume: bool = _setting(False, bool, "continue the run in --out, at any rank count", local=True)
     checkpoint_every: int | None = _setting(None, int, "steps (default: each epoch)", local=True)
@@ -141,6 +141,8 @@ def _check_reading(name: str, value: Any) -> Any:
 def _check(name: str, rule: Rule, value: Any) -> Any:
     if value is None or (rule.auto and isinstance(value, str) and value == "auto"):
         return None
+    if name == "stall_timeout" and isinstance(value, float) and value == math.inf:
+        return value
     if rule.kind in (int, float):
         return _number(rule, value)
     if rule.kind is tuple:

@@ -20,6 +20,7 @@ from instep._forecast.tensor_files import read_tensors
 from instep._models.build import build
 from instep._models.contract import ModelSpec, Predictor, Windows
 from instep._series import Dataset, Scaling, read
+from instep._series.options import ReadOptions
 from instep._world import thread_budget
 
 RUNTIMES = {"torch": None, "onnx": "fp32", "onnx-fp16": "fp16", "onnx-int8": "int8"}
@@ -30,7 +31,7 @@ class TrainedModel:
         if result["status"] != "done":
             raise InputError(
                 f"{folder} has no finished model: its status is {result['status']}. "
-                f"Finish it with: instep train --out {folder} --resume"
+                f"Unless it diverged, finish it with: instep train --out {folder} --resume"
             )
         self.folder, self.result = folder, result
         try:
@@ -77,15 +78,16 @@ class TrainedModel:
             all(path.endswith((".npy", ".npz")) for path in paths) if paths else isinstance(data, np.ndarray)
         )
         if unnamed:
-            dataset = read(data)
-            if len(dataset.columns) == len(names):
-                return replace(dataset, columns=names)
-            if not set(names) <= set(dataset.columns):
+            kept = {name: getattr(self.settings.reading, name) for name in ("max_gap", "missing_values")}
+            dataset = read(data, ReadOptions(**kept | checked(reading)))
+            if set(names) <= set(dataset.columns):
+                return dataset.with_columns(names)
+            if len(dataset.columns) != len(names):
                 raise InputError(
                     f"{dataset.source} has {len(dataset.columns)} columns with no names, and the model needs "
                     f"{len(names)}. Give them in the order of data.columns in {self.folder / layout.RESULT}."
                 )
-            return dataset.with_columns(names)
+            return replace(dataset, columns=names)
         changes: dict[str, Any] = {"graph": None, **checked(reading), "columns": tuple(names)}
         dataset = read(data, replace(self.settings.reading, **changes)).with_columns(names)
         trained, given = self.result["data"]["step_seconds"], dataset.step_seconds

@@ -4,17 +4,17 @@ import logging
 import os
 import shutil
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError
+from instep._errors import InputError, listing
 from instep._launch.forked import RESULT_STREAM
 from instep._launch.output import Output
+from instep._signals import catching
 from instep._world.presence import as_error
 from instep._world.watch import failure
 from instep._world.watch.judge import Verdict
@@ -24,12 +24,16 @@ from instep._world.watch.supervisor import Supervisor
 logger = logging.getLogger(__name__)
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_TO_STOP = 5.0  # For ranks that have not said that they are saving their work.
+_SECONDS_TO_NOTICE = 30.0
+_SECONDS_TO_IMPORT = 120.0  # Beyond the stall timeout: torch can take minutes on a cold shared file system.
 
 
 class Attempt:
     def __init__(
-        self, links: list[Link], size: int, stall_timeout: float, folder: Path, output: Output
+        self, ranks_of: Mapping[Link, Sequence[int]], stall_timeout: float, folder: Path, output: Output
     ) -> None:
+        links, size = list(ranks_of), sum(map(len, ranks_of.values()))
+        self._ranks_of, self._noticed = ranks_of, False
         self._supervisor = Supervisor(links, size, stall_timeout, self._hear)
         self._links, self._stall_timeout, self._folder, self._output = links, stall_timeout, folder, output
         self._results: dict[int, bytearray] = {}
@@ -47,9 +51,10 @@ class Attempt:
         self._links[0].send("listen", spans_hosts=spans_hosts, name=self._links[0].name)
         while self._master is None:
             self._supervisor.listen(0.5)
-            self._check_keepers()
+            self._check_keepers(self._links[:1])
         environment |= {"MASTER_ADDR": self._master["address"], "MASTER_PORT": str(self._master["port"])}
-        with self._catching_signals():
+        # The ranks have process groups of their own, so the terminal's signals come only here.
+        with catching((*_STOPS, signal.SIGUSR1, signal.SIGQUIT), self._note_signal):
             try:
                 for link in self._links:
                     link.send("start", job, environment=environment, age=time.perf_counter() - began, **order)
@@ -73,7 +78,8 @@ class Attempt:
             supervisor.listen(0.1)
             statuses = supervisor.statuses
             if len(self._started) < len(self._links):
-                self._check_keepers()
+                ready = {started["first_rank"] for started in self._started}
+                self._check_keepers([link for link, ranks in self._ranks_of.items() if ranks[0] not in ready])
                 if self._signals:
                     return None
                 continue
@@ -153,31 +159,32 @@ class Attempt:
             case "refused":
                 raise InputError(message["text"])
 
-    def _check_keepers(self) -> None:
+    def _check_keepers(self, silent: list[Link]) -> None:
+        """No rank exists yet for the watchdog to judge, so the wait for the keepers has its own limit."""
         for link in self._links:
             if not link.open:
                 raise KeeperLost(link)
+        waited = self._supervisor.now
+        hosts = listing(link.name or "this host" for link in silent)
+        if waited > self._stall_timeout + _SECONDS_TO_IMPORT:
+            headline = f"no rank has started on {hosts} after {waited:.0f} s."
+            advice = (
+                "Check its login scripts, and the file system that Python's packages are on. "
+                "If start-up is meant to be slow, raise --stall-timeout."
+            )
+            ranks = [rank for link in silent for rank in self._ranks_of[link]]
+            report = failure.describe(Verdict("stall", "host", ranks, headline, advice=advice), {}, None)
+            failure.save(report, self._folder)
+            raise as_error(report)
+        if waited > _SECONDS_TO_NOTICE and not self._noticed:
+            self._noticed = True
+            logger.warning("Still waiting for ranks to start on %s.", hosts)
 
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        """The ranks have process groups of their own, so the terminal's signals come only here."""
-
-        def catch(number: int, _: object) -> None:
-            if number in _STOPS:
-                self._signals.append(number)
-            else:
-                self._stacks_wanted = True
-
-        may_catch = threading.current_thread() is threading.main_thread()
-        numbers = [*_STOPS, signal.SIGUSR1, signal.SIGQUIT] if may_catch else []
-        # nohup ignores SIGHUP, and must go on doing so.
-        numbers = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-        before = {number: signal.signal(number, catch) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def _note_signal(self, number: int, _: object) -> None:
+        if number in _STOPS:
+            self._signals.append(number)
+        else:
+            self._stacks_wanted = True
 
 
 class KeeperLost(Exception):

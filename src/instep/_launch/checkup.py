@@ -17,10 +17,11 @@ import psutil
 
 from instep._errors import InstepError
 from instep._launch.ranks import launch
+from instep._machine import usable_cores
 from instep._world import init, placement, thread_budget
 from instep._world.board import scratch_root
 from instep._world.meters import EnergyMeter
-from instep._world.threads import spare_threads, usable_cores
+from instep._world.threads import spare_threads
 
 # For each extra, the distributions of which any one shows that it is installed.
 _EXTRAS = {

@@ -3,13 +3,13 @@
 import os
 import signal
 import socket
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from instep._errors import RankError
+from instep._signals import catching
 from instep._world import current, failing_together, init, join, placement
 from instep._world.presence import as_error, error_fields
 from instep._world.rank_log import logging_to
@@ -39,7 +39,7 @@ def run_here(
     rank, size = (world.rank, world.size) if world else placement()[:2]
     with logging_to(folder / f"logs/rank-{rank}.log", quiet=rank > 0), interrupting_on_sigterm(size == 1):
         if rank == 0:
-            (folder / "failure.json").unlink(missing_ok=True)
+            (folder / failure.FILE).unlink(missing_ok=True)
         if size == 1:
             with join(**options):
                 return _run_alone(function, args, folder)
@@ -65,15 +65,7 @@ def _run_alone(function: Callable[..., Any], args: tuple[Any, ...], folder: Path
         raise as_error(report) from error
 
 
-@contextmanager
-def interrupting_on_sigterm(wanted: bool = True) -> Iterator[None]:
+def interrupting_on_sigterm(wanted: bool = True) -> AbstractContextManager[None]:
     """Let SIGTERM unwind the stack as Ctrl-C does, unless the program has its own plans for it."""
-    in_main = threading.current_thread() is threading.main_thread()
-    if not (wanted and in_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL):
-        yield
-        return
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    return catching([signal.SIGTERM] if wanted and is_free else [], signal.default_int_handler)

@@ -5,7 +5,6 @@ share those pages. It takes orders on stdin, and when that closes, for whatever 
 """
 
 import atexit
-import ctypes
 import gc
 import os
 import shutil
@@ -23,6 +22,7 @@ from typing import Any, NoReturn
 
 from instep._errors import InputError
 from instep._launch.forked import RESULT_STREAM, run_function
+from instep._signals import adopt_orphans, on_parent_death
 from instep._world import rendezvous
 from instep._world.board import Board, scratch_root
 from instep._world.presence import exit_now
@@ -30,7 +30,6 @@ from instep._world.threads import check_thread_limit, thread_budget, thread_vari
 from instep._world.watch.link import Link, Message, readable
 from instep._world.watch.reporter import Reporter, report_interval
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT)
 
 
@@ -45,7 +44,7 @@ class Keeper:
         # A scheduler signals every process of a job, and this one must stay for the ranks' last words.
         for number in (*_IGNORED, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         self._outputs: dict[int, tuple[int, int]] = {}
 
     def serve(self) -> None:
@@ -106,7 +105,8 @@ class Keeper:
             shared = order["environment"] | {"INSTEP_BOARD": str(folder), "INSTEP_STARTED": repr(started)}
             for rank in self._ranks:
                 self._start_rank(rank, shared, order, folder)
-            self._link.send("started", pids=list(self._pids.values()), board=str(folder))
+            pids = list(self._pids.values())
+            self._link.send("started", pids=pids, first_rank=self._ranks[0], board=str(folder))
             self._watch(Reporter(board, self._pids, self._link))
         finally:
             self._end_all()
@@ -149,7 +149,7 @@ class Keeper:
             return pid
         try:
             os.setpgid(0, 0)
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            on_parent_death(signal.SIGKILL)
             if os.getppid() == keeper:
                 self._link.close()
                 signal.set_wakeup_fd(-1)
@@ -253,11 +253,6 @@ def _serve_store(listener: socket.socket) -> None:
     store = rendezvous.serve_store(listener)
     while store:
         signal.pause()
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def main() -> None:

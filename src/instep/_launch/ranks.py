@@ -21,6 +21,7 @@ from instep._launch.hosts import SSH, Host, deal, remote_command
 from instep._launch.output import Echo, Output
 from instep._world.devices import check_names
 from instep._world.environment import stall_timeout_from
+from instep._world.watch import failure
 from instep._world.watch.link import Link, python_command
 
 logger = logging.getLogger(__name__)
@@ -149,10 +150,11 @@ class Ranks:
     ) -> dict[int, bytearray]:
         output, restarts = Output(folder / "logs", self.size, echo), 0
         while True:
-            (folder / "failure.json").unlink(missing_ok=True)
+            (folder / failure.FILE).unlink(missing_ok=True)
             began, self._began = self._began or time.perf_counter(), None
             variables = {**environment, "TORCHELASTIC_RESTART_COUNT": str(restarts)}
-            attempt = Attempt(list(self._keepers), self.size, self._stall_timeout, folder, output)
+            ranks_of = {link: host.ranks for link, host in zip(self._keepers, self._hosts, strict=True)}
+            attempt = Attempt(ranks_of, self._stall_timeout, folder, output)
             try:
                 return attempt.run(job, began, variables, command=command, directory=str(Path.cwd()))
             except KeeperLost as lost:
@@ -162,7 +164,7 @@ class Ranks:
                     raise
                 logger.warning("%s\nRestarting (%d of %d).", error, restarts, self._max_restarts)
                 with suppress(OSError):
-                    (folder / "failure.json").replace(folder / f"logs/failure-{restarts}.json")
+                    failure.set_aside(folder)
                 if error.failure["cause"] == "host":
                     self._dismiss_keepers()
                     for host in self._hosts:
@@ -275,13 +277,8 @@ def launch(
         with team:
             return team.run(_call, fn, tuple(args), dict(kwargs or {}), folder=folder, echo=_show_rank_0)
     finally:
-        if not out and not (folder / "failure.json").exists():
+        if not out and not (folder / failure.FILE).exists():
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def restart_count() -> int:
-    """In a rank: how often its launcher has restarted the job."""
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -54,7 +54,3 @@ class Order:
         run[movable] = Permutation(whole_runs, self.seed, epoch)(run[movable])
         rotation = derive_seed(self.seed, epoch, "rotation") % self.count
         return (run * self.run_length + within + rotation) % self.count
-
-    def rank_samples(self, epoch: int, step: int, rank: int, ranks: int) -> NDArray[np.int64]:
-        """What one rank takes at one step. It may be empty."""
-        return self.samples(epoch, share(self.batch(step), rank, ranks))

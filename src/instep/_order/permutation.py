@@ -32,28 +32,21 @@ class Permutation:
 
     def __call__(self, positions: ArrayLike) -> NDArray[np.int64]:
         """The values at a one-dimensional array of positions."""
-        return self._walk(positions, list(range(_ROUNDS)))
-
-    def inverse(self, values: ArrayLike) -> NDArray[np.int64]:
-        """The positions at which these values stand."""
-        return self._walk(values, list(reversed(range(_ROUNDS))))
-
-    def _walk(self, start: ArrayLike, rounds: list[int]) -> NDArray[np.int64]:
-        values = np.array(start, dtype=np.int64, ndmin=1).view(np.uint64)
+        values = np.array(positions, dtype=np.int64, ndmin=1).view(np.uint64)
         if values.size and values.max() >= self.size:
             raise IndexError(f"positions must lie in range({self.size})")
-        values = self._scramble(values, rounds)
+        values = self._scramble(values)
         outside = np.flatnonzero(values >= self.size)
         while outside.size:
-            values[outside] = self._scramble(values[outside], rounds)
+            values[outside] = self._scramble(values[outside])
             outside = outside[values[outside] >= self.size]
         return values.view(np.int64)
 
-    def _scramble(self, values: NDArray[np.uint64], rounds: list[int]) -> NDArray[np.uint64]:
+    def _scramble(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         halves = [values >> self._low_bits, values & self._masks[1]]
-        for number in rounds:
+        for number, key in enumerate(self._round_keys):
             side = number % 2
-            halves[side] ^= _mix(halves[1 - side] + self._round_keys[number]) & self._masks[side]
+            halves[side] ^= _mix(halves[1 - side] + key) & self._masks[side]
         return (halves[0] << self._low_bits) | halves[1]
 
 

@@ -5,10 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
+from typing import Any
 
 from instep._errors import InputError, InstepError
 from instep._files import write_json
 from instep._report.units import number
+from instep._signals import catching, on_parent_death
 from instep._sweep.grid import Cell
 from instep._sweep.outcomes import Outcome, outcome_of
 from instep._sweep.plan import Plan
@@ -56,9 +59,9 @@ def _run_apart(plan: Plan, index: int) -> Outcome:
     plan.error_file(cell).unlink(missing_ok=True)
     with plan.log(cell).open("ab") as log:
         command = [*cell_command(plan), str(index)]
-        code = _wait(
-            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
-        )
+        tie = partial(on_parent_death, signal.SIGTERM)  # If the sweep is killed, the cell saves and stops.
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        code = _wait(subprocess.Popen(command, process_group=0, preexec_fn=tie, **streams))
     outcome = outcome_of(plan, cell)
     if outcome.status != "done" and not outcome.error:
         ending = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with exit code {code}"
@@ -74,15 +77,8 @@ def _wait(process: subprocess.Popen[bytes]) -> int:
         received.append(kind)
         process.send_signal(signal.SIGINT)
 
-    watched = [
-        n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN
-    ]
-    before = {kind: signal.signal(kind, pass_on) for kind in watched}
-    try:
+    with catching((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), pass_on):
         code = process.wait()
-    finally:
-        for kind, handler in before.items():
-            signal.signal(kind, handler)
     if received:
         raise KeyboardInterrupt("interrupted. The same command goes on from here.")
     return code

@@ -35,11 +35,12 @@ def _array(plan: Plan, waiting: list[int]) -> str:
 #SBATCH --array={_ranges(waiting)}
 #SBATCH --ntasks={max(int(plan.cells[index].ranks) for index in waiting)}
 #SBATCH --cpus-per-task={threads}
+#SBATCH --signal=TERM@60
 {gpus}
 # Task N of the array trains cell N of sweep.json. submit.sh asks for only as many ranks as each needs.
 set -eu
 ranks=({" ".join(str(int(cell.ranks)) for cell in plan.cells)})
-exec srun --ntasks="${{ranks[$SLURM_ARRAY_TASK_ID]}}" --cpus-per-task={threads}{binding} \\
+exec srun --ntasks="${{ranks[$SLURM_ARRAY_TASK_ID]}}" --cpus-per-task={threads}{binding} --kill-on-bad-exit \\
     {shlex.join(cell_command(plan))} "$SLURM_ARRAY_TASK_ID"
 """
 

@@ -73,8 +73,10 @@ class Loop:
         """Train to the last epoch, from the newest checkpoint if there is one."""
         self._restore()
         now, plan = self.progress, self._plan
-        with self._world.handling_stop(), self._profiling:
-            while now.epoch < plan.epochs:
+        # Each step seeds torch for its dropout, and the caller's random state must not show it.
+        with self._world.handling_stop(), self._profiling, torch.random.fork_rng(devices=[]):
+            stop = False
+            while now.epoch < plan.epochs and not stop:
                 stop = self._step()
                 if now.step == plan.steps:
                     self._end_epoch()
@@ -82,10 +84,10 @@ class Loop:
                 due = self._overall_step % every == 0 if every else now.step == 0
                 if (due or stop or now.epoch == plan.epochs) and not now.bad_streak:
                     self._save()
-                if stop:
-                    # Once any rank exits, srun and mpiexec kill the others, and rank 0 may still be writing.
-                    self._world.barrier(name="stop")
-                    raise KeyboardInterrupt(f"stopped after step {self._overall_step}.")
+            # A signal may come after the last step. This also holds every rank until the checkpoint is
+            # written: once any exits, srun and mpiexec kill the others.
+            if self._world.allreduce(int(self._world.stop_requested), name="stop"):
+                raise KeyboardInterrupt(f"stopped after step {self._overall_step}.")
         self._world.step = None
         return now
 
@@ -148,7 +150,7 @@ class Loop:
         kept = f" Earlier checkpoints stay in {self._checkpoints.folder}." if self._checkpoints else ""
         return Diverged(
             f"training diverged at step {self._world.step} (epoch {self.progress.epoch + 1}): {finding}. "
-            f"Lower the learning rate (--lr), or raise the precision.{kept}"
+            f"Start a new run with a lower learning rate (--lr), or a higher precision.{kept}"
         )
 
     def _profile_if_due(self) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import TracebackType
 
 from instep._errors import InputError, RankError
+from instep._machine import start_ticks
 from instep._world.board import ALARM, TIMEOUT
 from instep._world.connect import Request, connect
 from instep._world.environment import Placement, placement, stall_timeout_from
@@ -131,8 +132,7 @@ def _process_start() -> float:
     """When this rank was asked for, on perf_counter's clock, so that imports count as start-up."""
     if started := os.environ.get("INSTEP_STARTED"):
         return float(started)
-    with suppress(OSError, AttributeError):
-        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    if (ticks := start_ticks(os.getpid())) is not None:
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
         return time.perf_counter() - max(age, 0.0)
     return time.perf_counter()

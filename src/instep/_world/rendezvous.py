@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._errors import InputError, RankError
+from instep._machine import start_ticks
 from instep._world.board import scratch_root
 from instep._world.environment import Placement, first_slurm_host
 from instep._world.mpi_transport import mpi_world
@@ -34,7 +35,7 @@ def find_exchange(place: Placement, stall_timeout: float) -> Exchange:
     if place.local_size == place.size and place.launcher and not _started_by_hand(place):
         pid = launcher_pid(place.launcher)
         # Process numbers come round again, and a killed job may have left its file.
-        name = f"{pid}-{_start_of(pid)}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        name = f"{pid}-{start_ticks(pid)}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
         folder = private_folder(scratch_root() / f"instep-user-{os.getuid()}")
         return _through(dist.FileStore(str(folder / name), place.size), place, patience)
     if address := master_address(place):
@@ -118,13 +119,6 @@ def serve_store(listener: socket.socket) -> Any:
     return dist.TCPStore(
         host, port, None, True, NEVER, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-
-
-def _start_of(pid: int) -> str:
-    """In ticks since boot, which every rank reads alike. A time of day would depend on when it was read."""
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
-    return ""
 
 
 def _started_by_hand(place: Placement) -> bool:

@@ -6,26 +6,26 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 from instep._errors import InputError
+from instep._machine import affinity, cgroup_folders, cpu_quota
 from instep._world.environment import VARIABLES, placement
 
 _POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
-def usable_cores() -> int:
-    return min(len(_affinity(0)), _cpu_quota())
+def job_cores() -> int:
+    """The cores that all of a job's ranks on this host may use between them."""
+    shared = affinity(0)
+    if (launcher := placement().launcher) not in (None, "instep"):
+        # Open MPI and Slurm bind each rank to its share, which must not be divided a second time.
+        shared = shared | affinity(launcher_pid(launcher))
+    return min(len(shared), cpu_quota())
 
 
 def thread_budget(local_size: int = 1) -> int:
     """Threads for each of `local_size` ranks on this host. OMP_NUM_THREADS can lower the number."""
-    own = shared = _affinity(0)
-    if (launcher := placement().launcher) not in (None, "instep"):
-        # Open MPI and Slurm bind each rank to its share, which must not be divided a second time.
-        shared = own | _affinity(launcher_pid(launcher))
-    budget = max(1, min(len(own), min(len(shared), _cpu_quota()) // local_size))
+    budget = max(1, min(len(affinity(0)), job_cores() // local_size))
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(budget, int(asked)) if asked.isdigit() and int(asked) else budget
 
@@ -80,7 +80,7 @@ def limited_threads(threads: int) -> Iterator[None]:
 def spare_threads() -> tuple[float, str]:
     """How many more threads may start, and the limit that says so."""
     limits = [(math.inf, "no limit")]
-    for folder in _cgroup_folders("pids"):
+    for folder in cgroup_folders("pids"):
         with suppress(OSError, ValueError):
             most = int((folder / "pids.max").read_text())
             limits.append((most - int((folder / "pids.current").read_text()), f"{folder}/pids.max is {most}"))
@@ -101,34 +101,6 @@ def check_thread_limit(ranks: int, threads: int, *, tensorflow: bool = False) ->
             f"{ranks} ranks here need about {ranks * each} threads, and only {max(spare, 0):.0f} more "
             f"may start, because {limit}. Raise that limit, or lower --ranks or --threads."
         )
-
-
-def _affinity(pid: int) -> set[int]:
-    try:
-        return os.sched_getaffinity(pid)
-    except (AttributeError, OSError):
-        return set(range(os.cpu_count() or 1))
-
-
-def _cpu_quota() -> int:
-    quotas = [sys.maxsize]
-    for folder in _cgroup_folders("cpu"):
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):  # No such file, or "max".
-                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
-                if quota > 0:
-                    quotas.append(max(1, quota // period))
-    return min(quotas)
-
-
-def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's control groups and those above them, in both versions of the hierarchy."""
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, place = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                inner = Path(place.lstrip("/"))
-                yield from (_CGROUPS / controllers / part for part in (inner, *inner.parents))
 
 
 def _threads_of_user() -> int:

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -12,6 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from instep._errors import InputError, listing, suggest
+from instep._signals import catching
 from instep._world import values
 from instep._world.board import HANDLING_STOP, PROGRESS, STEP
 from instep._world.clock import Phase, PhaseClock
@@ -160,20 +160,13 @@ class World:
 
         A signal may reach only one rank, so reduce the flag before acting on it.
         """
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
         self.stop_requested &= bool(self._record[HANDLING_STOP])
-        before = {
-            number: signal.signal(number, self._request_stop) for number in (signal.SIGTERM, signal.SIGINT)
-        }
-        self._record[HANDLING_STOP] += 1
-        try:
-            yield
-        finally:
-            self._record[HANDLING_STOP] -= 1
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        with catching((signal.SIGTERM, signal.SIGINT), self._request_stop):
+            self._record[HANDLING_STOP] += 1
+            try:
+                yield
+            finally:
+                self._record[HANDLING_STOP] -= 1
 
     def account(self) -> dict[str, Any]:
         """This rank's seconds by phase, which add up to `wall_seconds`, with its memory, bytes and energy."""
@@ -222,7 +215,9 @@ class World:
         self._bytes_moved, self._energy, self._gpu_joules = 0, EnergyMeter(), gpu_joules(self.device)
         self._without_core = seconds_without_core()
 
-    def _request_stop(self, *_: object) -> None:
+    def _request_stop(self, number: int, _: object) -> None:
+        if self.stop_requested and number == signal.SIGINT and self.size == 1:
+            raise KeyboardInterrupt  # A lone rank has no launcher to end a step that is stuck.
         self.stop_requested = True
 
     def _reduce(self, buffer: Any, name: str, what: str, op: str) -> None:

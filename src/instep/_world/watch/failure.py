@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from instep._world.watch.judge import Verdict
 from instep._world.watch.wording import frames_in, place_in
 
 FORMAT = 1
+FILE = "failure.json"
 
 
 def describe(verdict: Verdict, stacks: Mapping[int, str], logs: str | Path | None) -> dict[str, Any]:
@@ -38,4 +40,12 @@ def describe(verdict: Verdict, stacks: Mapping[int, str], logs: str | Path | Non
 def save(failure: Mapping[str, Any], folder: str | Path | None) -> None:
     if folder:
         with suppress(OSError):  # A full disk may be the failure, and the message must still get out.
-            write_json(Path(folder) / "failure.json", {k: v for k, v in failure.items() if k != "shown"})
+            write_json(Path(folder) / FILE, {k: v for k, v in failure.items() if k != "shown"})
+
+
+def set_aside(folder: Path) -> None:
+    """Keep an earlier attempt's failure among the logs, where it cannot be taken for this one's."""
+    if (folder / FILE).exists():
+        (folder / "logs").mkdir(exist_ok=True)
+        names = (folder / f"logs/failure-{number}.json" for number in count(1))
+        (folder / FILE).replace(next(name for name in names if not name.exists()))

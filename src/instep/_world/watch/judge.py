@@ -9,9 +9,11 @@ from instep._world.watch.named import deadlocked, waits_in
 from instep._world.watch.status import Status
 from instep._world.watch.wording import identify, name_ranks, signal_name
 
-# How a backend tells a rank that some other rank has gone.
+# How torch tells a rank that some other rank has gone. An OSError is from a connection of the user's own.
 _PEER_LOST = re.compile(
-    r"Connection (reset|closed) by (remote )?peer|gloo/transport|remote process exited|DistNetworkError"
+    r"^(RuntimeError|Dist\w*Error) .*Connection (reset|closed) by (remote )?peer"
+    r"|gloo/transport|remote process exited|DistNetworkError",
+    re.DOTALL,
 )
 _CAUSE_SECONDS = 3.0  # How long the cause of a lost connection gets to show itself.
 _MAJORITY_SECONDS = 1.5  # How long other ranks get to take sides in a mismatch.
@@ -74,6 +76,8 @@ class Judge:
             if all(rank.ended for rank in left) or self._age("lost", 0, True) > _CAUSE_SECONDS:
                 where = f'"{first.collective}"' if first.collective else "a collective"
                 headline = f"{identify(left)} exited while rank {first.rank} waits in {where}."
+                if not first.collective and first.error:  # That is an inference, so give its evidence.
+                    headline += f" It raised {first.error['type']}: {first.error['text'].strip()[:200]}"
                 return _exited(left, headline, first.collective or None)
         elif self._age("lost", 0, True) > _CAUSE_SECONDS:
             return raised(first, first.collective or None)

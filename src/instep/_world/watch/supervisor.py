@@ -32,15 +32,15 @@ class Supervisor:
         self._heard: dict[Link, float] = {}
         self._stacks: dict[int, str] = {}
         self._asked: set[Link] = set()
-        self._now, self._last_tick = 0.0, time.monotonic()
+        self.now, self._last_tick = 0.0, time.monotonic()
 
     def listen(self, seconds: float) -> None:
         ready = readable([link for link in self.links if link.open], seconds)
         # A long gap means that this process was suspended, and the ranks probably with it.
         tick = time.monotonic()
-        self._now, self._last_tick = self._now + min(tick - self._last_tick, 1.0), tick
+        self.now, self._last_tick = self.now + min(tick - self._last_tick, 1.0), tick
         for link in ready:
-            self._heard[link] = self._now
+            self._heard[link] = self.now
             for message in link.receive():
                 if message["kind"] == "statuses":
                     self._ranks[link] = [fields["rank"] for fields in message["statuses"]]
@@ -54,7 +54,7 @@ class Supervisor:
                     self._hear(message)
 
     def verdict(self) -> Verdict | None:
-        return self._lost_host() or self._judge(self.statuses, self._now)
+        return self._lost_host() or self._judge(self.statuses, self.now)
 
     def take_notices(self) -> list[str]:
         notices, self._judge.notices = self._judge.notices, []
@@ -82,7 +82,7 @@ class Supervisor:
     def _lost_host(self) -> Verdict | None:
         patience = max(self._judge.stall_timeout, _LEAST_HOST_SILENCE)
         for link, ranks in self._ranks.items():
-            silent = self._now - self._heard[link] > patience
+            silent = self.now - self._heard[link] > patience
             if (silent or not link.open) and (lost := [r for r in ranks if not self.statuses[r].gone]):
                 how = f"has not answered for {patience:g} s" if link.open else "was lost"
                 headline = (
