@@ -36,7 +36,7 @@ def encode(progress: Progress, state: Arrays) -> bytes:
     return safetensors.numpy.save({**arrays, _CHECKSUM: np.array(_checksum(arrays), np.int64)})
 
 
-def decode(content: bytes, path: Path) -> tuple[Progress, Arrays]:
+def decode(content: bytes, place: "Path | Backend") -> tuple[Progress, Arrays]:
     """Raises `Damaged` unless the content is as it was written."""
     try:
         arrays = safetensors.numpy.load(content)
@@ -45,7 +45,7 @@ def decode(content: bytes, path: Path) -> tuple[Progress, Arrays]:
     if arrays.pop(_CHECKSUM, np.array(-1)).tolist() != _checksum(arrays):
         raise Damaged("its checksum does not match")
     document = json.loads(arrays.pop(_PROGRESS).tobytes())
-    check_format(path, document.pop("format"), FORMAT)
+    check_format(Path(str(place)), document.pop("format"), FORMAT)
     return Progress(**document), arrays
 
 

@@ -48,7 +48,7 @@ def failure_in(text: str) -> dict[str, Any] | None:
     if "Traceback (most recent call last)" in reason and "KeyboardInterrupt" not in reason:
         headline = f"rank {rank} could not start: {reason.splitlines()[-1]}"
         advice = "Every executor needs the driver's Python version and packages, with instep among them."
-        error = {"traceback": reason, "frames": []}
+        error: dict[str, Any] = {"traceback": reason, "frames": []}
         return describe(Verdict("error", "raised", [rank], headline, advice=advice, error=error), {}, None)
     headline = f"rank {rank} was lost. Spark says: {reason.partition(chr(10))[0]}"
     advice = (
