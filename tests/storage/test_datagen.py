@@ -10,6 +10,7 @@ import pytest
 from instep import InputError
 from instep._storage.cluster import Cluster
 from instep._storage.datagen import datagen
+from instep._storage.explain import explaining
 from instep._storage.layout import Layout, find_files
 from instep._storage.stores.local import LocalStore
 from tests.storage import small
@@ -54,6 +55,32 @@ def test_a_file_that_is_not_its_own_is_refused_before_any_is_written(tmp_path, o
     with pytest.raises(InputError, match=r"img_3_of_4\.tfrecord exists, and datagen did not write it"):
         datagen(small.workload(tmp_path / "data"), 2, Cluster(), tmp_path / "logs")
     assert contents(tmp_path / "data") == before
+
+
+def test_the_advice_for_a_changed_file_works_and_an_empty_file_is_mended(tmp_path):
+    workload = small.workload(tmp_path / "data")
+    store, names = small.generate(workload)
+    whole = contents(tmp_path / "data")
+    (store.root / names[0]).write_bytes(whole[names[0]][:5000] + b"oops" + whole[names[0]][5004:])
+    os.truncate(store.root / names[1], 0)
+    advice = r"fails its checksum\. Remove this file, then run `instep storage datagen`"
+    with pytest.raises(InputError, match=advice), explaining(store, names[0], "read"):
+        small.read(store, names[0], 1)
+    store.remove(names[0])
+    assert datagen(workload, 1, Cluster(), tmp_path / "logs").written == 2
+    assert contents(tmp_path / "data") == whole
+
+
+def test_a_file_too_short_to_be_known_is_left_and_both_commands_say_to_remove_it(tmp_path):
+    workload = small.workload(tmp_path / "data")
+    store, names = small.generate(workload)
+    os.truncate(store.root / names[0], 20)
+    advice = "remove this file, then run `instep storage datagen`"
+    with pytest.raises(InputError, match=advice), explaining(store, names[0], "read"):
+        small.read(store, names[0], 1)
+    with pytest.raises(InputError, match=f"too little of its start .* {advice}"):
+        datagen(workload, 1, Cluster(), tmp_path / "logs")
+    assert store.size(names[0]) == 20
 
 
 def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path):

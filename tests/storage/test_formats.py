@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from instep._storage.content import Content
@@ -110,6 +110,7 @@ def test_a_changed_header_or_footer_never_crashes_the_reader(tmp_path, format):
     whole = (tmp_path / name).read_bytes()
 
     @given(st.integers(-300, 200), st.integers(1, 255))
+    @example(-295, 128)  # in Parquet, a name that is no longer UTF-8
     def check(place, mask):
         data = bytearray(whole)
         data[place] ^= mask

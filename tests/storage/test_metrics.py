@@ -97,6 +97,22 @@ def test_reportgen(tmp_path):
     assert "&lt;script&gt;x" in (tmp_path / "mlperf_storage_report.html").read_text()
 
 
+@pytest.mark.parametrize("comparable", [True, False, None])
+def test_runs_may_differ_in_paths_and_the_report_says_if_they_are_comparable(tmp_path, comparable):
+    runs(tmp_path, [100] * 10)
+    for path in tmp_path.glob("*/summary.json"):
+        places = dict.fromkeys(["data_folder", "checkpoint_folder", "storage_root"], path.parent.name)
+        own = {"parameters": Workload("w", **places).parameters(), "comparable": comparable}
+        path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    assert main(["storage", "reportgen", "-r", str(tmp_path)]) == 0
+    report = json.loads((tmp_path / "mlperf_storage_report.json").read_text())
+    assert report["comparable"] is comparable
+    assert list(report["runs"]) == [f"run{number}" for number in range(1, 11)]
+    assert ("not comparable" in (tmp_path / "mlperf_storage_report.html").read_text()) == (
+        comparable is False
+    )
+
+
 @pytest.mark.parametrize(
     ("rates", "changes", "message"),
     [
@@ -105,6 +121,12 @@ def test_reportgen(tmp_path):
         ([97, 100, 100, 100, 103], {}, "differ by 6.0%"),
         ([100] * 5, {"verdict": "fail"}, "AU is too low in run1"),
         ([100] * 5, {"num_accelerators": 4}, "run5 has 4"),
+        ([100] * 5, {"category": "open"}, "differ in category"),
+        ([100] * 5, {"parameters": {"reader.batch_size": 2}}, "differ in reader.batch_size"),
+        ([100] * 5, {"io": {"direct": True}}, "differ in io.direct"),
+        ([100] * 5, {"io": {"evicted": True}}, "differ in io.evicted"),
+        ([100] * 5, {"io": {"checksums": False}}, "differ in io.checksums"),
+        ([100] * 5, {"comparable": False}, "differ in comparable"),
         ([100] * 5, {"format": 9}, "Upgrade"),
         ([100] * 5, {"metric": 3}, "not a storage run"),
         ([100] * 4 + ["fast"], {}, "'fast', where a number"),

@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from instep import InputError, RankError
-from instep._storage.checkpoints import Checkpoints, State
 from instep._storage.cluster import Cluster
 from instep._storage.configure import configure
 from instep._storage.run import RunOptions, run
+from instep._storage.shards import ShardFolder, State
 from instep._storage.source import Source
 from instep._storage.stores.local import LocalStore
 from tests.storage import small
@@ -191,7 +191,7 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
 
 
 def test_checkpoints_never_repeat_a_block_and_are_checked(tmp_path):
-    checkpoints, state = Checkpoints(LocalStore(tmp_path)), State(2**21 + 5, 0)
+    checkpoints, state = ShardFolder(LocalStore(tmp_path)), State(2**21 + 5, 0)
     for name in "ab":
         checkpoints.write(name, state, lambda: None)
     blocks = [(tmp_path / name).read_bytes()[at : at + 4096] for name in "ab" for at in (0, 4096, 2**20)]
@@ -330,6 +330,14 @@ def test_the_manuals_workload_file(tmp_path):
     assert (workload.computation_time, workload.format, workload.steps(4)) == (0.03, "hdf5", 1000)
 
 
-def test_more_ranks_than_memory_holds_are_refused(benchmark):
-    with pytest.raises(InputError, match="Add --hosts"):
-        benchmark(10**7)
+def test_more_ranks_than_memory_holds_are_refused(benchmark, monkeypatch):
+    monkeypatch.setattr("instep._storage.cluster.usable_memory", lambda: 2**25)
+    with pytest.raises(InputError, match=r"about 2 ranks, not 3\. Add --hosts"):
+        benchmark(3)
+
+
+def test_the_stall_timeout_follows_the_shared_rule(tmp_path, instep_command):
+    small.generate(small.workload(tmp_path / "data"))
+    command = ["storage", "run", "-n", 1, "-r", tmp_path / "out", *small.flags(tmp_path / "data")]
+    assert "seconds above 0, or inf" in instep_command(*command, "--stall-timeout", 0, expect=2).stderr
+    instep_command(*command, "--stall-timeout", "inf")

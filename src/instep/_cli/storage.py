@@ -78,7 +78,7 @@ def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     add("-c", "--category", choices=("closed", "open"), default="closed", help="default: closed")
     add("-s", "--hosts", nargs="+", default=[], metavar="HOST[:RANKS]", help="with commas or spaces between")
     add("--remote-shell", metavar="COMMAND", help="how other hosts are reached (default: ssh)")
-    add("--stall-timeout", type=_positive, default=60.0, metavar="SECONDS", help="default: 60")
+    add("--stall-timeout", type=float, metavar="SECONDS", help="default: 60; inf waits for ever")
 
 
 def _number(meaning: str, allowed: Callable[[float], bool]) -> Callable[[str], float]:

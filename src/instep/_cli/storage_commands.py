@@ -36,9 +36,10 @@ def _workload(args: Namespace, *, needs_accelerator: bool = False) -> Workload:
 
 def _cluster(args: Namespace) -> "Cluster":
     from instep._storage.cluster import Cluster
+    from instep._world.environment import stall_timeout_from
 
     hosts = tuple(host.strip() for word in args.hosts for host in word.split(",") if host.strip())
-    return Cluster(hosts, args.remote_shell, args.stall_timeout)
+    return Cluster(hosts, args.remote_shell, stall_timeout_from(args.stall_timeout))
 
 
 def datasize(args: Namespace) -> None:
@@ -149,6 +150,8 @@ def reportgen(args: Namespace) -> None:
     from instep._storage.reportgen import REPORT_NAME, reportgen
 
     report = reportgen(args.results_dir)
+    for warning in report["warnings"]:
+        log.warning("Warning: %s", warning)
     if args.json:
         print(to_json(report))
     else:

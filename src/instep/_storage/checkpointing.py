@@ -9,9 +9,9 @@ from statistics import fmean, pstdev
 from time import perf_counter
 from typing import Any
 
-from instep._storage.checkpoints import Checkpoints, State
-from instep._storage.layout import explaining
+from instep._storage.explain import explaining
 from instep._storage.measurements import describe_host, usage, usage_since
+from instep._storage.shards import ShardFolder, State
 from instep._storage.sizing import GIB
 from instep._storage.source import Source
 from instep._storage.workload import Workload
@@ -21,7 +21,7 @@ from instep._world import World, init, progress
 @dataclass(frozen=True)
 class Checkpointing:
     workload: Workload
-    checkpoints: Checkpoints
+    checkpoints: ShardFolder
     shards: list[int]
     verify: bool
     trace_folder: Path | None

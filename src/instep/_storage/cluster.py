@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from instep._errors import InputError
 from instep._launch import Ranks, run_here
 from instep._launch.hosts import deal
+from instep._machine import usable_memory
 from instep._world import init, placement
 
 _RANK_BYTES = 2**24
@@ -47,7 +46,7 @@ class Cluster:
                 )
             results = run_here(_gathered, function, job, folder=folder, stall_timeout=self.stall_timeout)
             return None if place.rank else results
-        most = psutil.virtual_memory().total // _RANK_BYTES
+        most = usable_memory() // _RANK_BYTES
         if ranks > most and set(self.hosts) <= {"localhost", "127.0.0.1"}:
             raise InputError(f"This host has memory for about {most} ranks, not {ranks}. Add --hosts.")
         with Ranks(

@@ -7,12 +7,13 @@ from pathlib import Path
 from time import perf_counter
 
 from instep._errors import InputError
-from instep._storage.checkpoints import check_space
 from instep._storage.cluster import Cluster
 from instep._storage.content import Content
+from instep._storage.explain import explaining
 from instep._storage.formats import load_format
-from instep._storage.layout import Layout, explaining
+from instep._storage.layout import Layout
 from instep._storage.source import PAGE, Damaged, Source
+from instep._storage.space import check_space
 from instep._storage.stores import Store, open_store
 from instep._storage.workload import Workload
 from instep._world import init, placement, progress
@@ -124,6 +125,8 @@ def _is_whole(job: Generation, source: Source, number: int) -> bool:
     """A file is datagen's own if it holds the start of the random stream that these settings give it."""
     name, signature = job.layout[number], Content(job.workload, number).signature()
     with explaining(job.store, name, "read"), source.open(name):
+        if not source.size:  # as a power cut leaves one; it holds nothing that could be lost
+            return False
         if signature in source.read(0, min(_HEAD_BYTES, source.size)):
             try:
                 list(
@@ -134,6 +137,7 @@ def _is_whole(job: Generation, source: Source, number: int) -> bool:
                 if len(signature) >= _SURE_SIGNATURE:
                     return False
     raise InputError(
-        f"{job.store.locate(name)} exists, and datagen did not write it with these parameters, so it is left "
-        "as it is. Set dataset.data_folder to another place, or remove the file."
+        f"{job.store.locate(name)} exists, and datagen did not write it with these parameters, or too little "
+        "of its start is left to tell. It is left as it is. Set dataset.data_folder to another place, or "
+        "remove this file, then run `instep storage datagen`."
     )

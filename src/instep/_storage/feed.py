@@ -9,8 +9,9 @@ from time import perf_counter
 
 from instep._order import Order, share
 from instep._storage.accelerator import Accelerator
+from instep._storage.explain import explained
 from instep._storage.formats import load_format
-from instep._storage.layout import Names, explained
+from instep._storage.layout import Names
 from instep._storage.source import Damaged, Source
 from instep._storage.workload import Workload
 

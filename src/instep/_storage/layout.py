@@ -2,12 +2,10 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from instep._errors import InputError, listing
-from instep._storage.source import Damaged
+from instep._storage.explain import explaining
 from instep._storage.stores import Store
 from instep._storage.workload import Workload
 
@@ -41,23 +39,6 @@ class Layout:
 
 
 Names = Layout | tuple[str, ...]
-
-
-@contextmanager
-def explaining(store: Store, name: str, doing: str) -> Iterator[None]:
-    """Turn a failure into an InputError that names the file."""
-    try:
-        yield
-    except (Damaged, OSError) as error:
-        raise explained(error, store.locate(name), doing) from error
-
-
-def explained(error: Damaged | OSError, place: str, doing: str) -> InputError:
-    if isinstance(error, Damaged):
-        return InputError(
-            f"{place} {error}. Check the dataset parameters, or run `instep storage datagen` again."
-        )
-    return InputError(f"{place} cannot be {doing}: {error.strerror or error}.")
 
 
 def find_files(store: Store, workload: Workload) -> Names:

@@ -7,8 +7,8 @@ from typing import Any, TypedDict
 
 import psutil
 
+from instep._machine import usable_cores
 from instep._world import placement
-from instep._world.threads import usable_cores
 
 
 class Usage(TypedDict):

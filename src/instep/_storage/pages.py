@@ -121,6 +121,9 @@ def write_runs_page(report: Mapping[str, Any], columns: Sequence[tuple[str, str]
     page = Page(f"{report['overall']['model'] or 'Storage'}: {len(report['runs'])} runs", NOTICE)
     if report["problems"]:
         page.notice("These runs do not make a result", report["problems"], "bad")
+    elif report["comparable"] is False:
+        spread = f"They lie within {report['overall']['spread_percentage']:.1f}%."
+        page.notice("The runs agree, but are not comparable with others", [spread], "warn")
     else:
         page.notice(
             "The runs agree", [f"They lie within {report['overall']['spread_percentage']:.1f}%."], "good"

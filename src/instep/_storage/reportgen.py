@@ -8,8 +8,8 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from instep._errors import InputError, listing
-from instep._files import check_format, read_json, write_json
-from instep._storage.layout import explained
+from instep._files import check_format, natural_key, read_json, write_json
+from instep._storage.explain import explained
 from instep._storage.pages import write_runs_page
 from instep._storage.summary import FORMAT, NOTICE
 
@@ -34,7 +34,10 @@ _SAME_IN_ALL = (
     "num_hosts",
     "num_files_train",
     "num_samples_per_file",
+    "category",
 )
+_SAME_WITHIN = {"io": ("direct", "evicted", "checksums"), "metric": ("checkpoint_size_GB",)}
+_PATHS = ("dataset.data_folder", "checkpoint.checkpoint_folder", "storage.storage_root")
 
 
 def reportgen(folder: Path) -> dict[str, Any]:
@@ -42,12 +45,7 @@ def reportgen(folder: Path) -> dict[str, Any]:
     summaries = _summaries(folder)
     first = next(iter(summaries.values()))
     figures = [figure for figure in _CHECKPOINTING if figure[2] in first["metric"]] or _TRAINING
-    for key in _SAME_IN_ALL:
-        if any(summary.get(key) != first.get(key) for summary in summaries.values()):
-            found = listing(f"{name} has {summary.get(key)}" for name, summary in summaries.items())
-            raise InputError(
-                f"The runs in {folder} differ in {key}: {found}. Keep each setting in its own folder."
-            )
+    _check_alike(summaries, folder)
     runs = {
         name: {key: _figure(summary, source, folder / name) for _, key, source in figures}
         for name, summary in summaries.items()
@@ -73,6 +71,7 @@ def reportgen(folder: Path) -> dict[str, Any]:
         "format": FORMAT,
         "notice": NOTICE,
         "valid": not problems,
+        "comparable": first.get("comparable"),
         "problems": problems,
         "warnings": list(dict.fromkeys(warnings)),
         "overall": overall,
@@ -87,7 +86,7 @@ def reportgen(folder: Path) -> dict[str, Any]:
 
 
 def _summaries(folder: Path) -> dict[str, dict[str, Any]]:
-    paths = sorted(folder.glob("*/summary.json"), key=lambda path: (len(path.parent.name), path.parent.name))
+    paths = sorted(folder.glob("*/summary.json"), key=lambda path: natural_key(path.parent.name))
     if not paths:
         raise InputError(
             f"{folder} holds no run. Give the folder that has run1/summary.json, run2/summary.json and so on."
@@ -103,6 +102,31 @@ def _summaries(folder: Path) -> dict[str, dict[str, Any]]:
     if not summaries:
         raise InputError(f"No summary.json under {folder} has any figure in its `metric`.")
     return summaries
+
+
+def _check_alike(summaries: dict[str, dict[str, Any]], folder: Path) -> None:
+    settings = {name: _settings(summary) for name, summary in summaries.items()}
+    first = next(iter(settings.values()))
+    for key in dict.fromkeys(key for own in settings.values() for key in own):
+        if any(own.get(key) != first.get(key) for own in settings.values()):
+            found = listing(f"{name} has {own.get(key)}" for name, own in settings.items())
+            raise InputError(
+                f"The runs in {folder} differ in {key}: {found}. Keep each setting in its own folder."
+            )
+
+
+def _settings(summary: dict[str, Any]) -> dict[str, Any]:
+    """What decides a run's figures. DLIO's summaries have only some of it."""
+
+    def section(name: str) -> dict[str, Any]:
+        return summary[name] if isinstance(summary.get(name), dict) else {}
+
+    return {
+        **{key: summary.get(key) for key in _SAME_IN_ALL},
+        **{key: value for key, value in section("parameters").items() if key not in _PATHS},
+        **{f"{name}.{key}": section(name).get(key) for name, keys in _SAME_WITHIN.items() for key in keys},
+        "comparable": summary.get("comparable"),
+    }
 
 
 def _figure(summary: dict[str, Any], key: str, run: Path) -> float:

@@ -14,13 +14,15 @@ from instep._errors import InputError
 from instep._files import write_json
 from instep._report import merge_traces
 from instep._storage.checkpointing import Checkpointing, save_and_load
-from instep._storage.checkpoints import Checkpoints, check_space
 from instep._storage.cluster import Cluster
+from instep._storage.explain import explained
 from instep._storage.formats import load_format
-from instep._storage.layout import Names, explained, find_files, mean_file_bytes
+from instep._storage.layout import Names, find_files, mean_file_bytes
 from instep._storage.pages import write_run_page
+from instep._storage.shards import ShardFolder
 from instep._storage.sizing import checkpoint_shards, in_units
 from instep._storage.source import PAGE
+from instep._storage.space import check_space
 from instep._storage.stores import Store, open_store
 from instep._storage.summary import Summary, checkpoint_summary, training_summary
 from instep._storage.training import Training, train
@@ -119,6 +121,7 @@ def _run_training(workload: Workload, ranks: int, options: RunOptions, store: St
 
 def _announce(workload: Workload, ranks: int, options: RunOptions, store: Store, size: float) -> None:
     """Say now, and not only after hours, that the run may measure the cache."""
+    # The host's memory, not this process's limit: the cache may hold what others have read.
     memory = psutil.virtual_memory().total * max(1, len(options.cluster.hosts))
     fits = ", which fits in memory" if 0 < size <= memory and store.cached and not options.evict else ""
     steps = f"{workload.epochs} x {workload.steps(ranks):,} steps"
@@ -140,8 +143,8 @@ def _weighed(workload: Workload, store: Store, names: Names) -> tuple[Workload, 
     return replace(workload, departures=(*workload.departures, departure)), found
 
 
-def _checkpoints(workload: Workload, options: RunOptions) -> Checkpoints:
-    return Checkpoints(open_store(workload, workload.checkpoint_folder), keep=options.keep_checkpoints)
+def _checkpoints(workload: Workload, options: RunOptions) -> ShardFolder:
+    return ShardFolder(open_store(workload, workload.checkpoint_folder), keep=options.keep_checkpoints)
 
 
 def _run_checkpointing(workload: Workload, ranks: int, options: RunOptions) -> Summary | None:
@@ -170,7 +173,7 @@ def _run_checkpointing(workload: Workload, ranks: int, options: RunOptions) -> S
         checkpoints.clear()
     if not records:
         return None
-    summary = checkpoint_summary(workload, records, checkpoints.store.remote, start)
+    summary = checkpoint_summary(job, records, start)
     if ranks < workload.num_processes:
         summary["warnings"].append(f"These are {ranks} of the job's {workload.num_processes} ranks.")
     return summary

@@ -17,6 +17,10 @@ class Damaged(Exception):
     """A file is not what its format promises. The message completes "FILE ..."."""
 
 
+class Corrupt(Damaged):
+    """A checksum fails, so the bytes have changed, whatever the parameters are."""
+
+
 class Source:
     """One thread's reader, moved from file to file by `open`.
 

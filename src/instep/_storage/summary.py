@@ -8,7 +8,7 @@ from typing import Any
 
 from instep._report import diagnose_ranks
 from instep._storage import metrics
-from instep._storage.checkpointing import checkpoint_metric
+from instep._storage.checkpointing import Checkpointing, checkpoint_metric
 from instep._storage.diagnosis import diagnose
 from instep._storage.measurements import Host, RankRecord
 from instep._storage.sizing import GIB, LEAST_STEPS, data_size, in_units
@@ -49,9 +49,8 @@ def training_summary(
     return summary
 
 
-def checkpoint_summary(
-    workload: Workload, records: list[dict[str, Any]], remote: bool, start: datetime
-) -> Summary:
+def checkpoint_summary(job: Checkpointing, records: list[dict[str, Any]], start: datetime) -> Summary:
+    workload, remote = job.workload, job.checkpoints.store.remote
     loads = list(zip(*(record["load"] for record in records), strict=True))
     asked = [sum(record["bytes"] for record in records)] * len(loads)
     accounts = [record["account"] for record in records]
@@ -65,6 +64,8 @@ def checkpoint_summary(
             else [metrics.total(r["device_bytes"] for r in load) for load in loads],
             "cpu_seconds": [sum(rank["cpu_seconds"] for rank in load) for load in loads],
             "read_latency_ms": metrics.latencies(record["read_latencies"] for record in records),
+            "direct": workload.odirect,
+            "checksums": job.verify,
         },
         "diagnosis": diagnose_ranks(accounts, advice),
         "ranks": accounts,

@@ -9,12 +9,13 @@ from time import perf_counter
 
 from instep._order import share
 from instep._storage.accelerator import Accelerator, tighten_timers
-from instep._storage.checkpoints import Checkpoints, State
+from instep._storage.explain import explaining
 from instep._storage.feed import Feed, pieces
 from instep._storage.formats import load_format
-from instep._storage.layout import Names, explaining
+from instep._storage.layout import Names
 from instep._storage.measurements import EpochRecord, RankRecord, describe_host, usage, usage_since
 from instep._storage.pace import Pace, calibrate, take_step
+from instep._storage.shards import ShardFolder, State
 from instep._storage.source import Source
 from instep._storage.stores import Store
 from instep._storage.workload import Workload
@@ -26,7 +27,7 @@ class Training:
     workload: Workload
     store: Store
     names: Names
-    checkpoints: Checkpoints | None
+    checkpoints: ShardFolder | None
     verify: bool
     evict: bool
     patience: float

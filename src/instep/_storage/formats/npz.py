@@ -11,7 +11,7 @@ from fastcrc.crc32 import iso_hdlc as crc32
 
 from instep._storage.content import Content
 from instep._storage.formats import npy
-from instep._storage.source import PAGE, Damaged, Source
+from instep._storage.source import PAGE, Corrupt, Damaged, Source
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field that follow
 
@@ -59,6 +59,6 @@ def _read_stored(source: Source, entry: ZipInfo, samples: int, *, whole: bool) -
         for view in source.views(*rest):
             crc = crc32(view, crc)
         if crc != entry.CRC:
-            raise Damaged("is corrupt: x fails its checksum")
+            raise Corrupt("is corrupt: x fails its checksum")
     elif whole:
         source.pass_over(*rest)

@@ -51,5 +51,5 @@ def _metadata(source: Source) -> pq.FileMetaData:
     footer = source.read(source.size - length, length)
     try:
         return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, UnicodeError, pa.ArrowException) as error:
         raise Damaged(f"has a corrupt footer ({error})") from error

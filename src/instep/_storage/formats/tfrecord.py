@@ -7,7 +7,7 @@ from typing import IO
 from fastcrc.crc32 import iscsi as crc32c
 
 from instep._storage.content import Content
-from instep._storage.source import Damaged, Source, check_sample_count
+from instep._storage.source import Corrupt, Damaged, Source, check_sample_count
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -66,7 +66,7 @@ def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
             for view in source.views(start, stop, until):
                 crc = crc32c(view, crc)
             if _FOOTER.pack(_masked(crc)) != source.read(stop, _FOOTER.size, until):
-                raise Damaged(f"is corrupt: record {record}, at byte {at:,}, fails its checksum")
+                raise Corrupt(f"is corrupt: record {record}, at byte {at:,}, fails its checksum")
         else:
             source.pass_over(start, stop + _FOOTER.size, until)
         at = stop + _FOOTER.size

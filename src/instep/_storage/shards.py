@@ -10,23 +10,12 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from instep._errors import InputError
 from instep._order import derive_seed
-from instep._storage.layout import explaining
-from instep._storage.sizing import in_units
-from instep._storage.source import PAGE, Source
+from instep._storage.explain import explaining
+from instep._storage.source import PAGE, Damaged, Source
 from instep._storage.stores import Store
 
 _CHUNK_BYTES = 2**20
 _POOL_BYTES = 2**25
-
-
-def check_space(store: Store, needed: int, what: str, remedy: str) -> None:
-    with explaining(store, "", "reached"):
-        free = store.free_bytes()
-    if free is not None and needed > free:
-        raise InputError(
-            f"There is not enough free space for {what}: {in_units(needed)} are needed, and "
-            f"{store.locate()} has {in_units(free)}. {remedy}"
-        )
 
 
 class State:
@@ -54,7 +43,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Checkpoints:
+class ShardFolder:
     """A folder of this run's own, so that nothing else is ever overwritten or removed."""
 
     store: Store
@@ -75,16 +64,18 @@ class Checkpoints:
     def read(
         self, name: str, source: Source, size: int, checksum: int, on_progress: Callable[[], None]
     ) -> None:
-        crc = 0
-        with explaining(self.store, name, "read"), source.open(name):
+        crc = count = 0
+        # A shard that ends early shows in the count. The advice for a data file would not fit it.
+        with explaining(self.store, name, "read"), source.open(name), suppress(Damaged):
             for view in source.views(0, source.size):
+                count += len(view)
                 if source.verify:
                     crc = crc32c(view, crc)
                 on_progress()
-        if source.size != size or (source.verify and crc != checksum):
+        if count != size or (source.verify and crc != checksum):
             raise InputError(
                 f"{self.store.locate(name)} did not read back as it was written ({size:,} bytes written, "
-                f"{source.size:,} read). The storage loses or changes data."
+                f"{count:,} read). The storage loses or changes data."
             )
 
     def clear(self) -> None:
