@@ -5,8 +5,11 @@ core (4 at most). scikit-learn gets the same rows in one array, and the same cor
 12 Gaussian blobs that overlap. instep and scikit-learn take turns, and each one's best of 2 counts
 (one run from the poor start).
 dask-ml is timed once, on a cluster of its own, after a warm-up. Its k-means is stopped after 5
-iterations, because left alone it runs for minutes: its time is a lower bound, and instep's inertia is also
-set beside that of scikit-learn's converged fit from its own k-means++ start. dask-ml's PCA and
+iterations, because left alone it runs for minutes. Its time is a lower bound, and its inertia may be too high
+to prove anything. So instep's inertia is checked against the lower of dask-ml's and that of scikit-learn's
+converged fit from its own k-means++ start. The first row's fit may converge in very few iterations;
+the row from the poor start shows what many cost.
+dask-ml's PCA and
 TruncatedSVD use their fastest setting, a randomised solver with no power iteration, which is not exact.
 Client memory is the peak of Python's and NumPy's allocations while all three estimators fit.
 """
@@ -65,15 +68,16 @@ def k_means(files, rival):
     ours = KMeans(**KMEANS, max_samples_per_batch=16384.0, random_state=0)
     seconds = best_seconds({"ours": lambda: ours.fit(data)}, 2)["ours"]
     ratio = rival["seconds"] / seconds
-    inertia = ours.inertia_ / (pairwise_distances_argmin_min(local, np.array(rival["value"]))[1] ** 2).sum()
-    converged = ours.inertia_ / sklearn.cluster.KMeans(12, tol=1e-5, random_state=0).fit(local).inertia_
+    stopped = (pairwise_distances_argmin_min(local, np.array(rival["value"]))[1] ** 2).sum()
+    converged = sklearn.cluster.KMeans(12, tol=1e-5, random_state=0).fit(local).inertia_
+    inertia = ours.inertia_ / min(stopped, converged)
     yield Figure(
         "KMeans, 12 clusters, 2 million x 28, beside dask-ml",
         f"{seconds:.2f} s against {rival['seconds']:.1f} s ({ours.n_iter_} and {rival['iterations']} "
-        f"iterations): {ratio:.0f} times faster; inertia {inertia:.4f} of dask-ml's, "
-        f"{converged:.4f} of scikit-learn's",
-        "3 times faster, inertia at most 1.01",
-        ratio >= 3 and max(inertia, converged) <= 1.01,
+        f"iterations; dask-ml was stopped): {ratio:.0f} times faster; inertia {inertia:.4f} of the lower of "
+        "dask-ml's and scikit-learn's",
+        "3 times faster, inertia at most 1.01 of the lower",
+        ratio >= 3 and inertia <= 1.01,
     )
     starts = {"a good start": ours.cluster_centers_ + 3, "a poor start (the first 12 rows)": local[:12]}
     for name, start in starts.items():

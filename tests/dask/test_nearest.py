@@ -1,9 +1,11 @@
 """The kernels, against SciPy's distances."""
 
 import os
+import runpy
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
+from instep.dask._compile import compile_kernel
 from instep.dask._fused import fused_cluster_sums, fused_nearest
 from instep.dask._nearest import plain_cluster_sums, plain_nearest
 
@@ -55,6 +58,20 @@ def test_an_exact_tie_goes_to_the_first_centre():
     rows = np.tile([1.0, 0, 0, 0, 0], (37, 1))
     centres = np.array([[9.0, 1, 7, 3, 3], [2, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
     assert set(fused_nearest(rows, centres)[0]) == {1}
+
+
+def test_an_edit_beside_a_kernel_is_not_hidden_by_the_cache(tmp_path):
+    kernel_file = tmp_path / "kernel.py"
+    kernel_file.write_text("def scaled(x):\n    return FACTOR * x\n")
+
+    def result_and_hits(factor):
+        (tmp_path / "part.py").write_text(f"FACTOR = {factor}")
+        names = {"__name__": "__main__", "FACTOR": runpy.run_path(str(tmp_path / "part.py"))["FACTOR"]}
+        exec(compile(kernel_file.read_text(), kernel_file, "exec"), names)
+        kernel = compile_kernel(names["scaled"], (numba.int64,))
+        return kernel(7), sum(kernel.stats.cache_hits.values())
+
+    assert [result_and_hits(factor) for factor in (2, 2, 3)] == [(14, 0), (14, 1), (21, 0)]
 
 
 KERNEL = """

@@ -1,17 +1,17 @@
 """PCA and TruncatedSVD."""
 
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from instep._errors import InputError
+from instep._errors import InputError, whole_number
 from instep.dask._arrays import Array, namespace, tiles
 from instep.dask._estimator import DaskEstimator
 from instep.dask._passes import Passes
-from instep.dask._settings import choice, seed_of, whole_number
+from instep.dask._settings import choice, seed_of
 from instep.dask._spectrum import Spectrum, exact_spectrum, randomized_spectrum
 from instep.dask._table import Table
 
@@ -87,6 +87,11 @@ class _Decomposition(DaskEstimator):
             return None, None
         if self._centred and isinstance(wanted, Real) and 0 < float(wanted) < 1:
             return None, float(wanted)
+        if self._centred and isinstance(wanted, Real) and not isinstance(wanted, Integral) and wanted == 1:
+            raise InputError(
+                "n_components=1.0 could mean one component or all of the variance. "
+                "Give 1 for one component, or None for all."
+            )
         count = whole_number("n_components", wanted)
         if count > width:
             raise InputError(f"n_components={count} is more than X's n_features={width}. Lower it.")

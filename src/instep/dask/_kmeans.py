@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.exceptions import ConvergenceWarning
 
-from instep._errors import InputError
+from instep._errors import InputError, whole_number
 from instep.dask._arrays import Array, to_host
 from instep.dask._estimator import DaskEstimator
 from instep.dask._lloyd import inertia, lloyd
@@ -18,7 +18,7 @@ from instep.dask._nearest import distances, nearest
 from instep.dask._passes import Passes
 from instep.dask._rows import Rows
 from instep.dask._seeding import random_centres, scalable_centres
-from instep.dask._settings import choice, non_negative, seed_of, whole_number
+from instep.dask._settings import choice, non_negative, seed_of
 from instep.dask._table import Table
 
 _STARTS = ("scalable-k-means++", "k-means||", "k-means++", "random")

@@ -2,8 +2,6 @@
 
 Numba vectorises long loops. It cannot hold a block of sums in registers, which is what a GEMM needs.
 Arrays must be C-contiguous, and nothing here checks bounds.
-
-Numba's cache watches only the file that a kernel is in: after a change here, touch `_fused.py`.
 """
 
 from typing import Any

@@ -7,23 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from instep._errors import InputError, suggest
+from instep._errors import InputError, suggest, whole_number
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and isfinite(value)
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    """16384.0 counts as whole, because cuML's users write it so."""
-    if not _is_number(value) or value != int(value) or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
 def non_negative(name: str, value: Any) -> float:
     if not _is_number(value) or value < 0:
-        raise InputError(f"{name} must be a number of at least 0, not {value!r}.")
+        raise InputError(f"{name} is {value!r}. Give a number of at least 0.")
     return float(value)
 
 
