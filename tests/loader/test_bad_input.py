@@ -1,3 +1,7 @@
+import os
+from itertools import islice
+
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -70,6 +74,17 @@ def test_schemas_that_disagree(tmp_path, second, message):
         ({"columns": ["halv"]}, r"part-0.parquet has no column 'halv'. Did you mean 'half'\?"),
         ({"targets": "label"}, "has no column 'label'. Choose from: id, half"),
         ({"columns": []}, "No column"),
+        ({"columns": 5}, "columns is 5"),
+        ({"targets": [["id"]]}, "targets is"),
+        ({"transforms": 3}, "must be a function"),
+        ({"shapes": {"id": 2.0}}, r"shapes\['id'\] is 2.0"),
+        ({"shapes": 3}, "shapes is of type int"),
+        ({"fill_nulls": {1: 0}}, "fill_nulls names 1"),
+        ({"fill_nulls": object()}, "fill_nulls gives"),
+        ({"storage_options": "anon"}, "storage_options is of type str"),
+        ({"seed_fn": 3}, "seed_fn is 3"),
+        ({"framework": 3}, "framework"),
+        ({"batch_size": float("inf")}, "batch_size is inf"),
         ({"batch_size": 0}, "batch_size is 0"),
         ({"batch_size": 2.5}, "batch_size is 2.5"),
         ({"batch_size": None}, "Give either"),
@@ -112,6 +127,44 @@ def test_a_file_replaced_between_epochs(tmp_path):
     write(tmp_path, numbered(41)[1:])
     with pytest.raises(InputError, match=r"part-0\.parquet.* has changed since"):
         list(loader)
+
+
+def write_plainly(file, values, **options):
+    pq.write_table(pa.table({"id": values}), file, compression="none", use_dictionary=False, **options)
+
+
+@pytest.mark.parametrize("steps", [3, None], ids=["within an epoch", "between epochs"])
+def test_a_file_replaced_by_one_with_the_same_size_and_footer(tmp_path, steps):
+    path, values = tmp_path / "big.parquet", np.arange(400_000)
+    write_plainly(path, values, write_statistics=False)
+    os.utime(path, (0, 0))
+    loader = Loader(path, 4096, shuffle=True, memory="4MiB", threads=1)
+    batches = iter(loader)
+    list(islice(batches, steps))
+    write_plainly(tmp_path / "new", values[::-1], write_statistics=False)
+    (tmp_path / "new").replace(path)
+    with pytest.raises(InputError, match=r"big\.parquet has changed since"):
+        list(batches if steps else loader)
+
+
+def test_a_replaced_file_with_no_version_is_noticed_by_its_footer(tmp_path):
+    def store(first):
+        with fsspec.open(url, "wb") as file:
+            write_plainly(file, np.arange(400_000) + first)
+
+    url = f"memory://{tmp_path.name}/big.parquet"
+    store(0)
+    loader = Loader(url, 4096, shuffle=True, memory="4MiB", threads=1)
+    loader._source.remote = False  # one thread, since fsspec's memory files share their position
+    list(loader)
+    store(10**6)
+    with pytest.raises(InputError, match=r"big\.parquet has changed since"):
+        list(loader)
+    fsspec.filesystem("memory").rm(url)
+
+
+def test_whole_floats_are_whole_numbers():
+    assert len(Loader(numbered(16), 8.0)) == len(Loader(numbered(16), global_batch_size=np.float32(8))) == 2
 
 
 def test_rows_far_larger_than_the_first_are_reported(caplog):

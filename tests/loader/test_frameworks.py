@@ -88,3 +88,7 @@ def test_keras_fits_the_same_weights_as_from_the_batches_one_by_one(tmp_path, fr
     in_order = Loader(folder, 10, columns="x", framework=framework)
     for _ in range(2):
         np.testing.assert_allclose(fitted.predict(in_order, verbose=0)[:, 0], slope * x + offset, atol=1e-5)
+    # Keras never meets the end of a pass, which alone tells an epoch of two batches from a look.
+    short = Loader(folder, 60, shuffle=True, targets="y", framework=framework)
+    fitted.fit(short, epochs=3, verbose=0)
+    assert short.state_dict()["epoch"] == 3

@@ -38,6 +38,25 @@ def test_a_look_keeps_the_epoch_and_a_short_pass_uses_it_up():
     assert ids(loader) == epoch(2)
 
 
+@pytest.mark.parametrize("rows", [10, 20])
+@pytest.mark.parametrize("taken", [1, 2])
+def test_a_look_keeps_an_epoch_of_one_or_two_batches(rows, taken):
+    looked, other = (Loader(numbered(rows), 10, shuffle=True) for _ in range(2))
+    ids(islice(looked, min(taken, len(looked))))
+    first, second = ids(looked), ids(looked)
+    assert [first, second] == [ids(other), ids(other)] and first != second
+
+
+def test_repeated_looks_are_warned_of_once(caplog):
+    loader = shuffled()
+    for _ in range(3):
+        next(iter(loader))
+        ids(loader)
+    assert not caplog.text
+    assert ids(next(iter(loader)) for _ in range(5)) == epoch(3)[:1] * 5
+    assert caplog.text.count("next(iter(loader))") == 1
+
+
 def test_an_iterator_goes_on_where_it_was():
     batches = iter(shuffled())
     assert ids(islice(batches, 4)) + ids(batches) == epoch(0)

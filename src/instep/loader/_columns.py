@@ -1,7 +1,7 @@
 """The columns that the user gets: which leaves make each, its final type, and what becomes of nulls."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -172,7 +172,7 @@ def declare(
         for name in names:
             if name not in grouped:
                 raise InputError(
-                    f"{option} names {name!r}, which is not being read. {suggest(name, grouped)}"
+                    f"{option} names {name!r}, which is not being read. {suggest(str(name), grouped)}"
                 )
     columns = [
         _declare(name, own, name in with_nulls, fill_nulls, shapes.get(name)) for name, own in grouped.items()
@@ -191,15 +191,15 @@ def _declare(name: str, leaves: list[Leaf], has_nulls: bool, fill_nulls: Any, sh
     if not (pa.types.is_primitive(kind) or is_text(kind)) or pa.types.is_interval(kind):
         raise InputError(f"Column {name!r} is {kind}, which has no array form. Leave it out with `columns`.")
     if shape is not None:
-        sizes = (shape,) if isinstance(shape, int) else tuple(shape)
+        sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         if len(sizes) != len(lists) or not all(
-            size is None or (isinstance(size, int) and size > 0) for size in sizes
+            size is None or (isinstance(size, int | np.integer) and size > 0) for size in sizes
         ):
             raise InputError(
                 f"shapes[{name!r}] is {shape!r}, and the column is {leaves[-1]}. Give a length above 0, "
                 f"or None, for each of its {len(lists)} levels of lists."
             )
-        lists = sizes
+        lists = tuple(size and int(size) for size in sizes)
     numeric = _lacks_nan(kind) or pa.types.is_floating(kind)
     fill = fill_nulls.get(name) if isinstance(fill_nulls, Mapping) else fill_nulls if numeric else None
     as_nan = isinstance(fill, float) and math.isnan(fill)

@@ -22,6 +22,7 @@ class KerasLoader(Loader, keras.utils.PyDataset):  # type: ignore[name-defined]
         Loader.__init__(self, *args, **options)
         keras.utils.PyDataset.__init__(self)
         self._asked: set[int] = set()
+        self._in_epoch = False
 
     def __getitem__(self, index: int) -> Any:
         with _turn:
@@ -32,16 +33,25 @@ class KerasLoader(Loader, keras.utils.PyDataset):  # type: ignore[name-defined]
                 batch = next(self)
             except StopIteration:
                 batch = next(self)
+            if not self._in_epoch:
+                self._progress.looks = -1  # Keras' own look at the shapes is no mistake to warn of
+            elif len(self._asked) == len(self) <= LOOK_BATCHES:
+                self._progress.finished = True  # Keras takes len batches, and never meets StopIteration
         return batch[:1] if isinstance(batch, tuple) and len(batch) == 2 and batch[1] is None else batch
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_asked": set()})
+        super().__setstate__(state | {"_asked": set(), "_in_epoch": False})
 
     def on_epoch_begin(self) -> None:
         # Keras looks at the first batches to learn their shapes. They still have to be trained on.
         with _turn:
             if len(self._asked) <= LOOK_BATCHES:
                 self._begin_again()
+            self._in_epoch = True
+
+    def on_epoch_end(self) -> None:
+        with _turn:
+            self._in_epoch = False
 
     def _begin_again(self) -> None:
         self.stop()

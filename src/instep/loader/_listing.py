@@ -4,9 +4,10 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from instep._errors import InputError, listing
 from instep._extras import require
+from instep._files import natural_key
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,12 @@ class File:
     size: int
     filesystem: Any = None
     partition: Mapping[str, pa.Scalar] = field(default_factory=dict)
+    version: int | str | None = None  # a local file's modification time, or an object's ETag
+
+    def __post_init__(self) -> None:
+        if self.filesystem is None and self.version is None:
+            with suppress(OSError):  # reading it will say what is wrong
+                object.__setattr__(self, "version", Path(self.path).stat().st_mtime_ns)
 
     def __str__(self) -> str:
         of_fsspec = isinstance(self.filesystem, fsspec.AbstractFileSystem)
@@ -38,17 +46,24 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
+        version = None
         if self.filesystem is None:
             file = pa.OSFile(self.path)
+            version = os.fstat(file.fileno()).st_mtime_ns
         elif isinstance(self.filesystem, fsspec.AbstractFileSystem):
             # fsspec's own read-ahead would fetch megabytes of columns that nobody asked for.
-            file = pa.PythonFile(self.filesystem.open(self.path, "rb", cache_type="none"), mode="r")
+            remote = self.filesystem.open(self.path, "rb", cache_type="none")
+            file = pa.PythonFile(remote, mode="r")
+            version = getattr(remote, "details", {}).get("ETag") if self.version else None
         else:
             file = self.filesystem.open_input_file(self.path)
         with file:
-            if file.size() != self.size:
+            if file.size() != self.size or version not in (None, self.version):
                 raise self.changed()
             yield file
+            # It may have been rewritten in place while it was read.
+            if self.filesystem is None and os.fstat(file.fileno()).st_mtime_ns != version:
+                raise self.changed()
 
     def changed(self) -> InputError:
         return InputError(f"{self} has changed since the loader was made. Make a new loader.")
@@ -106,7 +121,10 @@ def _expand(name: str, storage_options: Mapping[str, Any]) -> tuple[str, list[Fi
             f"There is no Parquet file at {name}. Check the path; names that start with _ or . are skipped."
         )
     remote = None if isinstance(filesystem, LocalFileSystem) else filesystem
-    return root, [File(path, sizes[path], remote) for path in sorted(sizes, key=_natural)]
+    return root, [
+        File(path, sizes[path], remote, version=details[path].get("ETag"))
+        for path in sorted(sizes, key=natural_key)
+    ]
 
 
 def _find(filesystem: Any, folder: str) -> dict[str, Any]:
@@ -129,10 +147,6 @@ def _data_files(details: dict[str, Any], root: str) -> dict[str, Any]:
     if len(named) < len(visible):
         log.warning("Skipped in %s, as not Parquet by name: %s", root, listing(sorted({*visible} - {*named})))
     return {path: details[path] for path in named}
-
-
-def _natural(path: str) -> tuple[list[Any], str]:
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path))], path
 
 
 def _with_partitions(files: list[File], common_folders: int) -> list[File]:

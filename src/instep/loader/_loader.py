@@ -18,16 +18,26 @@ from instep._order.blocks import MOST_STRETCHES
 from instep.loader import _budget
 from instep.loader._columns import Column, column_name, declare, measure, select
 from instep.loader._frameworks import converter
-from instep.loader._progress import Place, Progress
+from instep.loader._progress import LOOK_BATCHES, Place, Progress
 from instep.loader._ranks import check_agreement, default_threads, find_group
 from instep.loader._schedule import Schedule
-from instep.loader._settings import global_batch, names, own_rank, power_of_two, whole
+from instep.loader._settings import (
+    function_of,
+    functions,
+    global_batch,
+    mapping,
+    names,
+    own_rank,
+    power_of_two,
+    whole,
+)
 from instep.loader._sources import open_source
 from instep.loader._stream import Stream
 
 log = logging.getLogger(__name__)
 
 STATE_FORMAT = 1
+_LOOKS_BEFORE_WARNING = 2
 
 Transform = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -106,22 +116,18 @@ class Loader:
         self.global_rank = own_rank(global_rank, self.global_size, group.rank, group.size)
         self.global_batch_size = global_batch(batch_size, global_batch_size, self.global_size)
         self._shuffle = bool(shuffle)
-        self._seed = whole("seed", seed_fn() if seed_fn else seed)
+        self._seed = whole("seed", seed if seed_fn is None else function_of("seed_fn", seed_fn)())
         self._memory = _budget.parse_bytes(memory)
         self._window_rows = None if window_rows is None else whole("window_rows", window_rows, 1)
         self._stretches = power_of_two("stretches", stretches, MOST_STRETCHES)
         self._threads = default_threads() if threads is None else whole("threads", threads, 1)
         self._framework, self._device = framework, device
         converter(framework, device)  # fails now, if it is going to
-        self._transforms = [transforms] if callable(transforms) else list(transforms or ())
-        if not all(map(callable, self._transforms)):
-            raise InputError(
-                "Each of `transforms` must be a function from a dict of arrays to a dict of arrays."
-            )
+        self._transforms = functions("transforms", transforms)
 
-        target_names = names(targets)
-        wanted = None if columns is None else names(columns) + target_names
-        self._source = source = open_source(dataset, wanted, storage_options or {})
+        target_names = names("targets", targets)
+        wanted = None if columns is None else names("columns", columns) + target_names
+        self._source = source = open_source(dataset, wanted, mapping("storage_options", storage_options))
         if not source.leaves:
             raise InputError(
                 f"No column of {source.description} is to be read. Name at least one in `columns`."
@@ -129,7 +135,7 @@ class Loader:
         self._targets = list(
             dict.fromkeys(map(column_name, select(source.leaves, target_names, source.description)))
         )
-        self._declared = declare(source.leaves, source.with_nulls, fill_nulls, shapes or {})
+        self._declared = declare(source.leaves, source.with_nulls, fill_nulls, mapping("shapes", shapes))
         self._measured: list[Column] | None = None
         self._schedule = Schedule(source.rows, self.global_batch_size, self.global_size, bool(drop_last))
         self._maps: list[Callable[..., Any]] = []
@@ -156,7 +162,16 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """Begin a pass: from a loaded state if there is one, else from the start of the next epoch."""
         self._own_pass = None
-        self._progress = Progress(self._progress.next_start)
+        last = self._progress
+        self._progress = Progress(last.next_start, last.looks + 1 if last.is_look else 0)
+        if self._progress.looks == _LOOKS_BEFORE_WARNING:
+            log.warning(
+                "This pass begins with the same rows as the last %d, which were left after at most %d "
+                "batches and so did not use up their epoch. For new batches, call next(loader) or keep "
+                "one iterator, in place of next(iter(loader)); or call set_epoch.",
+                _LOOKS_BEFORE_WARNING,
+                LOOK_BATCHES,
+            )
         batches = self._run(self._progress)
         self._passes.add(batches)
         return batches
@@ -201,7 +216,7 @@ class Loader:
 
     def map(self, function: Callable[..., Any]) -> Self:
         """From now on give `function(inputs, target)` in place of each batch. Returns this loader."""
-        self._maps = [*self._maps, function]
+        self._maps = [*self._maps, function_of("The argument of map", function)]
         return self
 
     def epochs(self, epochs: int = 1) -> Self:
@@ -260,6 +275,7 @@ class Loader:
                     progress.advance(Place(epoch, position) if left else Place(epoch + 1, 0))
                     yield batch
             progress.place = Place(epoch + 1, 0)
+        progress.finished = True
 
     def _batches(self, epoch: int, schedule: Schedule) -> Generator[Any, None, None]:
         if not schedule.steps:

@@ -110,6 +110,7 @@ class ParquetSource:
         """Each column's arrays for rows that lie in one row group."""
         file = int(self.group_file[group])
         summary = self._files[file]
+        self._footer(file)  # the pages' places are remembered across epochs, and hold only while it does
         with reading(summary.file, f"row group {self._group_number[group]}"), summary.file.open() as opened:
             return [
                 [self._build(file, rows.start, column, list(self._seek(opened, group, rows, column)))]

@@ -13,8 +13,12 @@ class Place(NamedTuple):
 
 
 class Progress:
-    def __init__(self, start: Place) -> None:
+    """`looks` counts the passes just before this one that were mere looks."""
+
+    def __init__(self, start: Place, looks: int = 0) -> None:
         self.place = self._start = start
+        self.looks = looks
+        self.finished = False
         self._batches = 0
 
     def advance(self, place: Place) -> None:
@@ -22,11 +26,13 @@ class Progress:
         self._batches += 1
 
     @property
-    def next_start(self) -> Place:
-        """A pass that was left early uses up its epoch, so that short passes do not repeat their rows.
+    def is_look(self) -> bool:
+        """Even if it took all of a short epoch: one rank may look without falling out of step."""
+        return not self.finished and 0 < self._batches <= LOOK_BATCHES
 
-        A mere look at the first batches does not, so one rank may take it without falling out of step.
-        """
-        if not self.place.position:
-            return self.place
-        return self._start if self._batches <= LOOK_BATCHES else Place(self.place.epoch + 1, 0)
+    @property
+    def next_start(self) -> Place:
+        """A longer pass that was left early uses up its epoch, so that such passes do not repeat rows."""
+        if self.is_look or not (self._batches or self.finished):
+            return self._start
+        return Place(self.place.epoch + 1, 0) if self.place.position else self.place

@@ -1,7 +1,8 @@
 """Checks of the loader's arguments."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 from instep._errors import InputError
@@ -11,7 +12,7 @@ def whole(name: str, value: Any, least: int | None = None) -> int:
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
-        number = None
+        number = int(float(value)) if isinstance(value, Real) and float(value).is_integer() else None
     if number is None or (least is not None and number < least):
         bound = "" if least is None else f" of {least} or more"
         raise InputError(f"{name} is {value!r}. Give a whole number{bound}.")
@@ -25,8 +26,37 @@ def power_of_two(name: str, value: Any, most: int) -> int:
     return number
 
 
-def names(value: str | Sequence[str] | None) -> list[str]:
-    return [] if value is None else [value] if isinstance(value, str) else list(value)
+def names(name: str, value: Any) -> list[str]:
+    found = _as_list(value)
+    if not all(isinstance(item, str) for item in found):
+        raise InputError(f"{name} is {value!r}. Give a column's name, or a list of names.")
+    return found
+
+
+def functions(name: str, value: Any) -> list[Callable[..., Any]]:
+    found = [value] if callable(value) else _as_list(value)
+    if not all(map(callable, found)):
+        raise InputError(f"Each of `{name}` must be a function from a dict of arrays to a dict of arrays.")
+    return found
+
+
+def function_of(name: str, value: Any) -> Callable[..., Any]:
+    if not callable(value):
+        raise InputError(f"{name} is {value!r}. Give a function.")
+    return value
+
+
+def mapping(name: str, value: Any) -> Mapping[str, Any]:
+    # The value is not shown, since storage_options may hold credentials.
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise InputError(f"{name} is of type {type(value).__name__}. Give a dict whose keys are names.")
+    return value or {}
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def own_rank(given: int | None, size: int, job_rank: int, job_size: int) -> int:
