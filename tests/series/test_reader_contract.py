@@ -169,7 +169,7 @@ def copy_changed(sample, folder, change):
 
 
 def test_every_reader_has_a_sample(written):
-    used = {choose_readers(find_sources([path]), "", ReadOptions())[0][0][0] for path in written.values()}
+    used = {choose_readers(find_sources([path])[0], "", ReadOptions())[0][0][0] for path in written.values()}
     assert used == set(READERS)
 
 

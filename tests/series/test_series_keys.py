@@ -50,6 +50,63 @@ def test_a_state_that_differs_between_repeats_is_not_a_series():
     assert len(read(frame).series) == 1
 
 
+@pytest.mark.parametrize("states", [(0, 1), ("off", "on")])
+def test_a_stray_repeat_does_not_make_a_flag_the_series(states):
+    times = pd.date_range("2023-10-20", periods=400, freq="h", tz="Europe/Berlin")
+    flags = [states[bool(time.dst())] for time in times]
+    dataset = read(pd.DataFrame({"time": times.tz_localize(None), "x": np.arange(400) + 0.5, "dst": flags}))
+    assert (len(dataset.series), dataset.series_column, dataset.repairs["repeats_averaged"]) == (1, None, 1)
+
+
+def test_a_guessed_series_column_is_noted():
+    frame = long_frame(where=["a", "b"])
+    assert any("where" in note and "--series-column none" in note for note in read(frame).notes)
+    assert not read(frame, ReadOptions(series_column="where")).notes
+
+
+def test_with_known_means_a_series_does_not_depend_on_the_others():
+    frame = long_frame(site=["a", "b"]).assign(y=[None] * 30 + [100.5] * 30)
+    options = ReadOptions(series_column="site", columns="y,x").with_means([7, 8])
+    for rows in (frame, frame[:30]):
+        dataset = read(rows, options)
+        assert dataset.values[:30].tolist() == [[7, x] for x in frame.x[:30]]
+        assert not dataset.observed[:30, 0].any()
+    with pytest.raises(InputError, match="no values in y"):
+        read(frame[:30].drop(columns="site"), ReadOptions(columns="y,x").with_means([7, 8]))
+
+
+def test_only_real_runs_are_skipped_and_they_are_named(tmp_path):
+    run = Path(__file__).parents[1] / "release/stored/0.1.0/dmd/result.json"
+    for name, result in {"a": '{"converged": true}', "b": "not JSON", "run": run.read_text()}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "data.csv").write_text(timed(range(5)))
+        (tmp_path / name / "result.json").write_text(result)
+    for source in (tmp_path, tmp_path / "*"):
+        dataset = read(source)
+        assert dataset.series == ["a/data", "b/data"]
+        assert f"Skipped {tmp_path / 'run'}: written by instep train." in dataset.notes
+
+
+def test_hive_keys_come_only_from_below_what_was_named(tmp_path):
+    root = tmp_path / "lr=0.1"
+    pq.write_to_dataset(pa.table(long_frame(site=["a", "b"])), root, partition_cols=["site"])
+    files = sorted(root.glob("*/*.parquet"))
+    for source in (root, root / "*", root / "site=*/*.parquet", tmp_path / "lr=0.1/**/*.parquet", files):
+        assert (read(source).columns, read(source).series) == (["x"], ["a", "b"])
+    assert (read(files[0]).columns, read(files[0]).series_column) == (["x"], None)
+
+
+@pytest.mark.parametrize(
+    ("names", "shift", "count"),
+    [(["berlin", "paris"], 100, 2), (["early", "late"], 0, 1), (["part-0", "part-1"], 100, 1)],
+)
+def test_parquet_files_that_disagree_are_series_unless_they_are_parts(tmp_path, names, shift, count):
+    frame = pd.DataFrame({"date": DAYS, "x": np.arange(30) + 0.5})
+    frame[:18].to_parquet(tmp_path / f"{names[0]}.parquet", index=False)
+    frame.assign(x=frame.x + shift)[14:].to_parquet(tmp_path / f"{names[1]}.parquet", index=False)
+    assert read(tmp_path).series == names[:count]
+
+
 def test_spellings_of_one_name_are_joined_unless_they_share_times():
     frame = long_frame(city=["Malmö", "Zürich"])
     frame.loc[[3, 4, 5], "city"] = ["MALMÖ", " Malmö ", "Malmo\u0308"]

@@ -237,6 +237,53 @@ def test_headers_of_other_shapes(tmp_path, content, columns, values):
     assert (dataset.columns, dataset.values.tolist()) == (columns, values)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("header", "row", "empty"),
+    [("a,b", "{}.5,1.5", ","), ("a\tb", "{}.5\t1.5", "\t"), ("a", "{}.5", '""'), (",a", "{0},{0}.5", "{},")],
+)
+def test_with_no_time_a_row_of_empty_cells_is_missing(tmp_path, chunking, end, header, row, empty):
+    rows = [(empty if 50 <= at < 53 or 100 <= at < 190 else row).format(at) for at in range(200)]
+    rows = [header, *rows[:70], "", "  ", "# a note", *rows[70:], *[empty.format("")] * 99, ""]
+    dataset = read_text(tmp_path, end.join(rows) + end)
+    assert dataset.segments.tolist() == [(0, 0, 100), (0, 100, 110)]
+    assert dataset.values[48:55, 0].tolist() == [48.5, 49.5, 49.5, 49.5, 49.5, 53.5, 54.5]
+    counts = [dataset.repairs[key] for key in ("rows_without_values", "rows_blank", "rows_not_data")]
+    assert counts == [93, 2, 1]
+
+
+def test_with_no_time_an_empty_row_between_series_belongs_to_neither(tmp_path):
+    dataset = read_text(tmp_path, "station,x\na,1\na,2\n,\nb,3\nb,5\n")
+    assert (dataset.series, dataset.values.ravel().tolist()) == (["a", "b"], [1, 2, 3, 5])
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_times_of_day_go_on_past_midnight(tmp_path, chunking, direction):
+    rows = [f"{(22 + at) % 24:02}:00:00,{site},{at}.5\n" for site in "ab" for at in range(60)]
+    dataset = read_text(tmp_path, "time,site,x\n" + "".join(rows[::direction]))
+    assert dataset.values.ravel().tolist() == [at + 0.5 for at in range(60)] * 2
+    assert (dataset.step_seconds, dataset.repairs["midnights"]) == (3600, 6)
+
+
+def test_shuffled_times_of_day_are_only_sorted(tmp_path):
+    hours = np.random.default_rng(0).permutation(24).tolist()
+    dataset = read_text(tmp_path, timed([f"{hour:02}:00" for hour in hours], hours))
+    assert dataset.values.ravel().tolist() == list(range(24))
+
+
+@pytest.mark.parametrize("spell", [str, lambda time: int(time.replace(tzinfo=UTC).timestamp())])
+@pytest.mark.parametrize(
+    ("name", "part"), [("mm", "month"), ("day", "day"), ("hr", "hour"), ("mi", "minute"), ("sec", "second")]
+)
+def test_a_column_is_part_of_the_time_only_if_it_equals_that_part(tmp_path, spell, name, part):
+    def table(numbers):
+        rows = (f"{spell(time)},{at}.5,{numbers[at]}\n" for at, time in enumerate(TIMES))
+        return read_text(tmp_path, f"time,x,{name}\n" + "".join(rows))
+
+    assert table([at * 7 % 5 for at in range(40)]).columns == ["x", name]
+    assert table([getattr(time, part) for time in TIMES]).ignored == {name: "part of the time"}
+
+
 def test_a_dirty_first_row_is_not_taken_for_units(tmp_path):
     with pytest.raises(InputError, match="row 2: 'about 3'"):
         read_text(tmp_path, "a,b\nabout 3,4\n1,2\n5,6\n7,8\n")

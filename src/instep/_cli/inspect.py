@@ -1,7 +1,6 @@
 """instep inspect: show what was read, and all that was filled, dropped or merged."""
 
 import argparse
-import logging
 from typing import Any
 
 from instep._cli.data_flags import add_data_flags, read_options
@@ -21,12 +20,7 @@ def main(args: argparse.Namespace) -> None:
     from instep._series import read
 
     # The summary shows the notes, so they need not be logged as well.
-    logger = logging.getLogger("instep._series.reading")
-    logger.disabled = not args.json
-    try:
-        found = read(args.data, read_options(args)).describe()
-    finally:
-        logger.disabled = False
+    found = read(args.data, read_options(args), log_notes=args.json).describe()
     print(to_json(found) if args.json else _summary(found))
 
 

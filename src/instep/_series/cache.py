@@ -12,10 +12,11 @@ from importlib import metadata
 from pathlib import Path
 
 from instep._errors import InputError
+from instep._machine import usable_memory
 from instep._series.dataset import FORMAT, Dataset
 from instep._series.options import ReadOptions
 from instep._series.sources import Source
-from instep._series.store import Store, usable_memory
+from instep._series.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store
 
     named = sorted({(source.folder or source.path).resolve() for source in sources})
     files = [source.path for source in sources] + ([Path(options.graph)] if options.graph else [])
-    entry = cache_folder() / _digest([named, replace(options, cache=None)])
+    keys = sorted({key for source in sources for key in source.partition})
+    entry = cache_folder() / _digest([named, keys, replace(options, cache=None)])
     # The change time catches an edit that keeps the size and puts the modification time back.
     version = entry / _digest(
         [FORMAT, metadata.version("instep"), [(file.resolve(), _stat(file)) for file in files]]

@@ -1,6 +1,7 @@
 """Move rows to their places on the calendar, merge those that share one, and fill the empty places."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -56,7 +57,9 @@ def _merge(
     return means, where[firsts]
 
 
-def fill(values: np.ndarray, bounds: np.ndarray, observed: np.ndarray) -> int:
+def fill(
+    values: np.ndarray, bounds: np.ndarray, observed: np.ndarray, known_means: Sequence[float] = ()
+) -> int:
     """Replace each NaN with the last value before it in its series, mark the rest, and count the first.
 
     Interpolation would be smoother, but would put a target into the input that forecasts it.
@@ -72,7 +75,7 @@ def fill(values: np.ndarray, bounds: np.ndarray, observed: np.ndarray) -> int:
             part = values[span]
             latest = (observed[span] | begins[span, None]) * np.arange(len(part))[:, None]
             part[:] = np.take_along_axis(part, np.maximum.accumulate(latest), axis=0)
-    means: dict[int, float] = {}
+    means = dict(enumerate(known_means))
     for series, column in np.argwhere(~observed[bounds[:-1]]).tolist():
         own = slice(bounds[series], bounds[series + 1])
         if first := int(observed[own, column].argmax()):

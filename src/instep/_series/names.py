@@ -1,4 +1,4 @@
-"""Names as people compare and order them."""
+"""Names as people compare them."""
 
 import re
 import unicodedata
@@ -21,12 +21,6 @@ def find_name(name: str, among: Sequence[str]) -> int | None:
         return among.index(name)
     alike = [place for place, other in enumerate(among) if plain(other) == plain(name)]
     return alike[0] if len(alike) == 1 else None
-
-
-def natural_key(name: object) -> tuple[list[str | int], str]:
-    """Sorts scenario2 before scenario10."""
-    parts = re.split(r"([0-9]{1,100})", str(name).casefold())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], str(name)
 
 
 def split_names(text: str | None, among: Sequence[str]) -> list[str]:

@@ -8,11 +8,13 @@ from instep._errors import listing
 # The keys are those of `repairs` in `instep inspect --json`.
 REPAIRS = {
     "rows_not_data": "Dropped {rows} of totals, notes or repeated headers.",
+    "rows_blank": "Dropped {rows} left blank. With no time column, write NA in a row that is missing.",
     "rows_without_time": "Dropped {rows} with no time.",
     "rows_without_values": "Took {rows} with no values for a gap.",
     "values_flagged": "Dropped {values} that NOAA flags as suspect or erroneous.",
     "values_infinite": "Took {values} that are infinite for missing.",
     "values_coded_missing": "Took {values} such as -999, far below the rest of their column, for missing.",
+    "midnights": "Began a new day at {rows} where the time of day goes back more than 12 hours.",
     "rows_out_of_order": "Sorted by time: {rows} came after a later one.",
     "exact_repeats": "Dropped {rows} that exactly repeat another (duplicates).",
     "repeats_averaged": "Averaged {rows} into another with the same time and other values (repeated times).",

@@ -58,6 +58,7 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
         first.notes += [note for note in part.notes if note not in first.notes]
         first.ignored |= part.ignored
         first.positions |= part.positions
+        first.numbered &= part.numbered
     if first is None or not matrix.rows:
         raise InputError(f"{source} has no rows of data. Check that it was written whole.")
 
@@ -71,6 +72,9 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
     series = find_series(
         complete, files, values, timeline.times if timeline else None, first, source, options
     )
+    if timeline and timeline.clock_only:
+        timeline, midnights = timeline.across_midnight(series.codes)
+        repairs["midnights"] += midnights
     return Observations(source, values, timeline, series, first, repairs)
 
 

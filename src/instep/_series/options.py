@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 
 from instep._errors import InputError, suggest
 
@@ -53,6 +54,18 @@ class ReadOptions:
             raise InputError(f"--max-gap is {self.max_gap!r}. Give a whole number of rows, 0 or more.")
         if self.resample is not None:
             parse_period(self.resample)
+
+    def with_means(self, means: Iterable[float]) -> "ModelReadOptions":
+        """For a trained model's input. `means` are training's, one for each of `columns`."""
+        flags = {flag.name: getattr(self, flag.name) for flag in fields(ReadOptions)}
+        return ModelReadOptions(**flags, means=tuple(map(float, means)))
+
+
+@dataclass(frozen=True)
+class ModelReadOptions(ReadOptions):
+    """A series that lacks a column gets `means`, so that it does not depend on those read with it."""
+
+    means: tuple[float, ...] = ()
 
 
 def parse_period(text: str) -> tuple[float, int]:

@@ -23,6 +23,7 @@ class Stamps:
     offsets: np.ndarray | None = None  # seconds ahead of UTC; with these or a zone, the readings are UTC
     zone: str | None = None
     days_only: bool = False
+    clock_only: bool = False  # the numbers are seconds since midnight
     example: str = ""  # a date whose readings differ
     misfits: dict[str, str] = field(default_factory=dict)  # a date that rules out each other order
 
@@ -50,6 +51,7 @@ class Part:
     time_column: str | None = None
     series_column: str | None = None  # where the format fixes it
     whole: bool = True  # False for one of the pieces of a table
+    numbered: bool = False  # its name says that it is a piece, as part-0 does
     blank: frozenset[str] = frozenset()  # columns that start with no values, so may not be numbers
     ignored: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -27,23 +27,26 @@ from instep._series.store import Store
 logger = logging.getLogger(__name__)
 
 
-def read(source: Any, options: ReadOptions | None = None) -> Dataset:
+def read(source: Any, options: ReadOptions | None = None, *, log_notes: bool = True) -> Dataset:
     """Read paths, folders or globs, or pandas, Arrow or NumPy data. What was changed is logged."""
     options = options or ReadOptions()
     given = list(source) if isinstance(source, list | tuple) else [source]
     if not given:
         raise InputError("No data was given. Name a file or a folder.")
     if all(isinstance(item, str | os.PathLike) for item in given):
-        sources, name = find_sources(given), listing(map(os.fspath, given), most=3)
+        sources, runs = find_sources(given)
+        name = listing(map(os.fspath, given), most=3)
         if cache.wants_cache(sources, options):
             dataset = cache.cached(sources, options, lambda store: _read_files(sources, name, options, store))
         else:
             dataset = _read_files(sources, name, options, Store())
+        if runs:  # outside the cache, which a new run beside the data must not renew
+            dataset.notes.append(f"Skipped {listing(runs)}: written by instep train.")
     else:
         dataset = _assemble(memory.parts(source, options), "table", memory.NAME, options, Store())
     if dataset.values.nbytes > 1 << 20:
         pa.default_memory_pool().release_unused()
-    for note in dataset.notes:
+    for note in dataset.notes if log_notes else ():
         logger.warning("%s", note)
     return dataset
 

@@ -61,7 +61,9 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
     present, firsts, series = np.unique(codes[lasts], return_index=True, return_inverse=True)
     if not columns.complete or repairs["rows_filled"]:
         observed = store.empty(values.shape, bool)
-        repairs["values_filled"] += fill(values, np.append(starts[firsts], len(values)), observed)
+        repairs["values_filled"] += fill(
+            values, np.append(starts[firsts], len(values)), observed, columns.means
+        )
     repairs["long_gaps"] += len(lasts) - len(present)
 
     names, keys = observations.series.names, observations.series.keys

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from instep._errors import InputError
+from instep._errors import InputError, listing
+from instep._files import natural_key
 from instep._series.arrow_numpy import to_numpy
-from instep._series.names import find_name, natural_key, plain, split_names
+from instep._series.blocks import row_blocks
+from instep._series.names import find_name, plain, split_names
 from instep._series.options import ReadOptions
 from instep._series.parts import Part
 
@@ -23,6 +25,7 @@ _SERIES_WORD = re.compile(
     r"station|series|variable|metric)(_(name|code|no|nbr|number))?"
 )
 _FILE = "file"
+_LEAST_SHARE = 0.1  # of the rows, that a column with an ordinary name must tell apart to name the series
 
 
 @dataclass
@@ -59,6 +62,10 @@ def find_series(
         chosen = []
     else:
         chosen = _found(labels, within, values, times, layout, options)
+        if chosen:
+            layout.notes.append(
+                f"Took {listing(chosen)} to name the series. If that is wrong, pass --series-column none."
+            )
     for name in chosen:
         layout.ignored.pop(name, None)
         if "" in labels[name].names:
@@ -75,6 +82,9 @@ def find_series(
             times is not None and not layout.series_column and _overlap(keys, files, times)
         ):
             keys = {_FILE + "_" * (_FILE in keys): files} | keys
+        elif not (keys or layout.numbered) and times is not None and _files_disagree(files, times, values):
+            keys = {_FILE: files}
+            layout.notes.append("Took each file for a series: they have other values at the same times.")
     if not keys:
         return SeriesKeys(np.zeros(len(values), np.uint8), files.names[:1], {}, None)
 
@@ -97,7 +107,7 @@ def _found(
     """Add columns to the key, best first, while they tell apart rows that have the same time."""
     rows = len(values)
     likely = [name for name, column in labels.items() if len(column.names) <= max(1, rows // 2)]
-    likely.sort(key=lambda name: not _sounds_like_series(name))
+    likely.sort(key=lambda name: not sounds_like_series(name))
     chosen: list[str] = []
     if times is not None:
         key, distinct = [within], _count_distinct([within], times)
@@ -108,10 +118,14 @@ def _found(
             likely += [name for name in numbers if name in labels]
         while distinct < rows and likely:
             counts = {name: _count_distinct([*key, labels[name]], times) for name in likely}
-            for name in sorted(likely, key=lambda name: (not _sounds_like_series(name), -counts[name])):
+            for name in sorted(likely, key=lambda name: (not sounds_like_series(name), -counts[name])):
                 text = name not in layout.columns
-                plainly = _sounds_like_series(name) or (text and counts[name] > 1.4 * distinct)
-                if counts[name] > distinct and (plainly or _evenly_spaced([*key, labels[name]], times)):
+                plainly = sounds_like_series(name) or (text and counts[name] > 1.4 * distinct)
+                # A flag or a state tells a stray repeat apart too, as `dst` does autumn's hour.
+                least = 1 if sounds_like_series(name) else max(2, _LEAST_SHARE * rows)
+                if counts[name] - distinct >= least and (
+                    plainly or _evenly_spaced([*key, labels[name]], times)
+                ):
                     break
             else:
                 break
@@ -126,7 +140,7 @@ def _found(
     if chosen:
         return sorted(chosen, key=list(labels).index)
     # No time is repeated. A column names series if its name says so, unless it is a state of one series.
-    for name in filter(_sounds_like_series, likely):
+    for name in filter(sounds_like_series, likely):
         column = labels[name]
         in_blocks = np.count_nonzero(column.codes[1:] != column.codes[:-1]) < len(column.names) * len(
             within.names
@@ -137,7 +151,7 @@ def _found(
     return []
 
 
-def _sounds_like_series(name: str) -> bool:
+def sounds_like_series(name: str) -> bool:
     return bool(IDENTIFIER.fullmatch(plain(name)) or _SERIES_WORD.fullmatch(plain(name)))
 
 
@@ -196,6 +210,19 @@ def _respelled(column: Labels, times: np.ndarray | None, layout: Part) -> Labels
 def _overlap(keys: dict[str, Labels], files: Labels, times: np.ndarray) -> bool:
     together = _count_distinct(list(keys.values()), times)
     return together < len(times) and _count_distinct([files, *keys.values()], times) > 1.4 * together
+
+
+def _files_disagree(files: Labels, times: np.ndarray, values: np.ndarray) -> bool:
+    if (times[1:] > times[:-1]).all():
+        return False
+    order = np.argsort(times, kind="stable")
+    shared = np.flatnonzero(np.diff(times[order]) == 0)
+    shared = shared[files.codes[order[shared]] != files.codes[order[shared + 1]]]
+    for block in row_blocks(0, len(shared), values.shape[1]):
+        one, other = values[order[shared[block]]], values[order[shared[block] + 1]]
+        if ((one < other) | (one > other)).any():  # a missing value contradicts nothing
+            return True
+    return False
 
 
 def _joint_codes(columns: list[Labels]) -> np.ndarray:

@@ -2,20 +2,23 @@
 
 import glob
 import io
+import json
 import lzma
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 from instep._errors import InputError, listing
+from instep._files import natural_key
 from instep._series.limits import MAX_FILES, check_expansion
-from instep._series.names import natural_key
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
 _CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
@@ -32,6 +35,7 @@ class Source:
     piped: bytes | None = None  # a pipe can be read only once
     head: bytes = b""  # the first bytes, uncompressed: what readers recognise a file by
     packed: bool = False
+    partition: dict[str, str] = field(default_factory=dict)  # from Hive's key=value folders
 
     def __str__(self) -> str:
         return str(self.path)
@@ -113,37 +117,90 @@ class Source:
         return archive.open(files[0])
 
 
-def find_sources(names: Sequence[str | os.PathLike[str]]) -> list[Source]:
-    """The files that these paths, folders and globs stand for, in natural order and once each."""
-    found: dict[str, Source] = {}
+def find_sources(names: Sequence[str | os.PathLike[str]]) -> tuple[list[Source], list[Path]]:
+    """The files that these paths, folders and globs stand for, in natural order and once each.
+
+    Also the folders of instep's own runs that lay among them, which are passed over.
+    """
+    found: dict[Path, Source] = {}
+    roots: dict[Path, Path] = {}
+    runs: list[Path] = []
     for name in names:
-        for path in _matches(os.fspath(name)):
-            if path.is_dir():
-                files = _walk(path)
-                if not files:
+        glob_root, paths = _matches(os.fspath(name))
+        for path in paths:
+            if not path.is_dir():
+                sources = [Source(path, piped=None if path.is_file() else _drain(path))]
+            elif glob_root and _is_run(path):
+                runs.append(path)
+                continue
+            else:
+                files, inner_runs = _walk(path)
+                if not (files or inner_runs):
                     raise InputError(f"{path} is a folder with no files in it. Check the path.")
                 sources = [Source(file, path) for file in files]
-            else:
-                sources = [Source(path, piped=None if path.is_file() else _drain(path))]
+                runs += inner_runs
+            root = _absolute(glob_root or (path if path.is_dir() else path.parent))
             for source in sources:
-                found.setdefault(os.path.abspath(source.path), source)  # noqa: PTH100 (links keep their names)
-    return sorted(found.values(), key=natural_key)
+                found.setdefault(file := _absolute(source.path), source)
+                roots.setdefault(file, root)
+    runs = sorted(set(runs), key=natural_key)
+    if not found:
+        raise InputError(f"There are only instep's runs, and no data: {listing(runs)}. Check the path.")
+    for source, partition in zip(found.values(), _partitions(roots), strict=True):
+        source.partition = partition
+    return sorted(found.values(), key=natural_key), runs
 
 
-def _matches(name: str) -> list[Path]:
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (links keep their names)
+
+
+def _partitions(roots: dict[Path, Path]) -> list[dict[str, str]]:
+    """Each file's key=value folders below its root, which is the folder named or the start of the glob."""
+
+    def below(root: Path, file: Path) -> dict[str, str]:
+        pairs = (name.partition("=") for name in file.parts[len(root.parts) : -1])
+        return {unquote(key): unquote(value) for key, equals, value in pairs if equals}
+
+    # A glob that the shell expanded has lost its root: it is where the paths part, if all have the same keys.
+    shared = Path(os.path.commonpath(set(roots.values())))
+    partitions = [below(shared, file) for file in roots]
+    if len(set(map(tuple, partitions))) == 1:
+        return partitions
+    return [below(root, file) for file, root in roots.items()]
+
+
+def _matches(name: str) -> tuple[Path | None, list[Path]]:
+    """The folder that a glob starts from, if the name is one, and the paths."""
     if "://" in name:
         raise InputError(f"{name} is an address. Series are read from files: download it first.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (the method raises for an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110 (the method raises for a name that is too long)
-        return [path]
-    if any(mark in name for mark in "*?["):
+        return None, [path]
+    if mark := re.search(r"[*?[]", str(path)):
         if matches := glob.glob(str(path), recursive=True):  # noqa: PTH207 (the pattern may be absolute)
-            return [Path(match) for match in matches]
+            return Path(str(path)[: mark.end()]).parent, [Path(match) for match in matches]
         raise InputError(f"{name} does not exist, and no file matches it as a pattern. Check the path.")
     raise InputError(f"{name or repr(name)} does not exist. Check the path.")
 
 
-def _walk(folder: Path) -> list[Path]:
+def _is_run(folder: Path) -> bool:
+    """By what its result.json holds, since other programs write files of that name too."""
+    try:
+        result = json.loads((folder / "result.json").read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return (
+        isinstance(result, dict)
+        and result.keys() >= {"format", "status", "config"}
+        and isinstance(result["config"], dict)
+        and "lookback" in result["config"]
+    )
+
+
+def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files in it, and the runs."""
+
     def fail(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.")
 
@@ -151,10 +208,12 @@ def _walk(folder: Path) -> list[Path]:
         return not name.startswith((".", "_", "~$")) or "=" in name
 
     files: list[Path] = []
+    runs: list[Path] = []
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         here = Path(parent)
-        is_run = here != folder and "result.json" in names
+        is_run = here != folder and "result.json" in names and _is_run(here)
+        runs += [here] * is_run
         if is_run or here.resolve() in visited:
             folders.clear()
             continue
@@ -164,7 +223,7 @@ def _walk(folder: Path) -> list[Path]:
         files += [path for path in paths if path.is_file() or not path.exists()]
         if len(files) > MAX_FILES:
             raise InputError(f"{folder} holds more than {MAX_FILES:,} files. Name a folder inside it.")
-    return files
+    return files, runs
 
 
 def _drain(pipe: Path) -> bytes:

@@ -2,10 +2,7 @@
 
 import io
 import math
-import os
-import resource
 import shutil
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
@@ -14,22 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from instep._errors import InputError
-
-
-def usable_memory() -> int:
-    """The bytes that this process may use: the host's, or its cgroup's or rlimit's where less."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    sizes += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, name = line.split(":", 2)
-            group = Path("/sys/fs/cgroup", controller, name.lstrip("/"))
-            for folder in (group, *group.parents):
-                with suppress(OSError, ValueError):
-                    sizes.append(
-                        int((folder / ("memory.limit_in_bytes" if controller else "memory.max")).read_text())
-                    )
-    return min(size for size in sizes if size > 0)
+from instep._machine import usable_memory
 
 
 class Store:

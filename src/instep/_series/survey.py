@@ -9,7 +9,7 @@ from instep._series.blocks import row_blocks
 from instep._series.limits import MAX_MAGNITUDE
 from instep._series.names import UNNAMED, require_names
 from instep._series.observations import Observations
-from instep._series.options import ReadOptions
+from instep._series.options import ModelReadOptions, ReadOptions
 
 _MISSING_CODES = (-999, -999.9, -999.25, -9999, -9999.9, -99999, -999999)
 _LEAST_SHARE = 0.25
@@ -20,6 +20,7 @@ class Survey:
     kept: np.ndarray  # the places of the columns to keep, in their new order
     codes: np.ndarray  # for each of them, the number that stands for a missing value, or NaN
     complete: bool  # no value in them is missing
+    means: tuple[float, ...] = ()  # for each of them, if known: what a series that lacks it gets
 
     def clean(self, rows: np.ndarray) -> np.ndarray:
         """A copy of the kept columns, with NaN for each kind of missing value."""
@@ -45,9 +46,12 @@ def survey(observations: Observations, options: ReadOptions, keep_sparse: bool) 
     count -= coded
 
     place_of = {name: place for place, name in enumerate(names)}
+    means = options.means if isinstance(options, ModelReadOptions) and options.columns else ()
     if options.columns:
         kept = [place_of[name] for name in require_names(options.columns, names, "to forecast", source)]
-        if empty := [names[place] for place in kept if not count[place]]:
+        empty = [names[place] for place in kept if not count[place]]
+        # These rows of a long table may be just the series that lack the column.
+        if empty and not (means and observations.series.column and len(empty) < len(kept)):
             raise InputError(
                 f"{source} has no values in {listing(empty)}. Give data that has, or other --columns."
             )
@@ -76,7 +80,7 @@ def survey(observations: Observations, options: ReadOptions, keep_sparse: bool) 
     observations.repairs.update(
         values_infinite=int(infinite[kept].sum()), values_coded_missing=int(coded[kept].sum())
     )
-    return Survey(np.array(kept), codes[kept], bool((count[kept] == rows).all()))
+    return Survey(np.array(kept), codes[kept], bool((count[kept] == rows).all()), means)
 
 
 def no_numbers(source: str, ignored: dict[str, str]) -> InputError:

@@ -31,12 +31,30 @@ class Timeline:
     times: np.ndarray
     calendar: Calendar  # with no step yet
     offsets: np.ndarray | None = None
+    clock_only: bool = False
 
     def wall_times(self) -> np.ndarray:
         """What the local clocks showed."""
         if self.offsets is not None:
             return self.times + self.offsets.astype(np.int64) * SECOND
         return to_wall(self.times, self.calendar.zone) if self.calendar.zone else self.times
+
+    def across_midnight(self, series: np.ndarray) -> tuple["Timeline", int]:
+        """Times of day, with a day added where a series' clock goes back over 12 hours; and how often."""
+        day = round(86400 * (self.calendar.scale or 1))
+        order = np.argsort(series, kind="stable")
+        times, midnights = self.times.copy(), 0
+        for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):
+            gaps = np.diff(times[rows])
+            short = gaps[(gaps != 0) & (np.abs(gaps) <= day // 2)]
+            rising = np.mean(short > 0) if len(short) else 1
+            if 0.2 < rising < 0.8:
+                continue  # shuffled rows, whose jumps mean nothing
+            if rising < 0.5:  # newest first
+                rows, gaps = rows[::-1], -gaps[::-1]
+            times[rows[1:]] += np.cumsum(gaps < -day // 2) * day
+            midnights += int(np.count_nonzero(gaps < -day // 2))
+        return replace(self, times=times), midnights
 
     def localised(self, zone: str, series: np.ndarray) -> "Timeline":
         """In `zone`. Of two rows in the hour that autumn repeats, the second is the later."""
@@ -65,7 +83,8 @@ def settle_times(chunks: list[Stamps], layout: Part, source: str, options: ReadO
             "none. Write all the times in one way."
         )
     if NUMBER in chunks[0].readings:
-        return _from_numbers(np.concatenate([chunk.readings[NUMBER] for chunk in chunks]), layout, place)
+        numbers = np.concatenate([chunk.readings[NUMBER] for chunk in chunks])
+        return _from_numbers(numbers, layout, place, all(chunk.clock_only for chunk in chunks))
     times = _choose_order(chunks, layout, place, options)
     if not _FIRST_DAY < times.min() // DAY <= times.max() // DAY < _LAST_DAY:
         raise InputError(f"{place} has a date outside the years 1 to 9999. Correct or remove it.")
@@ -117,7 +136,7 @@ def _choose_order(chunks: list[Stamps], layout: Part, place: str, options: ReadO
     return readings[order]
 
 
-def _from_numbers(numbers: np.ndarray, layout: Part, place: str) -> Timeline:
+def _from_numbers(numbers: np.ndarray, layout: Part, place: str, clock_only: bool) -> Timeline:
     name = plain(layout.time_column or "")
     low, high = numbers.min().item(), numbers.max().item()
     if max(-low, high) >= 2**62:
@@ -125,7 +144,7 @@ def _from_numbers(numbers: np.ndarray, layout: Part, place: str) -> Timeline:
     whole = numbers.dtype.kind == "i" or not (numbers % 1).any()
     if whole:
         numbers = numbers.astype(np.int64, copy=False)
-    if not re.fullmatch(r"(time_?)?(step|index|idx)|cycle|sample|frame|tick", name):
+    if not clock_only and not re.fullmatch(r"(time_?)?(step|index|idx)|cycle|sample|frame|tick", name):
         digits = len(str(int(low)))
         if (
             whole
@@ -153,7 +172,7 @@ def _from_numbers(numbers: np.ndarray, layout: Part, place: str) -> Timeline:
     scale = 1 if whole else 10.0 ** min(12, 14 - int(np.log10(max(-low, high, 1))))
     seconds = next((size for pattern, size in _SECONDS_IN.items() if re.fullmatch(pattern, name)), None)
     times = numbers if whole else np.rint(numbers * scale).astype(np.int64)
-    return Timeline(times, Calendar(scale=scale, seconds=seconds))
+    return Timeline(times, Calendar(scale=scale, seconds=1 if clock_only else seconds), clock_only=clock_only)
 
 
 def _from_digits(numbers: np.ndarray, digits: int, name: str) -> np.ndarray | None:

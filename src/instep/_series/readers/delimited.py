@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
@@ -23,13 +23,14 @@ from instep._series.names import plain
 from instep._series.options import ReadOptions
 from instep._series.parts import Part
 from instep._series.sources import Source
-from instep._series.tables.conversion import BadRow, Cells, Chunk, cells_of, table_part
+from instep._series.tables.conversion import NO_ROW, BadRow, Cells, Chunk, cells_of, table_part
 from instep._series.tables.header import SEARCHED_ROWS, find_header, kind_of
 from instep._series.tables.roles import Roles
 from instep._series.tables.text import decoded, is_text, row_chunks
 
 KIND = "table"
 _SUFFIXES = (".csv", ".tsv", ".psv", ".tab", ".txt", ".dat", ".data")
+_LINE_END = re.compile(rb"\r\n?|\n")
 _NULLS = ["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "?"]
 
 
@@ -41,8 +42,12 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
     table = open_table(source, options)
 
     def chunks(roles: Roles) -> Iterator[Chunk]:
-        yield lambda: (table.head, table.notes_in_head)
-        yield from (partial(table.parse, chunk, roles.needed, roles) for chunk in table.rest)
+        rest = table.rest
+        if roles.time:
+            yield lambda: (table.head, table.notes_in_head)
+        else:
+            rest = _without_empty_end(chain([table.body], rest), table.separator)
+        yield from (partial(table.parse, chunk, roles.needed, roles) for chunk in rest)
 
     name = str(source.plain_path.with_suffix(""))
     part = table_part(
@@ -62,17 +67,29 @@ class TextTable:
     notes: list[str]
     head: Cells = field(default_factory=dict)
     notes_in_head: int = 0
+    body: bytes = b""  # the text of `head`
 
     def parse(self, chunk: bytes, names: list[str], roles: Roles | None = None) -> tuple[Cells, int]:
         """These columns as text, or as floats where `roles` expects them and all are plainly written."""
         if self.separator == " ":
             chunk = re.sub(rb"(?m)^ | (?=\r|$)", b"", re.sub(rb"[ \t]+", b" ", chunk))
         quoted = b'"' in chunk
-        if chunk and not (quoted and (self.padded_quotes or chunk.count(b'"') % 2)):
-            for attempt in [roles, None] if roles else [None]:
-                with suppress(pa.ArrowInvalid):
-                    return self._by_arrow(chunk, names, attempt, quoted), 0
-        return self._by_python(decoded(chunk), names)
+        plain_rows = chunk and not (quoted and (self.padded_quotes or chunk.count(b'"') % 2))
+        if plain_rows and roles:
+            with suppress(pa.ArrowInvalid):
+                return self._by_arrow(chunk, names, roles, quoted), 0
+        filler = NO_ROW if roles and not roles.time else ""
+        if filler:
+            chunk = self._with_blank_lines_marked(chunk)
+        if plain_rows:
+            with suppress(pa.ArrowInvalid):
+                return self._by_arrow(chunk, names, None, quoted), 0
+        return self._by_python(decoded(chunk), names, filler)
+
+    def _with_blank_lines_marked(self, chunk: bytes) -> bytes:
+        spaces = b" \r\n" if self.separator == "\t" else b" \t\r\n"
+        mark = (self.separator.join([NO_ROW] * len(self.names)) + "\n").encode()
+        return b"".join(line if line.strip(spaces) else mark for line in chunk.splitlines(keepends=True))
 
     def _by_arrow(self, chunk: bytes, names: list[str], roles: Roles | None, quoted: bool) -> Cells:
         types = dict.fromkeys(names, pa.string())
@@ -93,7 +110,7 @@ class TextTable:
         )
         return cells_of(table)
 
-    def _by_python(self, text: str, names: list[str]) -> tuple[Cells, int]:
+    def _by_python(self, text: str, names: list[str], filler: str) -> tuple[Cells, int]:
         width, notes = len(self.names), 0
         rows: list[list[str]] = []
         unclosed = "a quote opens a cell and is never closed. Close it, or check that the file is whole."
@@ -114,7 +131,7 @@ class TextTable:
                         raise BadRow(
                             len(rows), f"it has {len(row)} cells, and the header has {width}. {few}."
                         )
-                    row, notes = [""] * width, notes + bool(note)
+                    row, notes = [filler] * width, notes + bool(note)
                 rows.append(row)
         except csv.Error:
             raise BadRow(len(rows), unclosed) from None
@@ -150,14 +167,29 @@ def open_table(source: Source, options: ReadOptions, only: set[str] | None = Non
     header = find_header(rows, str(source), separator)
     padded = separator != " " and any(f'{separator} "' in text for text in texts)
     table = TextTable(header.names, separator, padded, header.first_row + 1, chunks, header.notes)
-    body = first[sum(map(len, lines[: ends[header.first_row]])) :]
+    table.body = first[sum(map(len, lines[: ends[header.first_row]])) :]
     try:
         table.head, table.notes_in_head = table.parse(
-            body, [n for n in table.names if not only or plain(n) in only]
+            table.body, [n for n in table.names if not only or plain(n) in only]
         )
     except BadRow as bad:
         raise InputError(f"{source}, row {table.first_row + bad.args[0]}: {bad.args[1]}") from None
     return table
+
+
+def _without_empty_end(chunks: Iterator[bytes], separator: str) -> Iterator[bytes]:
+    """Spreadsheets pad a table with rows of separators. They are held back until a row with content comes."""
+    held: list[bytes] = []
+    for chunk in chunks:
+        if content := len(chunk.rstrip(b' \t\r\n"' + separator.encode())):
+            end = _LINE_END.search(chunk, content)
+            cut = end.end() if end else len(chunk)
+            if chunk.count(b'"', cut) % 2:  # the line end lies in a quoted cell
+                cut = len(chunk)
+            yield from filter(None, [*held, chunk[:cut]])
+            held = [chunk[cut:]]
+        else:
+            held.append(chunk)
 
 
 def _rows(text: str, separator: str) -> Iterator[list[str]]:

@@ -14,8 +14,9 @@ from instep._series.names import find_name
 from instep._series.options import ReadOptions
 from instep._series.parts import Part
 from instep._series.sources import ZIP, Source
-from instep._series.tables.conversion import table_part
+from instep._series.tables.conversion import NO_ROW, Cells, Chunk, table_part
 from instep._series.tables.header import SEARCHED_ROWS, find_header, kind_of
+from instep._series.tables.roles import Roles
 
 KIND = "table"
 _OLD_OR_ENCRYPTED = b"\xd0\xcf\x11\xe0"
@@ -52,11 +53,21 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
     rows = [row + [""] * (width - len(row)) for row in rows]
     header = find_header(rows[:SEARCHED_ROWS], where)
     body = rows[header.first_row :]
-    cells = {name: from_texts([row[place] for row in body]) for place, name in enumerate(header.names)}
+    while body and not any(body[-1]):
+        body.pop()
+
+    def as_cells(rows: list[list[str]]) -> Cells:
+        return {name: from_texts([row[place] for row in rows]) for place, name in enumerate(header.names)}
+
+    def chunks(roles: Roles) -> list[Chunk]:
+        if roles.time or all(map(any, body)):
+            return [lambda: (cells, 0)]
+        # A sheet's empty row is its blank line.
+        return [lambda: (as_cells([row if any(row) else [NO_ROW] * width for row in body]), 0)]
+
+    cells = as_cells(body)
     name, first = str(source.plain_path.with_suffix("")), header.first_row + 1
-    part = table_part(
-        cells, lambda _: [lambda: (cells, 0)], where, name, options, first_row=first, separator=""
-    )
+    part = table_part(cells, chunks, where, name, options, first_row=first, separator="")
     part.notes += header.notes
     yield part
 

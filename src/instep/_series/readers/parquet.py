@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +21,7 @@ KIND = "table"
 MAGIC = b"PAR1"
 _ARROW = b"ARROW1"
 _BATCH_CELLS = 1 << 19
+_PART_NAME = re.compile(r"part[-._]?\d|[0-9a-f]{32}-\d")  # as Spark, Dask and pyarrow name a table's pieces
 
 
 def recognises(source: Source) -> bool:
@@ -29,9 +29,9 @@ def recognises(source: Source) -> bool:
 
 
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
-    folders = source.path.relative_to(source.folder).parts[:-1] if source.folder else source.path.parts[:-1]
-    keys = dict(unquote(name).split("=", 1) for name in folders if "=" in name)
-    whole = source.folder is None and not re.match(r"part[-._]?\d", source.path.name)
+    keys = source.partition
+    numbered = bool(_PART_NAME.match(source.path.name))
+    whole = source.folder is None and not numbered
 
     def with_keys(batch: pa.RecordBatch) -> tuple[Cells, int]:
         each = from_numpy(np.zeros(batch.num_rows, np.int8))
@@ -50,7 +50,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
     part = table_part(
         with_keys(head)[0], chunks, str(source), str(source.plain_path.with_suffix("")), options
     )
-    part.whole = whole
+    part.whole, part.numbered = whole, numbered
     yield part
 
 

@@ -26,6 +26,10 @@ Cells = dict[str, pa.Array]
 # A chunk's cells, with a row for each of the file's, and how many of them were notes and are now blank.
 Chunk = Callable[[], tuple[Cells, int]]
 
+# With no time column, a row of empty cells is a step with no values. So that a blank line or a note is not
+# taken for one, readers put this in each of its cells.
+NO_ROW = "\x1a"
+
 _SUMMARY = re.compile(
     r"(grand |sub)?(totals?|sum|summe|gesamt|mean|average|avg|min(imum)?|max(imum)?|count|std)\b.*"
 )
@@ -128,7 +132,7 @@ def _convert(
     """The chunk's rows, how many of the file's they were, and the first text in each blank column."""
     cells, notes = chunk()
     size = len(next(iter(cells.values())))
-    repairs = Counter(rows_not_data=notes)
+    repairs = Counter(rows_not_data=notes, rows_blank=0 if roles.time else -notes)  # notes are NO_ROW too
     stamps = roles.time.read(cells, roles.time_style, order) if roles.time else None
     if stamps:
         times = next(iter(stamps.readings.values()), np.zeros(size))
@@ -192,13 +196,18 @@ def _not_data(
         }
         for at, place in enumerate(batch.tolist()):
             row = {name: (column[at] or "").strip() for name, column in texts.items()}
-            if not any(row.values()):
+            empty = not any(row.values())
+            if NO_ROW in row.values() or (empty and (stamps or roles.keyed)):
+                repairs["rows_blank"] += stamps is None
                 continue
             words = [cell.lower() for cell in row.values() if cell.lower() not in numbers.MISSING]
             has_number = any(numbers.looks_numeric(row[name]) for name in roles.signals)
-            is_header = all(cell == name or name.startswith(UNNAMED) for name, cell in row.items())
+            is_header = not empty and all(
+                cell == name or name.startswith(UNNAMED) for name, cell in row.items()
+            )
             time = " ".join(row[name] for name in time_names if row[name].lower() not in numbers.MISSING)
-            if is_header or (words and _SUMMARY.fullmatch(words[0])):
+            is_comment = stamps is None and not has_number and words and words[0].startswith("# ")
+            if is_header or is_comment or (words and _SUMMARY.fullmatch(words[0])):
                 repairs["rows_not_data"] += 1
             elif stamps is None:
                 dropped[place] = False

@@ -9,11 +9,12 @@ import pyarrow as pa
 from instep._errors import InputError
 from instep._series.names import UNNAMED, plain, require_names, split_names
 from instep._series.options import ReadOptions
-from instep._series.series_keys import IDENTIFIER
+from instep._series.series_keys import IDENTIFIER, sounds_like_series
 from instep._series.tables import numbers
 from instep._series.tables.dates import DOTTED_CLOCK, looks_like_clock, looks_like_date
 from instep._series.tables.numbers import MISSING, AmbiguousMark, Style
-from instep._series.tables.time_columns import TimeColumns, calendar_fields, find_time_columns
+from instep._series.tables.time_columns import TimeColumns, find_time_columns
+from instep._series.tables.time_parts import repeated_parts
 
 _REASONS = {"text": "text", "date": "dates", "clock": "times of day", "truth": "true or false"}
 
@@ -24,6 +25,7 @@ class Roles:
     time_style: Style
     signals: dict[str, Style] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)  # columns that may name series
+    keyed: bool = False  # one of them does, by the user's word or by its name
     blank: set[str] = field(default_factory=set)  # signals with no values yet, which may turn out to be text
     ignored: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -50,7 +52,7 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
             f"{where}: {name!r} is in --columns, and is also the time or the series. Choose one."
         )
 
-    fields = calendar_fields(cells, kinds).values() if time else ()
+    fields = repeated_parts(cells, kinds, time, options) if time else set()
     signals, asked_for = list(wanted), set(wanted)
     for name in names:
         kind = kinds[name]
@@ -81,6 +83,7 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
                 f"{where}: column {name!r} holds {cells[name].type}, not numbers. Change --columns."
             )
 
+    roles.keyed = bool(keys) or any(map(sounds_like_series, roles.labels))
     timed = [time.number] if time and time.number else []
     styles = _styles(
         {name: cells[name] for name in signals + timed}, samples, where, options, separator, roles.notes

@@ -52,7 +52,7 @@ class TimeColumns:
         if self.number:
             return Stamps({NUMBER: _numbers(cells[self.number], style)})
         if not self.dates:
-            return Stamps({NUMBER: _seconds(cells[self.names[0]])})
+            return Stamps({NUMBER: _seconds(cells[self.names[0]])}, clock_only=True)
         column = cells[self.dates[0]]
         if len(self.dates) > 1:
             fields = [
