@@ -284,6 +284,11 @@ def test_a_column_is_part_of_the_time_only_if_it_equals_that_part(tmp_path, spel
     assert table([getattr(time, part) for time in TIMES]).ignored == {name: "part of the time"}
 
 
+def test_a_total_does_not_make_a_part_of_the_time_a_signal(tmp_path):
+    rows = "".join(f"{time},{at}.5,{time.day}\n" for at, time in enumerate(TIMES))
+    assert read_text(tmp_path, f"time,x,day\n{rows}Total,800,488\n").columns == ["x"]
+
+
 def test_a_dirty_first_row_is_not_taken_for_units(tmp_path):
     with pytest.raises(InputError, match="row 2: 'about 3'"):
         read_text(tmp_path, "a,b\nabout 3,4\n1,2\n5,6\n7,8\n")

@@ -98,11 +98,16 @@ def find_time_columns(
     return _search({name: column for name, column in cells.items() if name not in taken}, kinds, where)
 
 
+def field_called(name: str) -> str | None:
+    """The part of a time, such as "month", for which this name may stand."""
+    return _FIELD_OF.get(plain(name).lstrip("#")) if len(name) < 16 else None
+
+
 def calendar_fields(cells: dict[str, pa.Array], kinds: dict[str, str]) -> dict[str, str]:
     """The columns that are called year, month and so on, and hold such numbers; by that word."""
     found = {}
     for name, column in cells.items():
-        word = _FIELD_OF.get(plain(name).lstrip("#")) if len(name) < 16 else None
+        word = field_called(name)
         if word and word not in found and kinds[name] in ("number", "text" if word == "month" else ""):
             numbers = parse_numbers(column, Style())[0]
             numbers = numbers[~np.isnan(numbers)]

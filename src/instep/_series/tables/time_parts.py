@@ -11,7 +11,7 @@ from instep._series.calendars import DAY, HOUR, SECOND
 from instep._series.options import ReadOptions
 from instep._series.parts import NO_TIME, NUMBER, Part
 from instep._series.tables.numbers import Style, parse_numbers
-from instep._series.tables.time_columns import TimeColumns, calendar_fields
+from instep._series.tables.time_columns import TimeColumns, field_called
 from instep._series.timeline import settle_times
 
 _SAMPLE_ROWS = 1000
@@ -24,18 +24,19 @@ def repeated_parts(
     cells: dict[str, pa.Array], kinds: dict[str, str], time: TimeColumns, options: ReadOptions
 ) -> set[str]:
     """The name alone does not show it: `mm` may be rainfall, and `sec` a duration."""
-    fields = {word: name for word, name in calendar_fields(cells, kinds).items() if name not in time.names}
+    fields = {name: word for name in cells if (word := field_called(name)) and name not in time.names}
     if not fields:
         return set()
     size = len(cells[time.names[0]])
     rows = from_numpy(np.arange(0, size, max(1, size // _SAMPLE_ROWS)))
-    sample = {name: cells[name].take(rows) for name in (*time.names, *fields.values())}
+    sample = {name: cells[name].take(rows) for name in (*time.names, *fields)}
     readings = _readings(sample, time, options)
     found = set()
-    for word, name in fields.items():
-        numbers = parse_numbers(sample[name], Style())[0]
-        if kinds[name] == "text" or any(_equals_part(numbers, word, times) for times in readings):
-            found.add(name)
+    for name, word in fields.items():
+        if kinds[name] == "number":
+            numbers = parse_numbers(sample[name], Style())[0]
+            if any(_equals_part(numbers, word, times) for times in readings):
+                found.add(name)
     return found
 
 
@@ -60,7 +61,7 @@ def _readings(cells: dict[str, pa.Array], time: TimeColumns, options: ReadOption
 
 def _equals_part(numbers: np.ndarray, word: str, times: np.ndarray) -> bool:
     known = ~np.isnan(numbers) & (times != NO_TIME)
-    if not known.any():
+    if not known.any() or (word == "hour" and numbers[known].max() > 24):
         return False
     cycle = _CYCLES.get(word, 10_000)
     numbers, times = np.floor(numbers[known]) % cycle, times[known]
