@@ -147,3 +147,10 @@ def test_an_arrays_columns_and_gaps_are_read_as_in_training(tmp_path):
     run = instep.train(path, model="linear", columns=["2", "1", "0"], max_gap=30, out=tmp_path / "a", **SMALL)
     assert run.predict(path)["0"].between(4000, 6000).all()
     assert run.evaluate()["mse"] == pytest.approx(run.result["test"]["mse"])
+
+
+def test_a_series_that_lacks_a_column_is_forecast_alike_in_any_company(waves_run):
+    lacking = waves(40).assign(angle=np.nan, station="a")
+    together = pd.concat([lacking, waves(40).assign(angle=100.0, station="b")])
+    alone, beside = (waves_run.predict(data, series_column="station") for data in (lacking, together))
+    np.testing.assert_allclose(alone[COLUMNS], beside[COLUMNS][: len(alone)], rtol=1e-5, atol=1e-5)

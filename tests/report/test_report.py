@@ -224,7 +224,7 @@ def test_units_round_across_their_boundaries(text, expected):
 def test_a_real_run_shows_its_kernel_and_its_interval_in_the_data_units(tmp_path):
     rows = 1000 * np.random.default_rng(0).normal(size=(3000, 2))
     run = instep.train(
-        rows, lookback=8, horizon=2, epochs=1, anchor=False, profile=True, out=tmp_path / "run"
+        rows, lookback=64, horizon=2, epochs=1, anchor=False, profile=True, out=tmp_path / "run"
     )
     assert "instep::lstm" in text_of(run.folder)
     # Nothing can forecast noise, and 90% of it lies within 1.645 deviations.

@@ -55,7 +55,7 @@ def rows(spark, sessions):
         ({"store": "runs", "run_id": "../up"}, "run_id is '../up'"),
         ({"input_shapes": [[-1, 2, 2]]}, r"'x' has 3 values in a row, .* \[-1, 2, 2\] in input_shapes"),
         ({"validation": "always"}, "'always' marks every row"),
-        ({"loss": lambda output, _: output.sum() / 0, "epochs": 5}, "diverged at step 2"),
+        ({"loss": lambda output, _: output.sum() / 0, "batch_size": 1}, "diverged at step 2"),
     ],
 )
 def test_bad_settings(rows, params, words):

@@ -89,7 +89,8 @@ class TrainedModel:
                 )
             return replace(dataset, columns=names)
         changes: dict[str, Any] = {"graph": None, **checked(reading), "columns": tuple(names)}
-        dataset = read(data, replace(self.settings.reading, **changes)).with_columns(names)
+        means = self.scaling.mean[:: self.settings.repeat_columns]
+        dataset = read(data, replace(self.settings.reading, **changes).with_means(means)).with_columns(names)
         trained, given = self.result["data"]["step_seconds"], dataset.step_seconds
         if trained and given and abs(given / trained - 1) > 0.01:
             remedy = f"Add --resample {trained:g}s" if given < trained else "Give data with the training step"

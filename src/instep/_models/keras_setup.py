@@ -3,6 +3,9 @@
 import logging
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +21,8 @@ def load(threads: int | None = None, purpose: str = "--framework tensorflow") ->
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
-    tf = require("tensorflow", extra="tensorflow", purpose=purpose)
+    with nullcontext() if "tensorflow" in sys.modules else _stderr_to_log():
+        tf = require("tensorflow", extra="tensorflow", purpose=purpose)
     keras = require("keras", extra="tensorflow", purpose=purpose)
     if keras.backend.backend() != "tensorflow":
         raise InputError(
@@ -32,3 +36,18 @@ def load(threads: int | None = None, purpose: str = "--framework tensorflow") ->
     except RuntimeError:
         logger.warning("TensorFlow has already started its threads, so it is not held to %d.", threads)
     return tf, keras
+
+
+@contextmanager
+def _stderr_to_log() -> Iterator[None]:
+    """On Intel's CPUs, TensorFlow announces oneDNN before it reads its own log level."""
+    with tempfile.TemporaryFile() as said:
+        original = os.dup(2)
+        os.dup2(said.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            said.seek(0)
+            logger.debug("TensorFlow's import wrote: %s", said.read().decode(errors="replace"))

@@ -66,7 +66,7 @@ class BlockOrder:
         return Window(self, epoch, number)
 
     def lane_of(self, positions: NDArray[np.integer]) -> NDArray[np.uint16]:
-        return _reversed_bits(self.lanes)[positions & (self.lanes - 1)]
+        return reversed_bits(self.lanes)[positions & (self.lanes - 1)]
 
     def arrange(self, batch: range) -> NDArray[np.int64]:
         """The positions of a global batch, in the order in which ranks divide them."""
@@ -94,12 +94,12 @@ class Window:
         start = number * order.window_size
         self.positions = range(start, min(start + order.window_size, order.count))
         self._order, self._key = order, (order.seed, epoch, number)
-        self._lane_rows = _deal(len(self.positions), order.lanes)
+        self._lane_rows = deal(len(self.positions), order.lanes)
         if not order.shuffle:
             self._sizes, self._starts, self._entries = [order.count], [0], [0]
             return
         key = order.seed, epoch
-        sizes = _deal(order.count, order.stretches)
+        sizes = deal(order.count, order.stretches)
         on_disk = _shuffled(order.stretches, *key, "stretches")
         starts = np.empty_like(sizes)
         starts[on_disk] = np.cumsum(sizes[on_disk]) - sizes[on_disk]
@@ -123,7 +123,7 @@ class Window:
 
     def later_ranges(self, lanes: NDArray[np.integer]) -> list[range]:
         """What the rest of the epoch takes from these lanes' stretches."""
-        done = _deal(self.positions.stop, len(self._sizes)).tolist()
+        done = deal(self.positions.stop, len(self._sizes)).tolist()
         return self._ranges((at, done[at], self._sizes[at] - done[at]) for at in self.stretches_of(lanes))
 
     def _ranges(self, spans: Iterable[tuple[int, int, int]]) -> list[range]:
@@ -150,7 +150,7 @@ class Window:
         for size in set(sizes.tolist()) - {0}:
             entries[sizes == size] = sum(map(len, shuffles)) + turns[sizes == size] % size
             shuffles += [_shuffled(size, *self._key, size)] * 2
-        dealt = _reversed_bits(order.lanes)
+        dealt = reversed_bits(order.lanes)
         return Places(np.concatenate(shuffles).astype(kind), entries[dealt], bases[dealt])
 
 
@@ -181,15 +181,15 @@ class Places:
 
 
 @cache
-def _reversed_bits(lanes: int) -> NDArray[np.uint16]:
+def reversed_bits(lanes: int) -> NDArray[np.uint16]:
     bits = lanes.bit_length() - 1
     return np.array([int(f"{lane:0{bits}b}"[::-1], 2) for lane in range(lanes)], np.uint16)
 
 
-def _deal(positions: int, lanes: int) -> NDArray[np.int64]:
+def deal(positions: int, lanes: int) -> NDArray[np.int64]:
     """How many of the first `positions` fall to each lane."""
     each, extra = divmod(positions, lanes)
-    return each + (_reversed_bits(lanes) < extra).astype(np.int64)
+    return each + (reversed_bits(lanes) < extra).astype(np.int64)
 
 
 def _around(start: int, length: int, size: int) -> list[range]:

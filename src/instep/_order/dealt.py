@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep._order.batches import Order
-from instep._order.blocks import _deal, _reversed_bits
+from instep._order.blocks import deal, reversed_bits
 from instep._order.permutation import derive_seed
 
 _MOST_LANE_BITS = 12
@@ -26,13 +26,13 @@ class DealtOrder(Order):
     @cached_property
     def _lane_of(self) -> NDArray[np.uint16]:
         bits = min(_MOST_LANE_BITS, max(self.count.bit_length() - 1, 0) * 2 // 3)
-        return _reversed_bits(1 << bits)
+        return reversed_bits(1 << bits)
 
     def samples(self, epoch: int, positions: range) -> NDArray[np.int64]:
         if not positions:
             return np.empty(0, np.int64)
         epoch, lanes = epoch * self.shuffle, len(self._lane_of)
-        depth, sizes = self.count // lanes, _deal(self.count, lanes)
+        depth, sizes = self.count // lanes, deal(self.count, lanes)
         rounds, place = np.divmod(np.arange(positions.start, positions.stop), lanes)
         lane, first = self._lane_of[place], int(rounds[0])
         # Neighbours are unrelated rows, so a set too large for memory may be read in runs at no cost.

@@ -13,6 +13,7 @@ from instep._world.watch.judge import Verdict, raised
 from instep._world.watch.status import Status
 
 _MARK = "instep stops the stage: "
+_FAILED_TASK = re.compile(r"ResultTask\(\d+, (\d+)\) (?:from barrier stage|finished unsucc).*\n((?s:.*))")
 # The shared loop and watchdog speak of the command line's flags. A test holds these to their wording.
 REWORDED = {
     "raise --stall-timeout": "raise stall_timeout",
@@ -42,7 +43,7 @@ def failure_in(text: str) -> dict[str, Any] | None:
     """What Spark's own report of a failed barrier stage tells."""
     if line := re.search(_MARK + r"(\{.*\})", text):
         return json.loads(line[1])
-    if not (task := re.search(r"ResultTask\(\d+, (\d+)\) from barrier stage.*\n((?s:.*))", text)):
+    if not (task := _FAILED_TASK.search(text)):
         return None
     rank, reason = int(task[1]), re.split(r"\n\s+at ", task[2])[0].strip()
     if "Traceback (most recent call last)" in reason and "KeyboardInterrupt" not in reason:

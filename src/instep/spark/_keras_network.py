@@ -43,7 +43,8 @@ class KerasNetwork:
             spec = self._specs[place] if self._specs else None
             if spec is not None and None not in spec.shape[1:]:
                 setting = "input_shapes, or in the model's input" if self._shaped else "the model's input"
-                array = array.reshape(len(array), *fitted_shape(name, array.shape[1:], spec.shape, setting))
+                wanted = None, *spec.shape[1:]  # A model that its first call built has that call's batch.
+                array = array.reshape(len(array), *fitted_shape(name, array.shape[1:], wanted, setting))
             elif array.ndim == 1 and not self._shaped:
                 array = array[:, None]
             arrays.append(array.astype(self.dtype if spec is None else spec.dtype, copy=False))

@@ -8,6 +8,7 @@ from typing import Any
 from instep._world.watch import failure
 from instep._world.watch.judge import Judge, Verdict
 from instep._world.watch.link import Link, Message, readable
+from instep._world.watch.reporter import report_interval
 from instep._world.watch.status import Status
 from instep._world.watch.wording import name_ranks
 
@@ -28,6 +29,7 @@ class Supervisor:
         self.links, self.statuses = links, [Status(rank) for rank in range(size)]
         self.run_logs: str | None = None  # Where the ranks say that they keep their own logs.
         self._judge, self._hear = Judge(stall_timeout), hear
+        self._quiet_seconds = max(0.5, 3 * report_interval(size))
         self._ranks: dict[Link, list[int]] = {}
         self._heard: dict[Link, float] = {}
         self._stacks: dict[int, str] = {}
@@ -54,7 +56,14 @@ class Supervisor:
                     self._hear(message)
 
     def verdict(self) -> Verdict | None:
-        return self._lost_host() or self._judge(self.statuses, self.now)
+        if lost := self._lost_host():
+            return lost
+        verdict = self._judge(self.statuses, self.now)
+        # The ranks of a host that has gone quiet only seem to stall. Either it answers, or it is the cause.
+        quiet = any(link.open and self.now - self._heard[link] > self._quiet_seconds for link in self._ranks)
+        return (
+            None if quiet and verdict and verdict.kind == "stall" and verdict.cause != "exited" else verdict
+        )
 
     def take_notices(self) -> list[str]:
         notices, self._judge.notices = self._judge.notices, []
