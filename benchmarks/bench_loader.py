@@ -8,6 +8,10 @@ no shuffle, no fixed batch size and no conversion. `benchmarks/loader_rivals.py`
 their conversion and indexing are not timed, and an epoch of over 3 s is cut short and timed from its first
 batch.
 
+The scan only decodes. On top of that, the loader joins each column's stretches and gathers its rows in
+shuffled order, which is a third of its processor time, and decodes dictionaries again where a stretch begins
+in the middle of a row group.
+
 Bytes decoded are the bytes that the process reads from the files, since each is decoded once read. Memory is
 the growth of a fresh process's peak resident size over a shuffled epoch. The classifier is a softmax
 regression, trained for 2 epochs by SGD in batches of 64 on 4,000 MNIST digits (LeCun, Cortes and Burges) that

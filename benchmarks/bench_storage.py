@@ -5,7 +5,8 @@ checksums, and meet at a barrier in each step. CPU time counts all ranks during 
 the command's wall time outside the epochs. cosmoflow and resnet50 have their real sample sizes, and unet3d's
 samples are 24 MB. Beside fio, there is no step time, both have 4 readers (fio: psync) and the same transfer
 size, and each figure is the best of 3 turns. fio verifies nothing. The known delay is
-`reader.preprocess_time`, so AU by hand is step x threads / (batch x delay).
+`reader.preprocess_time`, so AU by hand is step x threads / (batch x delay). From the page cache, at over
+10 GB/s, the limit is the client's CPU: instep also parses each file, times each read, and meets at a barrier.
 """
 
 import json

@@ -12,6 +12,8 @@ from instep._errors import InputError
 from instep.loader._columns import Column
 
 LEAST_BYTES = 1 << 20
+# Arrow's allocator keeps some 150 MB of freed pages. Below this they are given back, which costs speed.
+ROOMY_BYTES = 500 * 10**6
 _LIVE_SHARE = 0.5  # the allocator keeps freed pages: the process grows by nearly twice what is in use
 _INDEX_BYTES = 16  # a row's share of the tables that place it
 _MOST_WINDOW_ROWS = 1 << 19  # a column of them stays in cache, and more would mix little better

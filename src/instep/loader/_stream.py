@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from instep import _world
 from instep._order import BlockOrder
 from instep.loader._arrays import cut
-from instep.loader._budget import spare_bytes
+from instep.loader._budget import ROOMY_BYTES, spare_bytes
 from instep.loader._columns import Column
 from instep.loader._parquet import Arrays
 from instep.loader._plan import Part, Plan
@@ -78,6 +78,8 @@ class Stream:
             parts = pool.submit(plan.parts)
             by_column = pool.map(_Cutter.cut, cutters, read(plan), repeat(parts.result()))
             yield deque(zip(*chain(*part), strict=True) for part in zip(*by_column, strict=True))
+            if self.memory < ROOMY_BYTES:
+                pa.default_memory_pool().release_unused()
             if not warned and (used := sum(cutter.window_bytes for cutter in cutters)) > self.memory / 2:
                 warned = True
                 log.warning(
