@@ -7,12 +7,12 @@ The watchdog's cost is too small to show as a difference between two runs, so it
 added. One is the processor time of the launcher, its keeper and the heartbeats while the ranks sleep, all
 charged to the step. The other is the time that a step's collective and phases take when no bytes are sent.
 
-`--exact` is timed on that LSTM, on simulated 68-bus scenarios, in three pairs of runs. Each figure is the
-median over those runs' epochs, leaving out the first of each.
+`--exact` is timed on that LSTM, on simulated 68-bus scenarios, in five pairs of runs, and each side's best
+epoch counts. Its cost is that of smaller slices, of rounding each one, and of sending float64.
 """
 
 import os
-import statistics
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,10 +38,10 @@ def run() -> Iterator[Figure]:
         background, bookkeeping = ranks.run(watchdog_costs, os.getpid(), folder=scratch)[0]
         for batch in BATCHES:
             steps = {False: [], True: []}
-            for exact in (False, True) * 3:
+            for exact in (False, True) * 5:
                 job = (data, batch, exact, mkdtemp(dir=scratch))
                 steps[exact] += ranks.run(step_seconds, *job, folder=scratch)[0]
-            plain, exact = (statistics.median(steps[on]) for on in (False, True))
+            plain, exact = (min(steps[on]) for on in (False, True))
             watchdog, slower = background + bookkeeping / plain, exact / plain - 1
             parts = f"{background:.2%} and {bookkeeping * 1e6:.0f} µs of a {plain * 1e3:.1f} ms step"
             yield Figure(
@@ -80,15 +80,15 @@ def watchdog_costs(launcher: int) -> tuple[float, float]:
     import torch
 
     world, gradient = instep.init(), torch.zeros(GRADIENT)
-    pids = [launcher, os.getppid(), *world.gather_values(os.getpid())]
-
-    def used() -> float:
-        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # Linux's clock_getcpuclockid
+    (heartbeat,) = (thread for thread in threading.enumerate() if thread.name == "instep-heartbeat")
+    clocks = [time.pthread_getcpuclockid(heartbeat.ident)]
+    if world.rank == 0:
+        clocks += [~pid << 3 | 2 for pid in (launcher, os.getppid())]  # Linux's clock_getcpuclockid
 
     time.sleep(0.5)
-    before = used()
+    before = sum(map(time.clock_gettime, clocks))
     time.sleep(5)
-    background = (used() - before) / 5
+    background = world.allreduce(sum(map(time.clock_gettime, clocks)) - before) / 5
     world.barrier()
     world._calls.transport.allreduce = lambda *_: None
     began = time.perf_counter()

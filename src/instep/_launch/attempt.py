@@ -75,7 +75,7 @@ class Attempt:
     def _watch(self) -> dict[str, Any] | None:
         supervisor, stopping_since = self._supervisor, None
         while True:
-            supervisor.listen(0.1)
+            supervisor.listen(0.1 if stopping_since else 0.3)
             statuses = supervisor.statuses
             if len(self._started) < len(self._links):
                 ready = {started["first_rank"] for started in self._started}

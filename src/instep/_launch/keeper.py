@@ -163,7 +163,7 @@ class Keeper:
             exit_now(1)
 
     def _watch(self, reporter: Reporter) -> None:
-        interval, next_report = report_interval(self._size), 0.0
+        next_report = 0.0
         while self._wanted():
             listeners = [self._listener] if self._listener else []
             for source in readable(
@@ -189,8 +189,7 @@ class Keeper:
                     self._signal([r for r in self._pids if r not in reporter.ended], message["number"])
                 reporter.obey(message)
             if time.monotonic() >= next_report:
-                reporter.report()
-                next_report = time.monotonic() + interval
+                next_report = time.monotonic() + report_interval(self._size, reporter.report())
 
     def _reap(self, reporter: Reporter) -> None:
         ranks = {pid: rank for rank, pid in self._pids.items()}

@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,9 +19,10 @@ from instep._world.watch.link import Link, Message
 from instep._world.watch.status import Status
 
 
-def report_interval(size: int) -> float:
-    """Seconds between reports. The supervisor reads them all, so they thin out in a large job."""
-    return min(1.0, max(0.2, size / 1000))
+def report_interval(size: int, statuses: Iterable[Status]) -> float:
+    """Seconds between reports. They are fewer in a patient job, and in a large one."""
+    timeout = max(status.stall_timeout for status in statuses)
+    return min(1.0, max(0.2, min(0.5, timeout / 20), size / 1000))
 
 
 class Reporter:
@@ -29,7 +31,7 @@ class Reporter:
         self.ended: dict[int, tuple[float, int | None, bool]] = {}
         self._host = socket.gethostname()
         # Readings from the last few seconds: an older kill on this host was some other process's.
-        self._kills_for_memory = deque([_out_of_memory_kills()], maxlen=25)
+        self._kills_for_memory = deque([_out_of_memory_kills()], maxlen=15)
         self._processes: dict[int, psutil.Process] = {}
         self._peaks: dict[int, int] = {}
 

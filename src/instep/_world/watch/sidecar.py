@@ -141,11 +141,12 @@ def _report(plan: Plan, link: Link, exits: Any) -> None:
 
     pids = dict(plan.pids)
     reporter = Reporter(Board(Path(plan.board), list(pids)), pids, link)
-    interval, silence, report = report_interval(plan.size), 0.0, None
+    silence, report = 0.0, None
     while report is None:
         for rank, code in exits.take():
             reporter.note_exit(rank, code)
         statuses = reporter.report()
+        interval = report_interval(plan.size, statuses)
         silence += interval
         if link in readable([link, *exits.sources()], interval):
             silence = 0.0

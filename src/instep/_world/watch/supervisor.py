@@ -29,7 +29,6 @@ class Supervisor:
         self.links, self.statuses = links, [Status(rank) for rank in range(size)]
         self.run_logs: str | None = None  # Where the ranks say that they keep their own logs.
         self._judge, self._hear = Judge(stall_timeout), hear
-        self._quiet_seconds = max(0.5, 3 * report_interval(size))
         self._ranks: dict[Link, list[int]] = {}
         self._heard: dict[Link, float] = {}
         self._stacks: dict[int, str] = {}
@@ -60,7 +59,8 @@ class Supervisor:
             return lost
         verdict = self._judge(self.statuses, self.now)
         # The ranks of a host that has gone quiet only seem to stall. Either it answers, or it is the cause.
-        quiet = any(link.open and self.now - self._heard[link] > self._quiet_seconds for link in self._ranks)
+        overdue = 3 * report_interval(len(self.statuses), self.statuses)
+        quiet = any(link.open and self.now - self._heard[link] > overdue for link in self._ranks)
         return (
             None if quiet and verdict and verdict.kind == "stall" and verdict.cause != "exited" else verdict
         )
