@@ -62,3 +62,9 @@ def test_memory_does_not_depend_on_the_sample_count():
     tracemalloc.stop()
     assert len(set(samples)) == 256
     assert peak < 100_000
+
+
+def test_a_long_epoch_is_the_same_in_small_batches_as_all_at_once():
+    order = Order(count=13_001, batch_size=700, run_length=3)
+    pieces = [order.samples(1, order.batch(step)) for step in range(order.steps)]
+    assert np.concatenate(pieces).tolist() == order.samples(1, range(order.count)).tolist()

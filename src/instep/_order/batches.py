@@ -1,11 +1,14 @@
 """An epoch as a row of positions, cut into global batches, each cut again among the ranks."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from instep._order.permutation import Permutation, derive_seed
+
+_PAGE = 2048
 
 
 def share(whole: range, part: int, parts: int) -> range:
@@ -51,6 +54,16 @@ class Order:
         whole_runs = self.count // self.run_length
         run, within = np.divmod(at, self.run_length)
         movable = run < whole_runs
-        run[movable] = Permutation(whole_runs, self.seed, epoch)(run[movable])
+        page = int(run[0]) // _PAGE
+        if page == int(run[-1]) // _PAGE:
+            run[movable] = _shuffled_page(whole_runs, self.seed, epoch, page)[run[movable] % _PAGE]
+        else:
+            run[movable] = Permutation(whole_runs, self.seed, epoch)(run[movable])
         rotation = derive_seed(self.seed, epoch, "rotation") % self.count
         return (run * self.run_length + within + rotation) % self.count
+
+
+@lru_cache(maxsize=2)
+def _shuffled_page(runs: int, seed: int, epoch: int, page: int) -> NDArray[np.int64]:
+    """Many small batches lie in one page, and the permutation costs little more for a page than for one."""
+    return Permutation(runs, seed, epoch)(np.arange(page * _PAGE, min((page + 1) * _PAGE, runs)))

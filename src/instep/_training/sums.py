@@ -94,7 +94,8 @@ class ExactSum(FloatSum):
             unit *= 2.0**20
         self.samples += samples
         with self._world.phase("compute"):
-            self._rounded.copy_(self._buffer[: self._size])
+            # Adding 0 turns -0 into 0: which of them a sum is depends on whether an idle rank took part.
+            self._rounded.copy_(self._buffer[: self._size]).add_(0.0)
         # The sample count is whole already, and is added as it is.
         totals = [value if place == 1 else value * unit for place, value in enumerate(tallies)]
         return BatchSum(self._rounded, unit, totals, stops > 0)
@@ -102,24 +103,29 @@ class ExactSum(FloatSum):
     def _add_own_slices(self, epoch: int, batch: range, scale: float, unit: float) -> int:
         world = self._world
         sums = self._buffer.numpy()
-        with world.phase("compute"):
-            sums.fill(0)
-        samples = 0
+        gradients, samples, is_first = sums[: self._size], 0, True
+        sums[self._size :] = 0
         for part in share(range(self._slices), world.rank, world.size):
             tallies = self._compute(epoch, batch, part, self._slices, scale)
             if tallies is None:
                 continue
             samples += round(tallies[1])
             with world.phase("compute"), np.errstate(over="ignore", invalid="ignore"):
-                gradient = self._learner.gradient.cpu().numpy()
-                peak = max(gradient.max(), -gradient.min())
-                largest = float(np.abs([float(peak) / scale, tallies[0], *tallies[2:]]).max())
+                gradient = self._learner.gradient.cpu()
+                extremes = [float(value) / scale for value in gradient.aminmax()]
+                largest = float(np.abs([*extremes, tallies[0], *tallies[2:]]).max())
                 sums[-3] += largest / unit >= 2.0**53 / self._slices
                 sums[-2] += not math.isfinite(largest)
-                gradient *= 1 / (unit * scale)
-                sums[: self._size] += np.rint(gradient, out=gradient)
+                rounded = gradient.mul_(1 / (unit * scale)).round_().numpy()
+                if is_first:
+                    gradients[:] = rounded
+                else:
+                    gradients += rounded
+                is_first = False
                 whole = np.rint(np.divide(tallies, unit))
                 whole[1] = tallies[1]
                 sums[self._size : -3] += whole
+        if is_first:
+            gradients.fill(0)
         sums[-1] = world.stop_requested
         return samples

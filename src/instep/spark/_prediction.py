@@ -34,13 +34,11 @@ class Predictor:
         """From a struct of the features to a struct of the outputs, each an array of doubles."""
         for batch in batches:
             network = load_once(self.digest, self._load)
-            columns = {
-                name: decode(name, column, self.precision)
-                for name, column in zip(self.features, batch.flatten(), strict=True)
-            }
             pieces = []
             for start in range(0, len(batch), self.batch_size):
-                arrays = {name: rows[start : start + self.batch_size] for name, rows in columns.items()}
+                # Decoded a piece at a time, the rows are still in the cache when the model reads them.
+                columns = zip(self.features, batch.slice(start, self.batch_size).flatten(), strict=True)
+                arrays = {name: decode(name, column, self.precision)[:] for name, column in columns}
                 features = shaped(arrays, self.features, self.input_shapes, "input_shapes")
                 pieces.append([_by_row(output, len(features[0])) for output in network.predict(features)])
             outputs = [_as_lists(np.concatenate(parts)) for parts in zip(*pieces, strict=True)]
