@@ -6,7 +6,7 @@ fit is timed from the DataFrame of sparse vectors to the fitted model. `TorchDis
 `DistributedDataParallel` loop over tensors in memory, and each of its ranks reads its half of the files
 directly, which spares it Spark's shuffle. It starts new processes for every fit, while Spark keeps instep's.
 The two predictors get the same cached arrays and batches of 1,024, and every output is computed; each one's
-best of 3 counts. Driver memory is the peak of Python's allocations, and the most that the JVM holds after
+best of 9 counts. Driver memory is the peak of Python's allocations, and the most that the JVM holds after
 full collections, once a second, during a fit.
 """
 
@@ -167,7 +167,8 @@ def predicting(frame, fitted):
         {
             "ours": lambda: compute(fitted.transform(arrays)),
             "theirs": lambda: compute(arrays.withColumn("label__output", rival("features"))),
-        }
+        },
+        repeats=9,
     )
     arrays.unpersist()
     ratio = seconds["ours"] / seconds["theirs"]

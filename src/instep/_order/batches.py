@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from instep._order.permutation import Permutation, derive_seed
 
-_PAGE = 2048
+_PAGE = 1024
 
 
 def share(whole: range, part: int, parts: int) -> range:
