@@ -112,6 +112,7 @@ def fitting(frame, files):
                 optimizer.step()
                 total += loss.item() * len(rows)
         seconds = perf_counter() - started
+        torch.distributed.barrier()  # Without it, gloo can deadlock as it is torn down.
         torch.distributed.destroy_process_group()
         return net.state_dict(), total / len(x), seconds
 
