@@ -95,7 +95,8 @@ def main(name, folder, scratch, batch_size):
                 start = first  # a part of an epoch must not pay for all of its start
                 break
         best = max(best, rows / (perf_counter() - start))
-    print(best)
+    print(best, flush=True)
+    os._exit(0)  # Merlin's reader thread can crash an interpreter that is shutting down.
 
 
 if __name__ == "__main__":
