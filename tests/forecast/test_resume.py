@@ -61,6 +61,7 @@ def test_killed_on_2_ranks_and_resumed_on_3(waves_csv, uninterrupted, tmp_path, 
     assert weights(out) == weights(uninterrupted)
     assert losses(out) == losses(uninterrupted)
     assert not (out / "failure.json").exists()
+    assert "of its last launch; 3 epochs in all" in (out / "report.html").read_text()
 
 
 @pytest.mark.slow

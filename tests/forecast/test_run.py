@@ -154,3 +154,12 @@ def test_a_series_that_lacks_a_column_is_forecast_alike_in_any_company(waves_run
     together = pd.concat([lacking, waves(40).assign(angle=100.0, station="b")])
     alone, beside = (waves_run.predict(data, series_column="station") for data in (lacking, together))
     np.testing.assert_allclose(alone[COLUMNS], beside[COLUMNS][: len(alone)], rtol=1e-5, atol=1e-5)
+
+
+def test_predict_warns_of_intervals_that_failed_on_the_test_part(linear_run, tmp_path, caplog):
+    linear_run.predict(waves(), interval=0.9)
+    assert "too narrow" not in caplog.text
+    data = waves()
+    data.loc[480:, COLUMNS] = waves(noise=0.2)[COLUMNS][480:]
+    instep.train(data, model="linear", out=tmp_path / "run", **SMALL).predict(data, interval=0.9)
+    assert "too narrow" in caplog.text

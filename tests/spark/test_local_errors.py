@@ -17,7 +17,7 @@ X, Y = regression()
 
 
 def estimator(**params):
-    net = torch.nn.Linear(3, 1)
+    net = params["model"] if isinstance(params.get("model"), torch.nn.Module) else torch.nn.Linear(3, 1)
     usual = {"num_proc": 2, "loss": torch.nn.MSELoss(), "feature_cols": ["x"], "label_cols": ["y"]}
     optimizer = torch.optim.SGD(net.parameters(), lr=0.05)
     return instep.spark.TorchEstimator(**{"model": net, "optimizer": optimizer, **usual, **params})
@@ -54,6 +54,10 @@ def rows(spark, sessions):
         ({"model": "net"}, "model is a str"),
         ({"store": "runs", "run_id": "../up"}, "run_id is '../up'"),
         ({"input_shapes": [[-1, 2, 2]]}, r"'x' has 3 values in a row, .* \[-1, 2, 2\] in input_shapes"),
+        (
+            {"model": torch.nn.Linear(3, 2), "loss": torch.nn.CrossEntropyLoss(), "label_cols": ["number"]},
+            r"'number' holds the class \d+, and the model has 2 outputs",
+        ),
         ({"validation": "always"}, "'always' marks every row"),
         ({"loss": lambda output, _: output.sum() / 0, "batch_size": 1}, "diverged at step 2"),
     ],

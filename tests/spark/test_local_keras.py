@@ -73,6 +73,14 @@ def test_real_digits_with_horovods_own_arguments(spark, keras, tmp_path):
     assert len((tmp_path / "epochs.csv").read_text().splitlines()) == 1 + 4
 
 
+def test_a_compiled_model_brings_its_metrics(spark, keras):
+    model = network(keras)
+    model.compile("sgd", "mse", metrics=["mae"])
+    columns = {"feature_cols": ["x"], "label_cols": ["y"]}
+    fitted = KerasEstimator(model=model, num_proc=1, **columns).fit(frame_of(spark, x=X, y=Y))
+    assert fitted.getHistory().keys() == {"loss", "mae"}
+
+
 def test_weights_depend_on_neither_workers_nor_partitions(spark, keras):
     rows = frame_of(spark, x=X, y=Y, group=np.arange(len(X)) % 5)
     first, other = (

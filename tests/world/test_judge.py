@@ -132,3 +132,8 @@ Current thread 0x01 (most recent call first):
   File "/home/a/train.py", line 90 in <module>
 """
     assert place_in(frames_in(dump)) == "train.py:48 in load_batch"
+
+
+def test_a_script_that_lacks_horovod_is_told_of_the_flag():
+    lacking = working(0, error=error("ModuleNotFoundError", "No module named 'horovod'", 1.0))
+    assert "--horovod" in watch(lambda now: [lacking, working(1)])[0].advice

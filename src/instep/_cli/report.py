@@ -29,6 +29,8 @@ def main(args: argparse.Namespace) -> None:
     _refuse_foreign_file(out)
     write_report(args.runs, out)
     if len(runs) == 1:
+        if runs[0].failure:
+            print(runs[0].failure.get("message", ""))
         for sentence in diagnose(runs[0].result)["sentences"]:
             print(sentence)
     if args.tensorboard:

@@ -22,6 +22,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for command in (datasize, datagen, run, configview):
         _add_workload_flags(command)
+    for command, category in ((datagen, "closed"), (run, "closed"), (configview, "open")):
+        command.add_argument(
+            "-c", "--category", choices=("closed", "open"), default=category, help=f"default: {category}"
+        )
     for command in (datagen, run):
         _add_cluster_flags(command)
     for command in (datasize, run, configview, reportgen):
@@ -75,7 +79,6 @@ def _add_workload_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-c", "--category", choices=("closed", "open"), default="closed", help="default: closed")
     add("-s", "--hosts", nargs="+", default=[], metavar="HOST[:RANKS]", help="with commas or spaces between")
     add("--remote-shell", metavar="COMMAND", help="how other hosts are reached (default: ssh)")
     add("--stall-timeout", type=float, metavar="SECONDS", help="default: 60; inf waits for ever")

@@ -1,5 +1,6 @@
 """Forecast the rows that follow each series."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,10 @@ from instep._forecast.trained import TrainedModel
 from instep._models.contract import Windows
 from instep._series import forecast_table, last_windows
 
+logger = logging.getLogger(__name__)
+
 _SERIES_AT_ONCE = 256
+_LEAST_COVERAGE = 0.8
 
 
 def predict(
@@ -24,6 +28,13 @@ def predict(
         raise InputError(
             f"an interval needs validation residuals, and {model.folder} has no {layout.INTERVALS}. "
             "Train with a validation part in --split."
+        )
+    held = model.result.get("test", {}).get("coverage", {}).get("0.9")
+    if interval is not None and held is not None and held < _LEAST_COVERAGE:
+        logger.warning(
+            "This run's 90%% intervals held only %.0f%% of its test values, so these are likely too narrow. "
+            "Train with a larger or more varied validation part (--split).",
+            100 * held,
         )
     dataset = model.read(data, reading).reshaped(repeat_columns=model.settings.repeat_columns)
     lookback, forecaster = model.spec.lookback, model.forecaster(runtime)

@@ -49,6 +49,8 @@ def train_rank(task: Task) -> dict[str, Any]:
         with world.phase("other"):  # Under a launcher, gaps between phases would count as start-up.
             fits = _fit(built, task, units, world)
         best = min(fits, key=lambda name: fits[name].val_mse)
+        if settings.model == "auto":
+            logger.info("Keeping %s, which is the best on validation.", best)
         with world.phase("evaluate"):
             outcome = _assess_and_save(built[best], task, units, world)
     finally:
@@ -122,6 +124,8 @@ def _fit(built: dict[str, Candidate], task: Task, units: Units, world: World) ->
     for name, candidate in built.items():
         checkpoints = Checkpoints(task.folder / layout.CHECKPOINTS / (name if choosing else ""))
         fitter = Fitter(candidate.train, candidate.val, units, task.settings, world)
+        if choosing:
+            logger.info("Trying %s.", name)
         try:
             fits[name] = fitter.fit(candidate.model, checkpoints)
         except Diverged as error:

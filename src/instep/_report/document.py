@@ -9,7 +9,7 @@ from instep._report.comparison import add_comparison, largest, setting_text
 from instep._report.examples import add_forecasts
 from instep._report.outcome import add_diagnosis, add_failure
 from instep._report.page import Page, Tile
-from instep._report.record import RunRecord, dig, read_runs
+from instep._report.record import RunRecord, dig, figure, read_runs
 from instep._report.timing import add_operators, add_rank_times
 from instep._report.units import count, duration, is_number, number, prefixed
 
@@ -86,6 +86,9 @@ def _headlines(run: RunRecord) -> Iterator[Tile]:
     if wall := largest(run, "wall_seconds"):
         skipped = int(run.figure("skipped_steps") or 0)
         note = count(len(run.history), "epoch") + (f", {count(skipped, 'step')} skipped" if skipped else "")
+        trained = sum(figure(rank, "windows") or 0 for rank in run.ranks)
+        if trained < len(run.history) * (run.figure("data", "windows", "train") or 0):
+            note = f"of its last launch; {note} in all"
         yield Tile("Wall time", duration(wall), note if run.history else "")
     if peak := largest(run, "peak_rss_bytes"):
         yield Tile("Peak memory", prefixed(peak, "B"), "of one rank")

@@ -39,6 +39,6 @@ def require_names(names: Sequence[str], among: Sequence[str], use: str, where: s
         nearest = get_close_matches(absent[0], spare, n=1)
         raise InputError(
             f"{where} has no column {listing(map(repr, absent))} {use}. It has {listing(among, most=20)}. "
-            + (f"Did you mean {nearest[0]!r}?" if nearest else "Give data that has it, or correct the name.")
+            + (f"Did you mean {nearest[0]!r}?" if nearest else "Give other data, or correct the names.")
         )
     return [among[place or 0] for place in places]

@@ -88,8 +88,11 @@ def reportgen(folder: Path) -> dict[str, Any]:
 def _summaries(folder: Path) -> dict[str, dict[str, Any]]:
     paths = sorted(folder.glob("*/summary.json"), key=lambda path: natural_key(path.parent.name))
     if not paths:
+        cause = (
+            "is one run, with its own report.html" if (folder / "summary.json").exists() else "holds no run"
+        )
         raise InputError(
-            f"{folder} holds no run. Give the folder that has run1/summary.json, run2/summary.json and so on."
+            f"{folder} {cause}. Give the folder that has run1/summary.json, run2/summary.json and so on."
         )
     summaries = {}
     for path in paths:

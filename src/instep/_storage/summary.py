@@ -46,6 +46,11 @@ def training_summary(
         "ranks": metrics.rank_table(workload, records),
     }
     summary["warnings"] += _training_warnings(workload, summary)
+    share = _device_share(summary)
+    if summary["diagnosis"]["limit"] == "none" and cached and share is not None and share < 0.5:
+        summary["diagnosis"]["sentences"].append(
+            f"But only {share:.0%} of the bytes came from a device, so it may be a cache that keeps up."
+        )
     return summary
 
 

@@ -125,7 +125,8 @@ class TorchLearner(RowLearner):
         outputs = network(rows.features)
         if not self._widths[0]:
             self._note_outputs([output.shape for output in outputs], count)
-        targets = [self._target(*given) for given in zip(rows.labels, outputs, self._losses, strict=True)]
+        labelled = zip(self.settings.labels, rows.labels, outputs, self._losses, strict=True)
+        targets = [self._target(*given) for given in labelled]
         terms = []
         for loss, share, output, target in zip(
             self._losses, self._loss_weights, outputs, targets, strict=True
@@ -145,12 +146,14 @@ class TorchLearner(RowLearner):
             tallies.append(float(metric(outputs[place].detach(), targets[place])) * count)
         return total, tallies
 
-    def _target(self, label: Any, output: torch.Tensor, loss: Any) -> torch.Tensor:
+    def _target(self, name: str, label: Any, output: torch.Tensor, loss: Any) -> torch.Tensor:
         """Numbers in the output's shape and type, unless they are fewer than its own and name classes."""
         target = torch.from_numpy(label).to(self._network.device)
         if target.numel() == output.numel():
             return (target if self.settings.label_shapes else target.reshape(output.shape)).to(output.dtype)
         takes_classes = isinstance(loss, _CLASS_LOSSES) or loss in _CLASS_FUNCTIONS
+        if takes_classes and output.ndim > 1:
+            _check_classes(name, label, output.shape[1], getattr(loss, "ignore_index", -100))
         return target.to(torch.int64 if takes_classes or not target.is_floating_point() else output.dtype)
 
     def _row_losses(self, loss: Any, output: torch.Tensor, target: torch.Tensor, count: int) -> torch.Tensor:
@@ -206,3 +209,12 @@ class TorchLearner(RowLearner):
             name: total / count
             for name, total in zip(["loss", *self._metrics], [loss, *metrics], strict=True)
         }
+
+
+def _check_classes(name: str, label: Any, classes: int, ignored: int) -> None:
+    outside = label[((label < 0) | (label >= classes)) & (label != ignored)]
+    if outside.size:
+        raise InputError(
+            f"Column {name!r} holds the class {outside[0]:g}, and the model has {classes} outputs, for the "
+            f"classes 0 to {classes - 1}. Number the labels from 0, or add outputs."
+        )

@@ -50,6 +50,9 @@ class KerasEstimator(NetworkEstimator):
                 raise InputError(
                     f"{name} is not set. Give it to the estimator, or compile the model with one."
                 )
+        for name, holder in {"metrics": "_compile_metrics", "loss_weights": "_compile_loss"}.items():
+            if objects[name] is None:  # Keras has no public way to read what `compile` was given.
+                objects[name] = getattr(getattr(given["model"], holder, None), f"_user_{name}", None)
         chooser = given["checkpoint_callback"]
         if chooser is not None and not hasattr(chooser, "save_best_only"):
             raise InputError(f"checkpoint_callback is a {type(chooser).__name__}. Give a ModelCheckpoint.")

@@ -19,6 +19,7 @@ _CAUSE_SECONDS = 3.0  # How long the cause of a lost connection gets to show its
 _MAJORITY_SECONDS = 1.5  # How long other ranks get to take sides in a mismatch.
 _SILENT_SECONDS = 3.0
 _STALE_SECONDS = 1.5  # A rank posts its named operations with its heartbeat, so a silent one's are old news.
+_ADD_HOROVOD = "Import instep.compat.horovod in its place, or start it with `instep run --horovod`."
 _RAISE_TIMEOUT = "If this step is meant to be slow, raise --stall-timeout, or call world.beat() as it goes."
 
 
@@ -183,7 +184,8 @@ def raised(rank: Status, collective: str | None = None) -> Verdict:
     text = rank.error["text"].strip()
     text = f": {text[:1000]}{'...' * (len(text) > 1000)}" if text else "."
     headline = f"{identify([rank])}{_at_step(rank)} raised {rank.error['type']}{text}"
-    return Verdict("error", "raised", [rank.rank], headline, collective, error=rank.error)
+    advice = _ADD_HOROVOD if rank.error["text"] == "No module named 'horovod'" else ""
+    return Verdict("error", "raised", [rank.rank], headline, collective, advice, rank.error)
 
 
 def _has_failed(rank: Status) -> bool:
