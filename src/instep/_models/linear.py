@@ -29,7 +29,9 @@ class LinearMap(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.zeros(spec.horizon, spec.lookback))
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(windows.transpose(1, 2), self.weight).transpose(1, 2).contiguous()
+        # Left as a view, each window would be a small product of its own, many times slower in all.
+        histories = windows.transpose(1, 2).contiguous()
+        return torch.nn.functional.linear(histories, self.weight).transpose(1, 2).contiguous()
 
 
 class Linear(SolvedModel):
