@@ -6,8 +6,8 @@ The cells take few windows, far apart, so they show that each combination works 
 
 The fp16 rows train `lstm` on the real grid data, split 8,1,1, with default settings. TensorFlow gets 2 epochs
 in place of 20, since its float16 is slow on a CPU.
-The run keeps its best epoch on one validation scenario, where several epochs nearly tie. Rounding can tip that
-choice, and so move the test error either way by more than it moves any one epoch's.
+The run keeps its best epoch on one validation scenario, where several epochs nearly tie. Rounding can tip
+that choice, and so move the test error either way by more than it moves any one epoch's.
 """
 
 import math

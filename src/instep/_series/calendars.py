@@ -64,8 +64,8 @@ class Calendar:
         if self.unit == "weekday":
             days = np.busday_offset(days, steps, roll="forward")
         else:
-            months = days.astype("M8[M]") + steps * int(self.step)
-            days = np.minimum(months.astype("M8[D]") + (self.day - 1), (months + 1).astype("M8[D]") - 1)
+            months = days.astype("M8[M]") + np.asarray(steps * int(self.step), "m8[M]")
+            days = months + (np.minimum(self.day, days_in(months)) - 1).astype("m8[D]")
         return days.astype(np.int64) * DAY + clock
 
     def labels(self, times: np.ndarray) -> list[str]:
@@ -92,11 +92,15 @@ def zone_named(name: str) -> tzinfo:
 def civil_days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
     """Days from 1970, or the least int64 where there is no such date."""
     months = ((year - 1970) * 12 + month - 1).astype("M8[M]")
-    days = months.astype("M8[D]") + (day - 1)
-    real = (month >= 1) & (month <= 12) & (day >= 1) & (days < (months + 1).astype("M8[D]"))
+    days = months + np.asarray(day - 1).astype("m8[D]")
+    real = (month >= 1) & (month <= 12) & (day >= 1) & (day <= days_in(months))
     return np.where(real, days.astype(np.int64), np.iinfo(np.int64).min)
 
 
 def from_serial_days(days: np.ndarray) -> np.ndarray:
     """A spreadsheet's dates, which count days from 1899-12-30, to the nearest second."""
     return np.rint((days - 25569) * 86400).astype(np.int64) * SECOND
+
+
+def days_in(months: np.ndarray) -> np.ndarray:
+    return ((months + np.timedelta64(1, "M")).astype("M8[D]") - months).astype(np.int64)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from instep._errors import InputError
-from instep._series.calendars import DAY, HOUR, SECOND, Calendar
+from instep._series.calendars import DAY, HOUR, SECOND, Calendar, days_in
 from instep._series.options import parse_period
 
 _MONTH = 30.436875 * DAY
@@ -124,7 +124,7 @@ def _months(times: np.ndarray, starts: np.ndarray, sample: np.ndarray, calendar:
     days = (times // DAY).astype("M8[D]")
     months = days.astype("M8[M]")
     day = (days - months).astype(np.int64) + 1
-    length = ((months + 1).astype("M8[D]") - months).astype(np.int64)
+    length = days_in(months)
     wanted = 31 if (day == length).all() else int(day.max())
     if (day != np.minimum(wanted, length)).any():
         # First or last business days and the like, but not every four weeks, whose date drifts.

@@ -45,8 +45,8 @@ def simulate_climate(
     with new_folder(out, months * 744 * (stations + 3) * 14, readme) as folder:
         rows = [f"{name},{y:.3f},{x:.3f}\n" for name, y, x in zip(names, north, east, strict=True)]
         (folder / POSITIONS).write_text("station,latitude,longitude\n" + "".join(rows), encoding="utf-8")
-        for month in np.datetime64(start) + np.arange(months):
-            hours = np.arange(month, month + 1, dtype="M8[h]")
+        for month in np.datetime64(start) + np.arange(months).astype("m8[M]"):
+            hours = np.arange(month, month + np.timedelta64(1, "M"), dtype="M8[h]")
             waves = _noise(rng, (len(hours), 2, _WAVES)) * np.sqrt(1 - np.abs(keep) ** 2)
             for hour in range(len(hours)):
                 waves[hour] = amplitudes = keep * amplitudes + waves[hour]
