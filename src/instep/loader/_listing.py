@@ -49,7 +49,7 @@ class File:
         version = None
         if self.filesystem is None:
             file = pa.OSFile(self.path)
-            version = os.fstat(file.fileno()).st_mtime_ns
+            version = Path(self.path).stat().st_mtime_ns
         elif isinstance(self.filesystem, fsspec.AbstractFileSystem):
             # fsspec's own read-ahead would fetch megabytes of columns that nobody asked for.
             remote = self.filesystem.open(self.path, "rb", cache_type="none")
@@ -62,7 +62,7 @@ class File:
                 raise self.changed()
             yield file
             # It may have been rewritten in place while it was read.
-            if self.filesystem is None and os.fstat(file.fileno()).st_mtime_ns != version:
+            if self.filesystem is None and Path(self.path).stat().st_mtime_ns != version:
                 raise self.changed()
 
     def changed(self) -> InputError:
