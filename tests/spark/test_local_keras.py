@@ -83,8 +83,10 @@ def test_a_compiled_model_brings_its_metrics(spark, keras):
 
 def test_weights_depend_on_neither_workers_nor_partitions(spark, keras):
     rows = frame_of(spark, x=X, y=Y, group=np.arange(len(X)) % 5)
+    unbuilt = keras.Sequential([keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)])
+    settings = {"model": unbuilt, "global_batch_size": 16, "epochs": 2, "validation": 0.2}
     first, other = (
-        estimator(keras, num_proc=ranks, global_batch_size=16, epochs=2, validation=0.2).fit(frame)
+        estimator(keras, num_proc=ranks, **settings).fit(frame)
         for ranks, frame in [(1, rows.coalesce(1)), (2, rows.repartition(17, "group"))]
     )
     np.testing.assert_allclose(weights(other.getModel()), weights(first.getModel()), atol=1e-5)

@@ -19,6 +19,7 @@ REWORDED = {
     "raise --stall-timeout": "raise stall_timeout",
     "learning rate (--lr)": "learning rate",
     "run again with --resume": "fit again with the same run_id",
+    ", or start it with `instep run --horovod`": "",
     "another --out": "another store",
     "choose --device cpu": "set use_gpu=False",
     "lower --ranks or --threads": "lower num_proc or spark.task.cpus",

@@ -25,7 +25,12 @@ class KerasLearner(RowLearner):
 
     def prepare(self, row_shapes: Mapping[str, list[int]]) -> None:
         objects, settings = self.objects, self.settings
-        model = self._model = objects["model"]
+        model = objects["model"]
+        keras.utils.set_random_seed(settings.seed % 2**32)
+        if not all(layer.built for layer in model._flatten_layers()):
+            # An initializer draws its seed when it is made. Made again now, it is alike on every rank.
+            model = freeze(model, objects["custom_objects"]).thaw()
+        self._model = model
         self._network = KerasNetwork(model, self.world.device, bool(settings.input_shapes), settings.features)
         with self._network.placed(), keras.saving.custom_object_scope(objects["custom_objects"] or {}):
             self._compile(row_shapes)
@@ -128,7 +133,6 @@ class KerasLearner(RowLearner):
     def _compile(self, row_shapes: Mapping[str, list[int]]) -> None:
         """Build everything on every rank alike, from a row of zeros: some ranks may hold no row."""
         objects, settings, model = self.objects, self.settings, self._model
-        keras.utils.set_random_seed(settings.seed % 2**32)  # for a model that has no weights yet
         if not objects["transformation_fn"]:
             zeros = {name: np.zeros((1, *shape), self._network.dtype) for name, shape in row_shapes.items()}
             features = shaped(zeros, settings.features, settings.input_shapes, "input_shapes")
