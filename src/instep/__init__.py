@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from instep._errors import InputError, InstepError, RankError
+from instep._extras import import_name
 
 if TYPE_CHECKING:
     from instep._forecast.job import train
@@ -16,22 +17,20 @@ __all__ = ["InputError", "InstepError", "RankError", "Run", "World", "init", "la
 
 # Imported on first use, so that `import instep` loads no torch.
 _HOMES = {
-    "Run": "instep._forecast.run",
-    "World": "instep._world",
-    "init": "instep._world",
-    "launch": "instep._launch",
-    "load": "instep._forecast.run",
-    "train": "instep._forecast.job",
+    "Run": "_forecast.run",
+    "World": "_world",
+    "init": "_world",
+    "launch": "_launch",
+    "load": "_forecast.run",
+    "train": "_forecast.job",
 }
 _SUBPACKAGES = ("compat", "dask", "loader", "spark")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
     if name in _SUBPACKAGES:
         return import_module(f"instep.{name}")
-    raise AttributeError(f"module 'instep' has no attribute {name!r}")
+    return import_name(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:

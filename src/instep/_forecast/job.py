@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -102,13 +102,12 @@ def _join(request: Request) -> World:
 @contextmanager
 def _with_threads(world: World, threads: int | None) -> Iterator[None]:
     """The script may have called `init` with other threads than this job needs."""
-    before = world.threads
-    with limited_threads(threads) if threads and threads != before else nullcontext():
-        world.threads = threads or before
-        try:
-            yield
-        finally:
-            world.threads = before
+    with ExitStack() as undo:
+        if threads and threads != world.threads:
+            undo.enter_context(limited_threads(threads))
+            undo.callback(setattr, world, "threads", world.threads)
+            world.threads = threads
+        yield
 
 
 def _train_as_one_of_many(request: Request, world: World) -> Run:

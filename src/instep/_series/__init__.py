@@ -1,8 +1,8 @@
 """Time series: read them from what people have, put them on a calendar, and cut windows by index."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from instep._extras import import_name
 from instep._series.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -46,6 +46,4 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_name(__name__, _HOMES, name)

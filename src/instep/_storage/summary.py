@@ -46,8 +46,8 @@ def training_summary(
         "ranks": metrics.rank_table(workload, records),
     }
     summary["warnings"] += _training_warnings(workload, summary)
-    share = _device_share(summary)
-    if summary["diagnosis"]["limit"] == "none" and cached and share is not None and share < 0.5:
+    share = _low_device_share(summary)
+    if summary["diagnosis"]["limit"] == "none" and cached and share is not None:
         summary["diagnosis"]["sentences"].append(
             f"But only {share:.0%} of the bytes came from a device, so it may be a cache that keeps up."
         )
@@ -111,7 +111,7 @@ def _training_warnings(workload: Workload, summary: Summary) -> Iterator[str]:
             f"The data fits in memory ({per_host} a host), so this may "
             "measure the page cache and not the storage. Use more files, --evict or --direct."
         )
-    elif (share := _device_share(summary)) is not None and share < 0.5:
+    elif (share := _low_device_share(summary)) is not None:
         yield (
             f"Only {share:.0%} of the bytes came from a device, by the kernel's count. The rest came from a "
             "cache, or the file system does not report them."
@@ -131,9 +131,10 @@ def _training_warnings(workload: Workload, summary: Summary) -> Iterator[str]:
         yield f"Even with no reads, AU is only {floor:.1f}% here: no storage can pass on these clients."
 
 
-def _device_share(summary: Summary) -> float | None:
+def _low_device_share(summary: Summary) -> float | None:
+    """The share of the bytes that came from a device, if that is known to be under half."""
     asked, fetched = sum(summary["io"]["bytes_read"]), metrics.total(summary["io"]["device_bytes"])
-    return fetched / asked if asked and fetched is not None else None
+    return fetched / asked if fetched is not None and fetched < asked / 2 else None
 
 
 def headline_figures(summary: Summary) -> Iterator[tuple[str, str, str]]:

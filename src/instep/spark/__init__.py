@@ -1,9 +1,8 @@
 """Spark ML estimators for PyTorch and Keras, with Horovod's names, over Spark's own connections."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from instep._extras import require
+from instep._extras import import_name, require
 
 require("pyspark", extra="spark", purpose="instep.spark")
 
@@ -39,9 +38,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_name(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:
