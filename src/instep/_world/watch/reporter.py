@@ -14,7 +14,7 @@ import psutil
 
 from instep._world import board as fields
 from instep._world.board import Board
-from instep._world.presence import STACK_SIGNAL
+from instep._world.watch import stacks
 from instep._world.watch.link import Link, Message
 from instep._world.watch.status import Status
 
@@ -47,8 +47,8 @@ class Reporter:
 
     def obey(self, message: Message) -> None:
         if message["kind"] == "stacks":
-            stacks = self._stacks([rank for rank in message["ranks"] if rank in self.pids], message["wake"])
-            self._link.send("stacks", stacks=stacks, logs=self.board.read("logs"))
+            dumps = self._stacks([rank for rank in message["ranks"] if rank in self.pids], message["wake"])
+            self._link.send("stacks", stacks=dumps, logs=self.board.read("logs"))
 
     def _status(self, rank: int) -> Status:
         record = self.board.record(rank)
@@ -97,19 +97,12 @@ class Reporter:
             if rank not in self.ended and not self.board.record(rank)[fields.FINISHED]:
                 with suppress(OSError, ValueError):
                     pid = int((self.board.folder / f"pid-{rank}").read_text())
-                    os.truncate(paths[rank], 0)
-                    os.kill(pid, STACK_SIGNAL)
+                    stacks.ask(pid, paths[rank])
                     if wake:  # It must not run on as if nothing had happened.
                         self.board.record(rank)[fields.ALARM] = fields.VERDICT_COMING
                         os.kill(pid, signal.SIGCONT)
                     asked.append(rank)
-        deadline, before = time.monotonic() + 1.0, None
-        while True:
-            stacks = {rank: path.read_text(errors="replace") for rank, path in paths.items() if path.exists()}
-            if not asked or time.monotonic() > deadline or (stacks == before and all(map(stacks.get, asked))):
-                return stacks
-            before = stacks
-            time.sleep(0.03)
+        return stacks.collect(paths, asked)
 
 
 def _out_of_memory_kills() -> int:
