@@ -6,12 +6,16 @@ from instep.dask import _rows
 
 
 @pytest.fixture(scope="module")
-def client():
-    """Two worker processes on loopback. It is not the default client, so each test says where it runs."""
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+def cluster():
+    """Two worker processes on loopback."""
+    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    """Not the default client, so each test says where it runs. Closing it frees what a failed test holds."""
+    with Client(cluster, set_as_default=False) as client:
         yield client
 
 

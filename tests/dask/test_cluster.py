@@ -42,9 +42,10 @@ def assert_becomes_idle(client):
 def test_an_empty_chunk_a_short_chunk_and_a_worker_with_no_data(client, kind):
     rows = blobs()
     busy, idle = client.nthreads()
+    assert_becomes_idle(client)
     data = client.persist(chunked(rows, 0, 2, 300, 0), workers=[busy])
-    client.compute(data.sum()).result()
-    assert not any(key[0] == data.name for key in client.has_what()[idle])
+    client.gather(client.futures_of(data))  # Not a task, which the idle worker could steal with its block.
+    assert {worker: len(keys) for worker, keys in client.has_what().items()} == {busy: 5, idle: 0}
     model = kind(4, client=client, random_state=0).fit(data)
     assert_allclose(answer(model), answer(kind(4, random_state=0).fit(rows)), atol=1e-12)
     # With the same chunks, not one bit depends on the workers.
