@@ -154,6 +154,9 @@ class Attempt:
                 self._master = message
             case "started":
                 self._started.append(message)
+                for link, ranks in self._ranks_of.items():
+                    if ranks[0] == message["first_rank"]:
+                        self._supervisor.expect(link, ranks)
             case "ended":
                 self._ended += 1
             case "refused":

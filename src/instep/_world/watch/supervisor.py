@@ -1,5 +1,6 @@
 """Hear every host's reports, and find out whether and why the job has failed."""
 
+import socket
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -34,6 +35,10 @@ class Supervisor:
         self._stacks: dict[int, str] = {}
         self._asked: set[Link] = set()
         self.now, self._last_tick = 0.0, time.monotonic()
+
+    def expect(self, link: Link, ranks: Iterable[int]) -> None:
+        """These ranks have started behind `link`, which may be lost before it first reports on them."""
+        self._ranks[link], self._heard[link] = list(ranks), self.now
 
     def listen(self, seconds: float) -> None:
         ready = readable([link for link in self.links if link.open], seconds)
@@ -94,9 +99,8 @@ class Supervisor:
             silent = self.now - self._heard[link] > patience
             if (silent or not link.open) and (lost := [r for r in ranks if not self.statuses[r].gone]):
                 how = f"has not answered for {patience:g} s" if link.open else "was lost"
-                headline = (
-                    f"the host {link.name or self.statuses[lost[0]].host}, with {name_ranks(lost)}, {how}."
-                )
+                host = link.name or self.statuses[lost[0]].host or socket.gethostname()
+                headline = f"the host {host}, with {name_ranks(lost)}, {how}."
                 waiting = next((status.collective for status in self.statuses if status.waiting), None)
                 advice = "Check that the host is up, and the network to it."
                 return Verdict("stall" if link.open else "killed", "host", lost, headline, waiting, advice)
