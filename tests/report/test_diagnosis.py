@@ -43,6 +43,13 @@ def test_a_long_start_does_not_hide_a_slow_rank():
     assert diagnose_ranks(accounts)["straggler"] == {"rank": 1, "phase": "compute"}
 
 
+def test_one_ranks_late_start_does_not_hide_anothers_slow_reading():
+    accounts = [account(0, startup=6.0, read=0.0, wait=5.0), account(1, startup=2.0, read=5.0, wait=4.0)]
+    diagnosis = diagnose_ranks(accounts)
+    assert diagnosis["straggler"] == {"rank": 1, "phase": "read"}
+    assert "waiting for 5" in words(diagnosis)
+
+
 def test_rates_bytes_memory_and_energy():
     document = result(ranks=3)
     document["speed"]["windows_per_second"] = 6000.0  # 2,000 a rank, of 8 MFLOP each

@@ -132,7 +132,9 @@ def _find_straggler(accounts: Sequence[Account], means: Mapping[str, float]) -> 
         *others, slowest = sorted(accounts, key=lambda account: seconds_in(account, phase))
         usual = median(seconds_in(account, phase) for account in others)
         excess = seconds_in(slowest, phase) - usual
-        held_up = median(seconds_in(account, *SHARED) for account in others) - seconds_in(slowest, *SHARED)
+        # With start-up counted in, the wait for a rank that started late cancels out.
+        idle = SHARED if phase == "startup" else (*SHARED, "startup")
+        held_up = median(seconds_in(account, *idle) for account in others) - seconds_in(slowest, *idle)
         # A long start-up must not hide a rank that is slow in every step after it.
         span = wall if phase == "startup" else wall - means.get("startup", 0.0)
         # Under some launchers a rank's wait for the others to start cannot be told from its own start.
