@@ -2,8 +2,10 @@
 
 import atexit
 import faulthandler
+import fcntl
 import os
 import sys
+import termios
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -165,8 +167,17 @@ def _abort_mpich() -> None:
     """Its mpiexec would wait for a rank that never arrives. MPI_Abort needs MPI_Init, which waits too."""
     with suppress(KeyError, ValueError, OSError):
         sys.stderr.flush()
+        deadline = time.monotonic() + 2.0
+        while _unread(2) and time.monotonic() < deadline:
+            time.sleep(0.02)
         time.sleep(0.3)  # It drops output that it has not yet passed on.
         os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=3\n")
+
+
+def _unread(pipe: int) -> bool:
+    with suppress(OSError):  # It is no pipe.
+        return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _leave(pid: int) -> None:

@@ -35,7 +35,8 @@ class Presence:
         self._stacks = offer_stacks(board.folder, rank)
         self.record[STEP], self.record[FINISHED], self.record[TIMEOUT] = -1, 0, stall_timeout
         self.record[PID] = os.getpid()
-        threading.Thread(target=self._beat, name="instep-heartbeat", daemon=True).start()
+        self._heart = threading.Thread(target=self._beat, name="instep-heartbeat", daemon=True)
+        self._heart.start()
 
     def check(self) -> None:
         """Raise the job's failure, if there is one."""
@@ -78,6 +79,7 @@ class Presence:
             self.record[FINISHED] = 1
             faulthandler.unregister(STACK_SIGNAL)
             os.close(self._stacks)
+            self._heart.join(_VERDICT_SECONDS)  # It keeps the board open.
 
     def _beat(self) -> None:
         alarmed = 0

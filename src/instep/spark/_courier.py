@@ -17,6 +17,7 @@ PRINTED = -1  # in the place of a log level
 _MOST_LINES = 1000
 _LONGEST_LINE = 2000
 _REPEATS = 4  # A line rides in this many rounds, as the driver may miss some.
+_LATEST = 5  # These ride in every round, so that a driver that was held up still learns how things stand.
 
 
 class Courier(logging.Handler):
@@ -86,7 +87,7 @@ class Courier(logging.Handler):
         with suppress(Exception):  # The stage has failed, and Spark says so itself.
             while not self._delivered:
                 done = self._done.wait(self._interval)
-                first = firsts[0]
+                first = min(firsts[0], self._count - _LATEST)
                 firsts.append(self._count)
                 letters = self._context.allGather(f"{self._token}{done:d}{json.dumps(self.letter(first))}")
                 self._delivered = all(letter.startswith(f"{self._token}1") for letter in letters)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 from instep._world.presence import STACK_SIGNAL
 
 _SECONDS_TO_ANSWER = 1.0
+# A dump has no end mark, but the thread that took the signal comes last.
+_LAST_THREAD = re.compile(r"^Current thread .*\n.+\n", re.MULTILINE)
 
 
 def ask(pid: int, path: Path) -> None:
@@ -27,10 +30,10 @@ def collect(paths: Mapping[int, Path], asked: Collection[int]) -> dict[int, str]
     """The text of each rank's file, once the ranks that were asked have answered or had their time."""
     deadline, before = time.monotonic() + _SECONDS_TO_ANSWER, None
     while True:
+        overdue = time.monotonic() > deadline
         stacks = {rank: path.read_text(errors="replace") for rank, path in paths.items() if path.exists()}
-        # A dump has no end mark, but the thread that took the signal comes last.
-        answered = stacks == before and all("Current thread" in stacks.get(rank, "") for rank in asked)
-        if not asked or answered or time.monotonic() > deadline:
+        answered = stacks == before and all(_LAST_THREAD.search(stacks.get(rank, "")) for rank in asked)
+        if not asked or answered or overdue:
             return stacks
         before = stacks
         time.sleep(0.03)
