@@ -27,7 +27,10 @@ def with_dropout(lookback, horizon):
 
 
 def with_a_fault(lookback, horizon):
-    """With dropout. While the file FAULT_FILE holds "RANK STEP ACTION", that rank acts once at that step."""
+    """With dropout. While the file FAULT_FILE holds "RANK STEP ACTION", that rank acts once at that step.
+
+    A rank that waits does so until the file holds "go". Asked to stop, it makes FAULT_FILE.stopping.
+    """
 
     def before_step():
         world, order = instep.init(), Path(os.environ.get("FAULT_FILE", "absent"))
@@ -37,6 +40,8 @@ def with_a_fault(lookback, horizon):
         order.write_text("reached")
         if words[2] == "wait":
             while order.read_text() != "go":
+                if world.stop_requested:
+                    order.with_suffix(".stopping").touch()
                 time.sleep(0.02)
         else:
             os.kill(os.getpid(), signal.Signals[words[2]])

@@ -13,6 +13,7 @@ import instep
 from instep._forecast.folder import claimed, earlier_result
 from instep._forecast.settings import Settings
 from tests.forecast.signals import SMALL, flags, waves
+from tests.launch.processes import eventually
 
 ROOT = Path(__file__).parents[2]
 JOB = SMALL | {"model": "tests.forecast.nets:with_a_fault", "exact": True, "epochs": 3}
@@ -85,7 +86,7 @@ def test_sigterm_checkpoints_and_a_second_job_is_kept_out(waves_csv, uninterrupt
             with pytest.raises(instep.InputError, match=rf"another job \(pid {job.pid} "):
                 instep.train(out=out, resume=True)
             os.kill(job.pid, signal.SIGTERM)
-            time.sleep(1)
+            assert eventually(fault.with_suffix(".stopping").exists)
         finally:
             fault.write_text("go")
         assert "--resume" in job.communicate()[1]

@@ -23,6 +23,13 @@ def eventually(condition, seconds=60):
     return value
 
 
+def lag(folder, rank, size, late, seconds):
+    """The rank `late` returns `seconds` after the last of the others, however unevenly they came here."""
+    (folder / f"here-{rank}").touch()
+    assert eventually(lambda: len(list(folder.glob("here-*"))) == size)
+    time.sleep(seconds * (rank == late))
+
+
 class Job:
     """A command whose descendants, however far they stray, can be found by a mark in their environment."""
 

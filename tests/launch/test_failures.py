@@ -111,12 +111,12 @@ def test_a_rank_that_never_starts(ranks, tmp_path):
     assert "in never_arrive" in failure["message"]
 
 
-def crawl(scratch):
+def crawl():
     world = instep.init()
     world.barrier()
-    instep.init(stall_timeout=1.5)
-    for sign in (world.beat, lambda: scratch.write_bytes(bytes(2 << 20))):
-        for _ in range(20 * (world.rank == 5)):
+    instep.init(stall_timeout=3)
+    for sign in (world.beat, lambda: Path(os.devnull).write_bytes(bytes(2 << 20))):
+        for _ in range(40 * (world.rank == 5)):
             time.sleep(0.1)
             sign()
         world.barrier()
@@ -126,7 +126,7 @@ def crawl(scratch):
 @slow
 def test_no_false_alarm_for_a_slow_rank_among_eight(tmp_path):
     with Ranks(8, preload=["torch", __name__]) as eight:
-        assert eight.run(crawl, tmp_path / "scratch", folder=tmp_path) == list(range(8))
+        assert eight.run(crawl, folder=tmp_path) == list(range(8))
 
 
 def abandon_children(record):

@@ -16,9 +16,12 @@ from tests.launch.processes import BIN, FAULTY, INSTEP, ROOT, Job, eventually
 
 pytestmark = pytest.mark.slow
 
-CHECK = (
-    "import sys; from tests.world.test_collectives import *; print('used', check_collectives(sys.argv[1]))"
-)
+# One write, since mpiexec passes on the ranks' pieces as they come.
+CHECK = """
+import os, sys
+from tests.world.test_collectives import check_collectives
+os.write(1, f"used {check_collectives(sys.argv[1])}\\n".encode())
+"""
 ENDLESS = """
 import instep, itertools, time
 world = instep.init()
@@ -30,14 +33,19 @@ for step in itertools.count():
         print("ready", flush=True)
 """
 LATE = """
-import instep, json, time
+import instep, json
+from pathlib import Path
+from tests.launch.processes import lag
 world = instep.init()
 world.start_trace("traces")
+world.barrier(name="start")
+before = world.account()["seconds"]
 with world.phase("read"):
-    time.sleep(1.0 * (world.rank == 1))
+    lag(Path(), world.rank, world.size, late=1, seconds=1.0)
 world.allreduce(1.0, name="sum")
 world.barrier(name="end")
-print(json.dumps([world.rank, world.local_size, world.host, world.account()["seconds"]]))
+spent = {phase: seconds - before[phase] for phase, seconds in world.account()["seconds"].items()}
+print(json.dumps([world.rank, world.local_size, world.host, spent]))
 """
 
 
@@ -124,19 +132,25 @@ def test_hosts_share_one_clock_and_tell_waiting_from_moving(start, tmp_path):
     assert abs(ends[0] - ends[1]) < 0.5e6  # The hosts' own clocks are 1,000 s apart.
 
 
-def test_a_cut_cable_ends_the_job_on_both_hosts(cluster, tmp_path):
+@pytest.fixture
+def own_cluster(tmp_path_factory):
+    """For a test whose harm Slurm's daemons on the shared hosts would remember."""
+    with two_hosts(tmp_path_factory.mktemp("net")) as hosts:
+        yield hosts
+
+
+def test_a_cut_cable_ends_the_job_on_both_hosts(own_cluster, tmp_path):
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "alpha", "MASTER_PORT": "29511"}
     jobs = [
-        Job([*cluster.on(host), sys.executable, "-c", ENDLESS], tmp_path, RANK=str(rank), **shared)
+        Job([*own_cluster.on(host), sys.executable, "-c", ENDLESS], tmp_path, RANK=str(rank), **shared)
         for rank, host in enumerate(["alpha", "beta"])
     ]
     try:
         for job in jobs:
             job.await_output("ready")
-        cluster.run("beta", "ip", "link", "set", "cable", "down")
+        own_cluster.run("beta", "ip", "link", "set", "cable", "down")
         assert all("network" in job.finish(3).stderr for job in jobs)
     finally:
-        cluster.run("beta", "ip", "link", "set", "cable", "up")
         for job in jobs:
             job.kill()
 
@@ -218,7 +232,8 @@ def test_the_slurm_job_script_saves_on_a_signal_and_goes_on_when_run_again(clust
         number = job.stdout.strip()
         assert eventually(lambda: fault.read_text() == "reached" or "error" in printed()), printed()
         slurm("scancel", "--signal=TERM", number)
-        time.sleep(0.5)
+        assert eventually(fault.with_suffix(".stopping").exists), printed()
+        time.sleep(0.5)  # For the signal to reach the other node too.
         fault.write_text("go")
         assert eventually(lambda: not slurm("squeue", "-h")), printed()
         assert not (tmp_path / "runs" / number / "failure.json").exists(), printed()

@@ -11,12 +11,15 @@ from importlib import import_module
 from pathlib import Path
 
 import instep
+from tests.launch.processes import lag
 
 STEPS = 5
 late, slow_phase, out = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
 started = time.perf_counter()
 import_module("torch")
-delay = max(1.0, time.perf_counter() - started) if int(os.environ["RANK"]) == late else 0.0
+rank = int(os.environ["RANK"])
+lag(out.parent, rank, 2, late, seconds=0)  # A slower import must not make either rank late.
+delay = max(1.0, time.perf_counter() - started) if rank == late else 0.0
 
 time.sleep(delay * (slow_phase == "startup"))
 world = instep.init()

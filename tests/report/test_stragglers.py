@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 
 from instep._report import diagnose_ranks
+from tests.launch.processes import INSTEP, Job
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize(("rank", "phase"), [(0, "read"), (1, "startup")])
-def test_in_a_script(tmp_path, instep_command, rank, phase):
+def test_in_a_script(tmp_path, rank, phase):
     job = [sys.executable, HERE / "delayed_job.py", rank, phase, tmp_path / "accounts.json"]
-    instep_command("run", "-n", 2, "--", *job, cwd=tmp_path)
+    Job([*INSTEP, "run", "-n", 2, "--", *job], tmp_path).finish()
     diagnosis = diagnose_ranks(json.loads((tmp_path / "accounts.json").read_text()))
     assert diagnosis["straggler"] == {"rank": rank, "phase": phase}, diagnosis
 

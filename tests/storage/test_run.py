@@ -99,11 +99,10 @@ def test_counts_that_do_not_divide(benchmark, format, files, per_file, batch, st
 
 @pytest.mark.slow
 def test_a_known_delay_bounds_au(benchmark):
-    summary = benchmark(1, num_files_train=20, read_threads=1, preprocess_time=0.03, computation_time=0.003)
-    assert summary["metric"]["train_throughput_mean_samples_per_second"] <= 1 / 0.03
-    assert summary["metric"]["train_au_mean_percentage"] <= 100 * 19 * 0.003 / (
-        15 * 0.03
-    )  # 4 can be done by then
+    summary = benchmark(1, num_files_train=20, read_threads=1, preprocess_time=0.2, computation_time=0.02)
+    assert summary["metric"]["train_throughput_mean_samples_per_second"] <= 1 / 0.2
+    # Of the 20 files, 4 can have been read ahead when the first step ends.
+    assert summary["metric"]["train_au_mean_percentage"] <= 100 * 19 * 0.02 / (15 * 0.2)
     assert summary["diagnosis"]["limit"] == "storage"
 
 

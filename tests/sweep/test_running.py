@@ -3,9 +3,6 @@
 import csv
 import json
 import signal
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
@@ -55,20 +52,23 @@ def test_a_failed_cell_does_not_stop_the_sweep_and_only_it_runs_again(data, tmp_
 
 
 def test_an_interrupted_cell_goes_on_from_its_checkpoint(data, tmp_path, instep_command):
-    out = tmp_path / "out"
-    command = [sys.executable, "-m", "instep", "sweep", data, *SMALL, "--epochs", "60", "--out", out]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as sweep:
-        while not any(out.glob("runs/*/checkpoint/*")):
-            assert sweep.poll() is None, sweep.stderr.read()
-            time.sleep(0.01)
-        sweep.send_signal(signal.SIGTERM)
-        assert sweep.wait() == 130
+    out, fault = tmp_path / "out", tmp_path / "fault"
+    fault.write_text("0 10 wait")
+    words = ["sweep", data, *SMALL, "--model=tests.forecast.nets:with_a_fault", "--epochs=4", "--out", out]
+    sweep = Job([*INSTEP, *words], tmp_path, FAULT_FILE=str(fault))
+    try:
+        assert eventually(lambda: fault.read_text() == "reached"), sweep.stderr
+        sweep.process.send_signal(signal.SIGTERM)
+        assert eventually(fault.with_suffix(".stopping").exists), sweep.stderr
+    finally:
+        fault.write_text("go")
+        sweep.finish(130)
     assert [row["status"] for row in table(out)] == ["interrupted"]
-    instep_command(*command[3:])
+    Job([*INSTEP, *words], tmp_path).finish()
     (row,) = table(out)
     result = json.loads((out / "runs" / row["name"] / "result.json").read_text())
-    assert (row["status"], len(result["history"])) == ("done", 60)
-    assert result["ranks"][0]["windows"] < 60 * result["data"]["windows"]["train"]
+    assert (row["status"], len(result["history"])) == ("done", 4)
+    assert result["ranks"][0]["windows"] < 4 * result["data"]["windows"]["train"]
 
 
 def test_a_killed_sweep_leaves_no_process(data, tmp_path):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from instep._world import clock, join, trace
+from instep._world import clock, join, membership, trace
 from instep._world.meters import EnergyMeter
 
 
@@ -14,6 +14,7 @@ def spend(monkeypatch):
     """Time passes only when the test says so."""
     now = [time.perf_counter()]
     monkeypatch.setattr(clock, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(membership, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     return lambda seconds: now.append(now.pop() + seconds)
 
 

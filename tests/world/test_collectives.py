@@ -8,6 +8,7 @@ import pytest
 import instep
 from instep._launch import Ranks
 from instep._world import join
+from tests.launch.processes import lag
 
 ORACLES = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max, "product": np.prod}
 DTYPES = ["bool", "uint8", "int16", "int32", "int64", "uint32", "float16", "float32", "float64", ">f4"]
@@ -103,23 +104,26 @@ def test_ranks_are_told_which_settings_differ(three, tmp_path):
     assert "seed" not in str(caught.value)
 
 
-def be_late(where):
+def be_late(where, folder):
     import os
 
-    if where == "startup" and os.environ["RANK"] == "1":
-        time.sleep(0.6)
+    if where == "startup":
+        lag(folder, int(os.environ["RANK"]), 3, late=1, seconds=1.0)
     world = instep.init()
+    earlier = world.account()["seconds"]["wait"] * (where == "read")
     with world.phase("read"):
-        time.sleep(0.6 * (where == "read" and world.rank == 1))
+        if where == "read":
+            lag(folder, world.rank, 3, late=1, seconds=1.0)
     world.allreduce(np.ones(1000))
-    return world.account()
+    account = world.account()
+    return account | {"waited": account["seconds"]["wait"] - earlier}
 
 
 @pytest.mark.parametrize("where", ["startup", "read"])
 def test_waiting_is_kept_apart_from_moving_bytes(three, tmp_path, where):
-    prompt, late, _ = three.run(be_late, where, folder=tmp_path)
-    assert late["seconds"][where] >= 0.6
-    assert prompt["seconds"]["wait"] > max(0.3, late["seconds"]["wait"], prompt["seconds"]["communicate"])
+    prompt, late, _ = three.run(be_late, where, tmp_path, folder=tmp_path)
+    assert late["seconds"][where] >= 1.0
+    assert prompt["waited"] > max(0.5, late["waited"], prompt["seconds"]["communicate"])
     assert sum(prompt["seconds"].values()) == pytest.approx(prompt["wall_seconds"])
     assert prompt["bytes_moved"] == 8000
 

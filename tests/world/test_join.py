@@ -25,10 +25,11 @@ def worker(rank, driver):
     while True:
         fault, logs = driver.recv()
         try:
-            with join(
-                rank=rank, size=2, exchange=exchange, logs=logs, stall_timeout=1 if fault == "stall" else 60
-            ):
+            with join(rank=rank, size=2, exchange=exchange, logs=logs):
                 print(f"rank {rank} was here")
+                if fault == "stall":  # Only now, as a busy machine may be slow to connect.
+                    instep.init().barrier()
+                    instep.init(stall_timeout=1)
                 if rank == 1 and fault == "raise":
                     raise KeyError("label")
                 if rank == 1 and fault == "kill":
@@ -47,8 +48,9 @@ def engine(tmp_path):
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe() for _ in range(2)]
     workers = [context.Process(target=worker, args=(rank, pipes[rank][1]), daemon=True) for rank in range(2)]
-    for process in workers:
+    for process, (_, theirs) in zip(workers, pipes, strict=True):
         process.start()
+        theirs.close()  # So that a worker's death ends a wait for its answer.
 
     def run(fault, answering=(0, 1)):
         for pipe, _ in pipes:

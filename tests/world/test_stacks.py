@@ -6,6 +6,7 @@ import sys
 import threading
 
 import psutil
+import pytest
 
 from instep._world.watch import stacks
 from instep._world.watch.wording import frames_in
@@ -24,6 +25,11 @@ while sys.stdin.readline():
 """
 
 
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    monkeypatch.setattr(stacks, "_SECONDS_TO_ANSWER", 60)
+
+
 def test_a_stopped_process_shows_where_it_was_stopped_and_not_where_it_ran_on_to(tmp_path):
     path, places = tmp_path / "stack-0", []
     command = [sys.executable, "-c", STOPS_AGAIN_AND_AGAIN, tmp_path]
@@ -40,11 +46,11 @@ def test_a_stopped_process_shows_where_it_was_stopped_and_not_where_it_ran_on_to
     assert places == [["<module>", "stop"]] * 30
 
 
-def test_a_dump_that_pauses_before_the_main_thread_is_waited_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(stacks, "_SECONDS_TO_ANSWER", 60)
+@pytest.mark.parametrize("written", [0, 45, 60])
+def test_a_dump_that_pauses_before_the_main_threads_frames_is_waited_for(tmp_path, written):
     path = tmp_path / "stack-0"
     helper = 'Thread 0x2 (most recent call first):\n  File "beat.py", line 3 in beat\n\n'
     main = 'Current thread 0x1 (most recent call first):\n  File "job.py", line 7 in train\n'
-    path.write_text(helper)
+    path.write_text(helper + main[:written])
     threading.Timer(0.2, path.write_text, [helper + main]).start()
     assert frames_in(stacks.collect({0: path}, [0])[0]) == [("job.py", 7, "train")]
