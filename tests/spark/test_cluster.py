@@ -55,7 +55,7 @@ def test_a_fit_reports_as_it_goes_and_resumes_after_a_worker_dies(spark, tmp_pat
     estimator = instep.spark.TorchEstimator(
         num_proc=2,
         model=net,
-        optimizer=torch.optim.Adam(net.parameters(), lr=0.05),
+        optimizer=torch.optim.Adam(net.parameters(), lr=0.1),
         loss=torch.nn.MSELoss(),
         feature_cols=["x"],
         label_cols=["y"],
