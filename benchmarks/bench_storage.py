@@ -6,7 +6,8 @@ the command's wall time outside the epochs. cosmoflow and resnet50 have their re
 samples are 24 MB. Beside fio, there is no step time, both have 4 readers (fio: psync) and the same transfer
 size, and each figure is the best of 3 turns. fio verifies nothing. The known delay is
 `reader.preprocess_time`, so AU by hand is step x threads / (batch x delay). From the page cache, at over
-10 GB/s, the limit is the client's CPU: instep also parses each file, times each read, and meets at a barrier.
+10 GB/s, the limit is the client's CPU. Python takes 10 to 16% of it, to parse each file, time each read and
+hand over each sample in order, and checksums take as much again.
 """
 
 import json

@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 
 from instep._cli.main import main
 from instep._storage.diagnosis import diagnose
-from instep._storage.latency import bucket, percentiles_ms
+from instep._storage.latency import Latencies, percentiles_ms
 from instep._storage.metrics import train_metric
 from instep._storage.search import largest_passing
 from instep._storage.workload import Workload
@@ -61,7 +60,11 @@ def test_the_limit(ranks, limit):
 
 def test_percentiles_match_numpy():
     nanoseconds = np.random.default_rng(0).lognormal(12, 2, 20_000).astype(int)
-    found = percentiles_ms(Counter(map(bucket, nanoseconds.tolist())))
+    latencies = Latencies()
+    for duration in nanoseconds.tolist():
+        latencies.recent.append(duration)
+        latencies.tidy()
+    found = percentiles_ms(latencies.counts())
     expected = np.percentile(nanoseconds, [50, 90, 99, 99.9, 100], method="inverted_cdf") / 1e6
     assert list(found.values()) == pytest.approx(expected, rel=0.023)
 

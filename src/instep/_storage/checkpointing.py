@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from instep._storage.explain import explaining
+from instep._storage.latency import merged
 from instep._storage.measurements import describe_host, usage, usage_since
 from instep._storage.shards import ShardFolder, State
 from instep._storage.sizing import GIB
@@ -67,7 +68,7 @@ def save_and_load(job: Checkpointing) -> dict[str, Any]:
         "bytes": state.size,
         "save": saves,
         "load": loads,
-        "read_latencies": list(source.read_latencies.items()),
+        "read_latencies": merged([source.read_latencies]),
         "account": account,
     }
 

@@ -1,14 +1,35 @@
 """Durations counted in buckets that grow by 4.4% each, so that memory is fixed and ranks can be added up."""
 
 from collections import Counter
-from math import log2
+from collections.abc import Iterable
 
+import numpy as np
+
+BATCH = 4096
 _BUCKETS_PER_DOUBLING = 16
 PERCENTILES = {"p50": 50.0, "p90": 90.0, "p99": 99.0, "p99.9": 99.9, "max": 100.0}
 
 
-def bucket(nanoseconds: int) -> int:
-    return int(log2(nanoseconds + 1) * _BUCKETS_PER_DOUBLING)
+class Latencies:
+    """Append nanoseconds to `recent`, and `tidy` now and then. Counting each at once would slow a reader."""
+
+    def __init__(self) -> None:
+        self.recent: list[int] = []
+        self._counts: Counter[int] = Counter()
+
+    def tidy(self) -> None:
+        if len(self.recent) >= BATCH:
+            self.counts()
+
+    def counts(self) -> Counter[int]:
+        buckets = (np.log2(np.array(self.recent, np.float64) + 1) * _BUCKETS_PER_DOUBLING).astype(int)
+        self._counts += Counter(dict(enumerate(np.bincount(buckets).tolist())))
+        self.recent.clear()
+        return self._counts
+
+
+def merged(parts: Iterable[Latencies]) -> list[tuple[int, int]]:
+    return list(sum((part.counts() for part in parts), Counter()).items())
 
 
 def percentiles_ms(counts: Counter[int]) -> dict[str, float]:

@@ -2,15 +2,16 @@
 
 import io
 import mmap
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from typing import Any
 
-from instep._storage.latency import bucket
+from instep._storage.latency import BATCH, Latencies
 from instep._storage.stores import Handle, Store
 
 PAGE = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
+
+Checksum = Callable[[memoryview, int], int]
 
 
 class Damaged(Exception):
@@ -37,8 +38,7 @@ class Source:
         self.name = ""
         self.size = 0
         self.bytes_read = 0
-        self.read_latencies: Counter[int] = Counter()
-        self.open_latencies: Counter[int] = Counter()
+        self.read_latencies, self.open_latencies = Latencies(), Latencies()
         self._buffer = _aligned_buffer(self.transfer_size)
         self._start = self._stop = 0  # the part of the file that the buffer holds
 
@@ -46,7 +46,8 @@ class Source:
         self.name = name
         began = perf_counter_ns()
         self._handle = self.store.open(name)
-        self.open_latencies[bucket(perf_counter_ns() - began)] += 1
+        self.open_latencies.recent.append(perf_counter_ns() - began)
+        self.open_latencies.tidy()
         self.size = self._handle.size
         self._start = self._stop = 0
         return self
@@ -77,21 +78,49 @@ class Source:
             return self._buffer[start - self._start : start + count - self._start].tobytes()
         return b"".join([view.tobytes() for view in self.views(start, start + count, until)])
 
-    def pass_over(self, start: int, stop: int, until: int = 0) -> None:
-        """Read these bytes and keep none."""
+    def pass_over(
+        self, start: int, stop: int, until: int = 0, checksum: Checksum | None = None, crc: int = 0
+    ) -> int:
+        """Read these bytes and keep none. Returns `crc`, carried on over them by `checksum`."""
         while start < stop:
-            start += len(self.view(start, stop, until))
+            view = self.view(start, stop, until)
+            if checksum:
+                crc = checksum(view, crc)
+            start += len(view)
+            if stop - start >= self.transfer_size:
+                crc = self._pass_over_transfers(stop, max(stop, until), checksum, crc)
+                start = self._stop
+        return crc
 
     def as_file(self) -> Any:
         """For the libraries that parse a format's header."""
         return _File(self)
+
+    def _pass_over_transfers(self, stop: int, until: int, checksum: Checksum | None, crc: int) -> int:
+        """Go on from the buffer's end in whole transfers. From the page cache, this loop sets the rate."""
+        read_into, note = self._handle.read_into, self.read_latencies.recent.append
+        buffer, size, at, count = self._buffer, self.transfer_size, self._stop, 0
+        for _ in range(min((stop - at) // size, BATCH)):
+            began = perf_counter_ns()
+            count = read_into(buffer, at, until)
+            note(perf_counter_ns() - began)
+            self.bytes_read += count
+            at += count
+            if checksum:
+                crc = checksum(buffer if count == size else buffer[:count], crc)
+            if count < size:
+                break
+        self._start, self._stop = at - count, at
+        self.read_latencies.tidy()
+        return crc
 
     def _fill(self, start: int, until: int) -> None:
         offset = start if start == self._stop else start - start % PAGE
         length = min(self.transfer_size, -(-(until - offset) // PAGE) * PAGE)
         began = perf_counter_ns()
         count = self._handle.read_into(self._buffer[:length], offset, until)
-        self.read_latencies[bucket(perf_counter_ns() - began)] += 1
+        self.read_latencies.recent.append(perf_counter_ns() - began)
+        self.read_latencies.tidy()
         self.bytes_read += count
         self._start, self._stop = offset, offset + count
         if self._stop <= start:

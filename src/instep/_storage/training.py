@@ -1,6 +1,5 @@
 """One emulated accelerator's training run: take a batch, meet the others, compute."""
 
-from collections import Counter
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from instep._storage.accelerator import Accelerator, tighten_timers
 from instep._storage.explain import explaining
 from instep._storage.feed import Feed, pieces
 from instep._storage.formats import load_format
+from instep._storage.latency import merged
 from instep._storage.layout import Names
 from instep._storage.measurements import EpochRecord, RankRecord, describe_host, usage, usage_since
 from instep._storage.pace import Pace, calibrate, take_step
@@ -68,8 +68,8 @@ def train(job: Training) -> RankRecord:
         "step_overhead_seconds": pace.overhead_seconds,
         "epochs": epochs,
         "checkpoints": checkpoints,
-        "read_latencies": list(sum((source.read_latencies for source in sources), Counter()).items()),
-        "open_latencies": list(sum((source.open_latencies for source in sources), Counter()).items()),
+        "read_latencies": merged(source.read_latencies for source in sources),
+        "open_latencies": merged(source.open_latencies for source in sources),
         "account": world.account(),
     }
 

@@ -55,10 +55,7 @@ def _read_stored(source: Source, entry: ZipInfo, samples: int, *, whole: bool) -
     npy.check_array(head, entry.file_size, samples)
     rest = start + len(head), start + entry.file_size
     if whole and source.verify:
-        crc = crc32(head)
-        for view in source.views(*rest):
-            crc = crc32(view, crc)
-        if crc != entry.CRC:
+        if source.pass_over(*rest, checksum=crc32, crc=crc32(head)) != entry.CRC:
             raise Corrupt("is corrupt: x fails its checksum")
     elif whole:
         source.pass_over(*rest)

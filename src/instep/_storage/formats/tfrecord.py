@@ -62,9 +62,7 @@ def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
         start = at + _HEADER.size
         stop = start + _length_at(source, at, record, samples, until)
         if source.verify:
-            crc = 0
-            for view in source.views(start, stop, until):
-                crc = crc32c(view, crc)
+            crc = source.pass_over(start, stop, until, crc32c)
             if _FOOTER.pack(_masked(crc)) != source.read(stop, _FOOTER.size, until):
                 raise Corrupt(f"is corrupt: record {record}, at byte {at:,}, fails its checksum")
         else:
