@@ -1,7 +1,7 @@
 """Match a process set's operations by name, in whatever order its ranks issue them, and run them.
 
 A rank that has operations outstanding takes part in rounds. A round is one small sum of their fingerprints,
-which shows whether all ranks have the same ones in the same order. Only if they do not are the names
+which shows whether all ranks have the same ones, and in the same order. Only if they differ are the names
 exchanged. Either way, every rank then knows which operations all have issued, and runs them in one order.
 
 A thread that waits does this work itself. A worker does it while nobody waits, as during a backward pass.
@@ -23,7 +23,7 @@ from instep._world.groups import Group
 from instep._world.watch.wording import name_ranks
 from instep.compat.horovod._operations import Join, Operation, run_all, stand_in
 
-_COMPARED = 15  # Operations that a round compares one by one, besides the list as a whole.
+_COMPARED = 15  # Operations that a round compares one by one, besides the list and the set as wholes.
 _GLANCE = 0.2
 _POLLING = 1.0  # For this long after a poll, the rank counts as waiting.
 
@@ -40,7 +40,7 @@ class Channel:
         self._worker: threading.Thread | None = None
         self._error: BaseException | None = None
         self._unnamed, self._serials, self._news = count(), count(), perf_counter()
-        self._sums = torch.zeros(1 + _COMPARED, dtype=torch.int64).numpy()
+        self._sums = torch.zeros(2 + _COMPARED, dtype=torch.int64).numpy()
         group.outstanding = self._outstanding
 
     def start(self, operation: Operation) -> Operation:
@@ -162,12 +162,19 @@ class Channel:
 
     def _agree(self, own: list[Operation]) -> list[Operation]:
         marks = [operation.fingerprint for operation in own]
-        marks = [hash(tuple(marks)) % 2**47, *marks[:_COMPARED]]
+        marks = [hash(tuple(marks)) % 2**47, sum(marks) % 2**47, *marks[:_COMPARED]]
         self._sums[:] = marks + [0] * (len(self._sums) - len(marks))
         self.group.transport.allreduce(self._sums, "sum")
         # Fingerprints are random, so one equals the mean of all only if all are equal.
-        whole, *each = (sum_ == mark * self.group.size for sum_, mark in zip(self._sums.tolist(), marks))  # noqa: B905
-        return own if whole else own[: len(list(takewhile(bool, each)))] or self._match_names(own)
+        same_list, same_set, *each = (
+            sum_ == mark * self.group.size for sum_, mark in zip(self._sums.tolist(), marks, strict=False)
+        )
+        if same_list:
+            return own
+        if same_set and len({operation.name for operation in own}) == len(own):
+            # Those that are alike come together, and so are fused.
+            return sorted(own, key=lambda op: (isinstance(op, Join), op.what, op.name))
+        return own[: len(list(takewhile(bool, each)))] or self._match_names(own)
 
     def _match_names(self, own: list[Operation]) -> list[Operation]:
         """A name that is outstanding twice is matched first with first. A rank that has joined needs none."""

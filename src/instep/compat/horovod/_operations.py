@@ -307,7 +307,7 @@ def _flatten(tensors: list[Tensor]) -> tuple[Tensor, bool]:
     """All their values in a row, and whether that is a copy. `data` hides the change from autograd."""
     if len(tensors) == 1 and tensors[0].is_contiguous():
         return tensors[0].data.view(-1), False
-    return torch.cat([tensor.reshape(-1) for tensor in tensors]), True
+    return torch._utils._flatten_dense_tensors(tensors), True
 
 
 def _unflatten(flat: Tensor, tensors: list[Tensor]) -> None:
