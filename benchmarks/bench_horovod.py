@@ -4,8 +4,9 @@ The same two scripts run unedited under `mpiexec` with Horovod 0.28.1 at its def
 `instep run --horovod`: 2 ranks of one thread. Horovod has the frameworks that it is built for, torch 2.1 and
 TensorFlow 2.15, so a training step also compares those with the newer ones. The PyTorch times are the
 better of two runs, taken in turns. A difference is the largest in any array on any rank, over that array's
-largest value. Issuing an operation costs instep some tens of microseconds of Python, where Horovod has C++,
-which shows when there are many tiny ones.
+largest value. Issuing an operation costs instep about 9 µs of Python, where Horovod has C++, which shows when
+there are many tiny ones. Keras 3's `fit` pauses for up to 70 ms at the start of an epoch when two processes
+share these cores, with or without instep, and an epoch here has only 20 steps.
 """
 
 import os
