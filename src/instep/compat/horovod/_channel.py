@@ -1,8 +1,8 @@
 """Match a process set's operations by name, in whatever order its ranks issue them, and run them.
 
 A rank that has operations outstanding takes part in rounds. A round is one small sum of their fingerprints,
-which shows whether all ranks have the same ones, and in the same order. Only if they differ are the names
-exchanged. Either way, every rank then knows which operations all have issued, and runs them in one order.
+which shows whether all ranks have the same ones, and in the same order. Only if the sets differ are the
+names exchanged. Either way, every rank then knows which all have issued, and runs them in one order.
 
 A thread that waits does this work itself. A worker does it while nobody waits, as during a backward pass.
 """
@@ -162,7 +162,7 @@ class Channel:
 
     def _agree(self, own: list[Operation]) -> list[Operation]:
         marks = [operation.fingerprint for operation in own]
-        marks = [hash(tuple(marks)) % 2**47, sum(marks) % 2**47, *marks[:_COMPARED]]
+        marks = [*(hash(tuple(all_)) % 2**47 for all_ in (marks, sorted(marks))), *marks[:_COMPARED]]
         self._sums[:] = marks + [0] * (len(self._sums) - len(marks))
         self.group.transport.allreduce(self._sums, "sum")
         # Fingerprints are random, so one equals the mean of all only if all are equal.
