@@ -43,8 +43,15 @@ def test_a_long_start_does_not_hide_a_slow_rank():
     assert diagnose_ranks(accounts)["straggler"] == {"rank": 1, "phase": "compute"}
 
 
-def test_one_ranks_late_start_does_not_hide_anothers_slow_reading():
-    accounts = [account(0, startup=6.0, read=0.0, wait=5.0), account(1, startup=2.0, read=5.0, wait=4.0)]
+@pytest.mark.parametrize(
+    ("prompt", "slow"),
+    [
+        ({"startup": 6.0}, {"startup": 2.0, "wait": 4.0}),  # rank 0 imports slowly
+        ({"startup": 2.0}, {"startup": 6.0, "wait": 0.0}),  # rank 1 was launched early, by hand
+    ],
+)
+def test_an_uneven_start_does_not_hide_slow_reading(prompt, slow):
+    accounts = [account(0, read=0.0, wait=5.0, **prompt), account(1, read=5.0, **slow)]
     diagnosis = diagnose_ranks(accounts)
     assert diagnosis["straggler"] == {"rank": 1, "phase": "read"}
     assert "waiting for 5" in words(diagnosis)

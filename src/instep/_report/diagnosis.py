@@ -132,9 +132,7 @@ def _find_straggler(accounts: Sequence[Account], means: Mapping[str, float]) -> 
         *others, slowest = sorted(accounts, key=lambda account: seconds_in(account, phase))
         usual = median(seconds_in(account, phase) for account in others)
         excess = seconds_in(slowest, phase) - usual
-        # With start-up counted in, the wait for a rank that started late cancels out.
-        idle = SHARED if phase == "startup" else (*SHARED, "startup")
-        held_up = median(seconds_in(account, *idle) for account in others) - seconds_in(slowest, *idle)
+        held_up = _held_up(slowest, others, phase)
         # A long start-up must not hide a rank that is slow in every step after it.
         span = wall if phase == "startup" else wall - means.get("startup", 0.0)
         # Under some launchers a rank's wait for the others to start cannot be told from its own start.
@@ -142,6 +140,18 @@ def _find_straggler(accounts: Sequence[Account], means: Mapping[str, float]) -> 
         if confirmed and excess >= max(LEAST_SECONDS, LEAST_OF_RUN * span, LEAST_OF_PHASE * usual):
             found.append((excess, Straggler(slowest, phase, usual, held_up)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _held_up(slowest: Account, others: Sequence[Account], phase: str) -> float:
+    """How much longer the others spent in collectives."""
+    if phase == "startup":
+        return median(seconds_in(account, *SHARED) for account in others) - seconds_in(slowest, *SHARED)
+
+    # Some of their waiting may have been for a late start. Their own work after it has none of that.
+    def work(account: Account) -> float:
+        return seconds_in(account, *account["seconds"].keys() - {"startup", *SHARED})
+
+    return work(slowest) - median(map(work, others))
 
 
 def _bottleneck(times: Mapping[str, float], ranked: Sequence[str], whose: str) -> str:
