@@ -10,8 +10,7 @@ batch.
 
 The scan only decodes. On top of that, the loader joins each column's stretches and gathers its rows in
 shuffled order, which is a third of its processor time, and decodes dictionaries again where a stretch begins
-in the middle of a row group. In a trial, a compiled gather halved that third, which would still leave the
-loader under half of the scan's rate.
+in the middle of a row group. Without that third it would still be under 70%.
 
 Bytes decoded are the bytes that the process reads from the files, since each is decoded once read. Memory is
 the growth of a fresh process's peak resident size over a shuffled epoch. The classifier is a softmax

@@ -24,7 +24,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def seeded():
-    """So that a new network's weights do not depend on which tests came before. Keras draws from `random`."""
+    """So that weights drawn in a test do not depend on the tests before it. Keras draws from `random`."""
     random.seed(0)
     np.random.seed(0)
     if torch := sys.modules.get("torch"):

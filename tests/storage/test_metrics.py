@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from instep._cli.main import main
 from instep._storage.diagnosis import diagnose
-from instep._storage.latency import Latencies, percentiles_ms
+from instep._storage.latency import MOST_UNCOUNTED, Latencies, percentiles_ms
 from instep._storage.metrics import train_metric
 from instep._storage.search import largest_passing
 from instep._storage.workload import Workload
@@ -64,6 +64,7 @@ def test_percentiles_match_numpy():
     for duration in nanoseconds.tolist():
         latencies.recent.append(duration)
         latencies.tidy()
+    assert len(latencies.recent) < MOST_UNCOUNTED < len(nanoseconds)
     found = percentiles_ms(latencies.counts())
     expected = np.percentile(nanoseconds, [50, 90, 99, 99.9, 100], method="inverted_cdf") / 1e6
     assert list(found.values()) == pytest.approx(expected, rel=0.023)

@@ -1,11 +1,12 @@
 """Durations counted in buckets that grow by 4.4% each, so that memory is fixed and ranks can be added up."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 
-BATCH = 4096
+MOST_UNCOUNTED = 4096
 _BUCKETS_PER_DOUBLING = 16
 PERCENTILES = {"p50": 50.0, "p90": 90.0, "p99": 99.0, "p99.9": 99.9, "max": 100.0}
 
@@ -14,17 +15,17 @@ class Latencies:
     """Append nanoseconds to `recent`, and `tidy` now and then. Counting each at once would slow a reader."""
 
     def __init__(self) -> None:
-        self.recent: list[int] = []
+        self.recent = array("q")
         self._counts: Counter[int] = Counter()
 
     def tidy(self) -> None:
-        if len(self.recent) >= BATCH:
+        if len(self.recent) >= MOST_UNCOUNTED:
             self.counts()
 
     def counts(self) -> Counter[int]:
         buckets = (np.log2(np.array(self.recent, np.float64) + 1) * _BUCKETS_PER_DOUBLING).astype(int)
         self._counts += Counter(dict(enumerate(np.bincount(buckets).tolist())))
-        self.recent.clear()
+        del self.recent[:]
         return self._counts
 
 

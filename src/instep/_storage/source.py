@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from typing import Any
 
-from instep._storage.latency import BATCH, Latencies
+from instep._storage.latency import MOST_UNCOUNTED, Latencies
 from instep._storage.stores import Handle, Store
 
 PAGE = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
@@ -100,7 +100,7 @@ class Source:
         """Go on from the buffer's end in whole transfers. From the page cache, this loop sets the rate."""
         read_into, note = self._handle.read_into, self.read_latencies.recent.append
         buffer, size, at, count = self._buffer, self.transfer_size, self._stop, 0
-        for _ in range(min((stop - at) // size, BATCH)):
+        for _ in range(min((stop - at) // size, MOST_UNCOUNTED)):
             began = perf_counter_ns()
             count = read_into(buffer, at, until)
             note(perf_counter_ns() - began)

@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 import fcntl
 import os
+import stat
 import sys
 import termios
 import time
@@ -174,10 +175,10 @@ def _abort_mpich() -> None:
         os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=3\n")
 
 
-def _unread(pipe: int) -> bool:
-    with suppress(OSError):  # It is no pipe.
-        return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
-    return False
+def _unread(descriptor: int) -> bool:
+    """Only a pipe tells whether its reader has taken all that was written."""
+    is_pipe = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+    return is_pipe and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
 
 
 def _leave(pid: int) -> None:

@@ -79,7 +79,7 @@ class Presence:
             self.record[FINISHED] = 1
             faulthandler.unregister(STACK_SIGNAL)
             os.close(self._stacks)
-            self._heart.join(_VERDICT_SECONDS)  # It keeps the board open.
+            self._heart.join()  # Until it ends, that thread holds the board's descriptor.
 
     def _beat(self) -> None:
         alarmed = 0
