@@ -2,8 +2,8 @@
 
 The same two scripts run unedited under `mpiexec` with Horovod 0.28.1 at its default settings, and under
 `instep run --horovod`: 2 ranks of one thread. Horovod has the frameworks that it is built for, torch 2.1 and
-TensorFlow 2.15, so a training step also compares those with the newer ones. The PyTorch times are the
-better of two runs, taken in turns. A difference is the largest in any array on any rank, over that array's
+TensorFlow 2.15, so a training step also compares those with the newer ones. Times are the
+best of three runs, taken in turns. A difference is the largest in any array on any rank, over that array's
 largest value. Issuing an operation costs instep about 9 µs of Python, where Horovod has C++, which shows when
 there are many tiny ones. Keras 3's `fit` pauses for up to 70 ms at the start of an epoch when two processes
 share these cores, with or without instep, and an epoch here has only 20 steps.
@@ -65,14 +65,12 @@ def run() -> Iterator[Figure]:
         "horovod-tensorflow", "horovod=0.28.1=cpu_mpi_mpich*", "tensorflow=2.15.*=cpu*", "numpy<2"
     )
     jobs = [
-        ("PyTorch", "horovod_torch_script.py", horovod_prefix(), 2),
-        ("TensorFlow", "horovod_keras_script.py", tensorflow, 1),
+        ("PyTorch", "horovod_torch_script.py", horovod_prefix()),
+        ("TensorFlow", "horovod_keras_script.py", tensorflow),
     ]
     with TemporaryDirectory() as scratch:
-        for framework, script, prefix, repeats in jobs:
-            pairs = [
-                [outcome(script, side, scratch, "timed") for side in (None, prefix)] for _ in range(repeats)
-            ]
+        for framework, script, prefix in jobs:
+            pairs = [[outcome(script, side, scratch, "timed") for side in (None, prefix)] for _ in range(3)]
             apart = differences(*pairs[0])
             for what, weights in (("weights after training", True), ("other results and gradients", False)):
                 found = [value for name, value in apart.items() if name.startswith("same/weights") == weights]

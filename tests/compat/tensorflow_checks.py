@@ -80,6 +80,28 @@ def check_tape(wrap):
     close(ours, expected)
 
 
+def check_mixed_gradients(wrap):
+    """Three dtypes, with a scalar and an empty tensor among them."""
+    kinds = [
+        ((), tf.float32),
+        ((3,), tf.bfloat16),
+        ((0, 2), tf.float32),
+        ((2, 3), tf.float64),
+        ((5,), tf.float32),
+    ]
+    weights = [tf.Variable(tf.ones(shape, dtype)) for shape, dtype in kinds]
+
+    @wrap
+    def gradients():
+        with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Sum) as tape:
+            loss = sum((i + rank) * tf.cast(tf.reduce_sum(w), tf.float64) for i, w in enumerate(weights))
+        return tape.gradient(loss, weights)
+
+    for i, (gradient, (shape, dtype)) in enumerate(zip(gradients(), kinds, strict=True)):
+        assert (gradient.shape, gradient.dtype) == (shape, dtype)
+        assert bool(tf.reduce_all(gradient == sum(i + r for r in range(size))))
+
+
 def network(optimizer):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)])
@@ -141,6 +163,7 @@ def check_accumulation_and_broadcast():
 for wrap in (lambda function: function, tf.function):
     check_collectives(wrap)
     check_tape(wrap)
+    check_mixed_gradients(wrap)
 check_fit()
 check_accumulation_and_broadcast()
 with pytest.raises(ValueError, match="jit_compile=False"):

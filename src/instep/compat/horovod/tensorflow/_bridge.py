@@ -24,7 +24,18 @@ def call(
     inputs: Sequence[Any],
     outputs: Sequence[tuple[Any, Any]],
 ) -> list[Any]:
-    """`function` gets copies. `outputs` has each result's dtype and shape.
+    """`function` gets copies. `outputs` has each result's dtype and shape."""
+
+    def on_arrays(arrays: list[Any]) -> list[Any]:
+        return [to_numpy(result) for result in function([to_torch(array.copy()) for array in arrays])]
+
+    return call_on_arrays(on_arrays, inputs, outputs)
+
+
+def call_on_arrays(
+    function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], outputs: Sequence[tuple[Any, Any]]
+) -> list[Any]:
+    """`function` gets NumPy arrays that it must not change.
 
     In a graph the node is stateful, so such nodes run in the order in which they were written.
     """
@@ -33,7 +44,7 @@ def call(
             raise InputError(f"Collectives take numbers, not {tensor.dtype.name}. Use broadcast_object.")
 
     def on_arrays(*arrays: Any) -> list[Any]:
-        return [_to_numpy(result) for result in function([_to_torch(array) for array in arrays])]
+        return function(list(map(np.asarray, arrays)))
 
     if tf.executing_eagerly():
         return [tf.convert_to_tensor(array) for array in on_arrays(*inputs)]
@@ -60,14 +71,13 @@ def with_any_rows(tensor: Any) -> tuple[Any, Any]:
     return tensor.dtype, None if tensor.shape.rank is None else [None, *tensor.shape[1:]]
 
 
-def _to_torch(value: Any) -> torch.Tensor:
-    array = np.asarray(value).copy()
+def to_torch(array: Any) -> torch.Tensor:
     if array.dtype.kind == "V":  # NumPy has no bfloat16 of its own.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def _to_numpy(tensor: torch.Tensor) -> Any:
+def to_numpy(tensor: torch.Tensor) -> Any:
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(tf.bfloat16.as_numpy_dtype)
     return tensor.numpy()

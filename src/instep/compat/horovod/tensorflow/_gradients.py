@@ -1,22 +1,38 @@
 """Reduce a list of gradients in buckets, and the tape that does so."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
+from itertools import accumulate, count
 from typing import Any
 
-import torch
+import numpy as np
 
 from instep.compat.horovod._compression import Compression
-from instep.compat.horovod._operations import Allreduce, Operation, ReduceOp, buckets
+from instep.compat.horovod._operations import Allreduce, ReduceOp, buckets, digest
 from instep.compat.horovod._session import ProcessSet, channel_of, global_process_set
 from instep.compat.horovod._settings import Reduction
 from instep.compat.horovod._unsupported import refusal
-from instep.compat.horovod.tensorflow._bridge import as_written, call, like, tf
+from instep.compat.horovod.tensorflow._bridge import as_written, call_on_arrays, like, tf, to_numpy, to_torch
 from instep.compat.horovod.tensorflow._collectives import gather_slices
 
+
+class _Bucket(Allreduce):
+    """Gradients of one dtype. The one copy that takes them from TensorFlow also joins them."""
+
+    def __init__(self, number: int, variables: str, arrays: list[Any], how: Reduction) -> None:
+        self._shapes = [array.shape for array in arrays]
+        joined = to_torch(np.concatenate(arrays, axis=None))
+        contents = f" for {variables} (shapes {digest(str(self._shapes)):x})"
+        super().__init__([joined], f"gradients, bucket {number}", how.op, *how.factors, contents)
+
+    def arrays(self) -> list[Any]:
+        parts = np.split(to_numpy(self.result[0]), list(accumulate(map(math.prod, self._shapes[:-1]))))
+        return [part.reshape(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+
 # A graph can carry only tensors from one node to the next, so it carries a ticket for each started bucket.
-_started: dict[int, Operation] = {}
+_started: dict[int, _Bucket] = {}
 _tickets = count()
 
 
@@ -31,26 +47,36 @@ def reduce_gradients(gradients: Sequence[Any], how: Reduction) -> list[Any]:
     packed = {
         i: how.compression.compress(g) for i, g in enumerate(gradients) if g is not None and not _is_sparse(g)
     }
-    groups = list(buckets(list(packed)[::-1], lambda i: _bytes(packed[i][0])))
+    by_dtype: dict[Any, list[int]] = {}
+    for i in reversed(packed):
+        by_dtype.setdefault(packed[i][0].dtype, []).append(i)
+    groups = [
+        group for alike in by_dtype.values() for group in buckets(alike, lambda i: _bytes(packed[i][0]))
+    ]
 
-    def operation(number: int, own: list[torch.Tensor]) -> Operation:
-        places = f" for variables {groups[number][-1]} to {groups[number][0]}"
-        return Allreduce(own, f"gradients, bucket {number}", how.op, *how.factors, places)
+    def bucket(number: int, arrays: list[Any]) -> _Bucket:
+        return _Bucket(number, f"variables {groups[number][-1]} to {groups[number][0]}", arrays, how)
 
-    def start(number: int, own: list[torch.Tensor]) -> list[torch.Tensor]:
-        _started[ticket := next(_tickets)] = channel_of(how.process_set).start(operation(number, own))
-        return [torch.tensor(ticket)]
+    def start(number: int, arrays: list[Any]) -> list[Any]:
+        _started[ticket := next(_tickets)] = started = bucket(number, arrays)
+        channel_of(how.process_set).start(started)
+        return [np.array(ticket, np.int64)]
 
-    def finish(own: list[torch.Tensor]) -> list[torch.Tensor]:
-        channel, earlier = channel_of(how.process_set), len(groups) - 1
-        last = channel.run(operation(earlier, own[earlier:]))
-        return [*(t for ticket in own[:earlier] for t in channel.wait(_started.pop(int(ticket)))), *last]
+    def finish(arrays: list[Any]) -> list[Any]:
+        channel, count = channel_of(how.process_set), len(groups) - 1
+        channel.run(last := bucket(count, arrays[count:]))
+        earlier = [_started.pop(int(ticket)) for ticket in arrays[:count]]
+        for each in earlier:
+            channel.wait(each)
+        return [array for each in (*earlier, last) for array in each.arrays()]
 
     if groups:
         inputs = [[packed[i][0] for i in group] for group in groups]
-        tickets = [call(partial(start, n), each, [(tf.int64, [])])[0] for n, each in enumerate(inputs[:-1])]
+        tickets = [
+            call_on_arrays(partial(start, n), each, [(tf.int64, [])])[0] for n, each in enumerate(inputs[:-1])
+        ]
         order = [i for group in groups for i in group]
-        reduced = call(finish, tickets + inputs[-1], [like(packed[i][0]) for i in order])
+        reduced = call_on_arrays(finish, tickets + inputs[-1], [like(packed[i][0]) for i in order])
         for i, small in zip(order, reduced, strict=True):
             gradients[i] = how.compression.decompress(small, packed[i][1])
     return [
