@@ -1,12 +1,14 @@
+import gc
 import pickle
 import threading
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
 
 from instep import InputError
 from instep.loader import Loader
+from instep.loader._table import TableSource
 from tests.loader.layouts import ids, numbered, write
 
 
@@ -101,15 +103,49 @@ def test_changing_a_batch_changes_nothing_else(shuffle):
     assert table["id"].to_pylist() == list(range(50))
 
 
-def test_no_thread_outlives_a_pass():
+@pytest.fixture
+def collector_off():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_no_thread_outlives_a_pass(collector_off):
     others = loader_threads()
     with shuffled(window_rows=32) as loader:
         next(loader)
-        assert loader_threads() > others
+        assert loader_threads() - others
     assert loader_threads() <= others
     for _ in loader:
         break
     assert loader_threads() <= others
+
+
+def test_the_collector_does_not_wait_for_an_abandoned_pass(collector_off, monkeypatch):
+    """It may run on a thread that holds what the pass's threads need, as this one does."""
+    busy, released, waits = threading.Event(), threading.Event(), []
+    column = TableSource.column
+
+    def held_after_the_first_window(*arguments):
+        if next(windows):
+            busy.set()
+            waits.append(released.wait(20))
+        return column(*arguments)
+
+    others, windows = loader_threads(), count()
+    loader = Loader(numbered(200).select(["id"]), 10, shuffle=True, window_rows=32)
+    monkeypatch.setattr(TableSource, "column", held_after_the_first_window)
+    next(loader)
+    assert busy.wait(20)
+    threads = loader_threads() - others
+    del loader
+    gc.collect()
+    released.set()
+    for thread in threads:
+        thread.join(20)
+    assert waits == [True]
+    assert threads
+    assert not threads & loader_threads()
 
 
 def test_a_loader_can_be_sent_to_another_process(tmp_path):

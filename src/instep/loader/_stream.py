@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from instep import _world
 from instep._order import BlockOrder
+from instep._pools import GeneratorPool
 from instep.loader._arrays import cut
 from instep.loader._budget import ROOMY_BYTES, spare_bytes
 from instep.loader._columns import Column
@@ -48,10 +49,10 @@ class Stream:
     def batches(self) -> Generator[tuple[Any, ...], None, None]:
         if not self.schedule.steps:
             return
-        pool = ThreadPoolExecutor(self.threads + _REMOTE_THREADS * self.source.remote, "instep-decode")
-        ahead = ThreadPoolExecutor(1, "instep-loader")
-        windows = self._windows(pool)
-        try:
+        threads = self.threads + _REMOTE_THREADS * self.source.remote
+        # The inner pool ends first, which cuts short the window that the outer one is waiting for.
+        with GeneratorPool(1, "instep-loader") as ahead, GeneratorPool(threads, "instep-decode") as pool:
+            windows = self._windows(pool)
             coming = ahead.submit(next, windows, None)
             while True:
                 with _booked_as_reading():
@@ -61,11 +62,6 @@ class Stream:
                 coming = ahead.submit(next, windows, None)
                 while ready:
                     yield from ready.popleft()
-        finally:
-            # The collector may close this generator on any thread, and a thread cannot wait for itself.
-            wait = not threading.current_thread().name.startswith("instep-")
-            pool.shutdown(wait=wait, cancel_futures=True)
-            ahead.shutdown(wait=wait, cancel_futures=True)
 
     def _windows(self, pool: Executor) -> Iterator[deque[Batches]]:
         schedule, size = self.schedule, self.order.window_size

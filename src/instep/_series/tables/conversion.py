@@ -3,7 +3,7 @@
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instep._errors import InputError
+from instep._pools import GeneratorPool
 from instep._series.arrow_numpy import from_numpy, to_numpy, whole
 from instep._series.limits import check_shape
 from instep._series.names import UNNAMED
@@ -116,7 +117,7 @@ def _in_parallel(
     if len(firsts) < 3 or threads == 1:
         yield from (task() for task in chain(firsts, tasks))
         return
-    with ThreadPoolExecutor(threads) as pool:
+    with GeneratorPool(threads) as pool:
         running: deque[Future] = deque(pool.submit(firsts.pop(0)) for _ in range(3))
         for task in tasks:
             running.append(pool.submit(task))
