@@ -22,7 +22,7 @@ def test_a_keeper_that_dies_before_its_first_report_is_a_failure_and_no_hang(tmp
 
     def keeper():
         answer("listen", "listening", address="127.0.0.1", port=0)
-        answer("start", "started", pids=[], first_rank=0, board=str(tmp_path / "board"))
+        answer("start", "started", pids=[], board=str(tmp_path / "board"))
         far.close()
 
     threading.Thread(target=keeper, daemon=True).start()

@@ -51,7 +51,7 @@ def test_a_failed_cell_does_not_stop_the_sweep_and_only_it_runs_again(data, tmp_
     assert [path.stat().st_mtime_ns for path in results] == written
 
 
-def test_an_interrupted_cell_goes_on_from_its_checkpoint(data, tmp_path, instep_command):
+def test_an_interrupted_cell_goes_on_from_its_checkpoint(data, tmp_path):
     out, fault = tmp_path / "out", tmp_path / "fault"
     fault.write_text("0 10 wait")
     words = ["sweep", data, *SMALL, "--model=tests.forecast.nets:with_a_fault", "--epochs=4", "--out", out]

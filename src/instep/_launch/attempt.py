@@ -38,7 +38,7 @@ class Attempt:
         self._links, self._stall_timeout, self._folder, self._output = links, stall_timeout, folder, output
         self._results: dict[int, bytearray] = {}
         self._master: Message | None = None
-        self._started: list[Message] = []
+        self._started: dict[Link, Message] = {}
         self._ended = 0
         self._signals: list[int] = []
         self._stacks_wanted = False
@@ -78,8 +78,7 @@ class Attempt:
             supervisor.listen(0.1 if stopping_since else 0.3)
             statuses = supervisor.statuses
             if len(self._started) < len(self._links):
-                ready = {started["first_rank"] for started in self._started}
-                self._check_keepers([link for link, ranks in self._ranks_of.items() if ranks[0] not in ready])
+                self._check_keepers([link for link in self._links if link not in self._started])
                 if self._signals:
                     return None
                 continue
@@ -138,13 +137,13 @@ class Attempt:
                 self._supervisor.listen(0.05)
         self._output.flush()
         if local and not self._ended:  # The keeper itself was killed or is stuck.
-            for started in self._started:
+            for started in self._started.values():
                 shutil.rmtree(started["board"], ignore_errors=True)
                 for pid in started["pids"]:
                     with suppress(OSError):
                         os.killpg(pid, signal.SIGKILL)
 
-    def _hear(self, message: Message) -> None:
+    def _hear(self, link: Link, message: Message) -> None:
         match message["kind"]:
             case "output" if message["stream"] == RESULT_STREAM:
                 self._results.setdefault(message["rank"], bytearray()).extend(message["data"])
@@ -153,10 +152,8 @@ class Attempt:
             case "listening":
                 self._master = message
             case "started":
-                self._started.append(message)
-                for link, ranks in self._ranks_of.items():
-                    if ranks[0] == message["first_rank"]:
-                        self._supervisor.expect(link, ranks)
+                self._started[link] = message
+                self._supervisor.expect(link, self._ranks_of[link])
             case "ended":
                 self._ended += 1
             case "refused":

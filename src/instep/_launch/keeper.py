@@ -106,7 +106,7 @@ class Keeper:
             for rank in self._ranks:
                 self._start_rank(rank, shared, order, folder)
             pids = list(self._pids.values())
-            self._link.send("started", pids=pids, first_rank=self._ranks[0], board=str(folder))
+            self._link.send("started", pids=pids, board=str(folder))
             self._watch(Reporter(board, self._pids, self._link))
         finally:
             self._end_all()

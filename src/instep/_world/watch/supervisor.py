@@ -18,14 +18,14 @@ _LEAST_HOST_SILENCE = 5.0
 
 
 class Supervisor:
-    """`hear` is given the messages that are not the watchdog's own."""
+    """`hear` is given the messages that are not the watchdog's own, each with its link."""
 
     def __init__(
         self,
         links: list[Link],
         size: int,
         stall_timeout: float,
-        hear: Callable[[Message], None] | None = None,
+        hear: Callable[[Link, Message], None] | None = None,
     ) -> None:
         self.links, self.statuses = links, [Status(rank) for rank in range(size)]
         self.run_logs: str | None = None  # Where the ranks say that they keep their own logs.
@@ -57,7 +57,7 @@ class Supervisor:
                     self.run_logs = self.run_logs or message["logs"]
                     self._asked.discard(link)
                 elif self._hear:
-                    self._hear(message)
+                    self._hear(link, message)
 
     def verdict(self) -> Verdict | None:
         if lost := self._lost_host():

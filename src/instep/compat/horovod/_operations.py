@@ -1,6 +1,6 @@
 """The operations that a channel carries. Each knows how to describe itself, and how to run on a group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from enum import IntEnum
 from hashlib import blake2b
@@ -131,7 +131,7 @@ class Allreduce(Operation):
         return ["allreduce", self._op, self._factors, parts, self.result is self._tensors]
 
     def run(self, group: Group) -> None:
-        for alike in _alike(self._tensors):
+        for alike in by_kind(self._tensors):
             self.reduce(alike, group)
 
     def reduce(self, tensors: list[Tensor], group: Group) -> None:
@@ -194,7 +194,7 @@ class Broadcast(Operation):
 
     def run(self, group: Group) -> None:
         root = group.ranks.index(self._root)
-        for alike in _alike(self.result) if group.size > 1 else []:
+        for alike in by_kind(self.result) if group.size > 1 else []:
             for bucket in buckets(alike):
                 with torch.inference_mode():
                     flat, copied = _flatten(bucket)
@@ -296,10 +296,12 @@ def buckets(items: Sequence[Any], nbytes: Any = lambda tensor: tensor.nbytes) ->
         yield bucket
 
 
-def _alike(tensors: list[Tensor]) -> list[list[Tensor]]:
-    kinds: dict[tuple[Any, Any], list[Tensor]] = {}
-    for tensor in tensors:
-        kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+def by_kind(
+    items: Iterable[Any], kind: Any = lambda tensor: (tensor.dtype, tensor.device)
+) -> list[list[Any]]:
+    kinds: dict[Any, list[Any]] = {}
+    for item in items:
+        kinds.setdefault(kind(item), []).append(item)
     return list(kinds.values())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from instep.compat.horovod._compression import Compression
-from instep.compat.horovod._operations import Allreduce, ReduceOp, buckets, digest
+from instep.compat.horovod._operations import Allreduce, ReduceOp, buckets, by_kind, digest
 from instep.compat.horovod._session import ProcessSet, channel_of, global_process_set
 from instep.compat.horovod._settings import Reduction
 from instep.compat.horovod._unsupported import refusal
@@ -47,12 +47,8 @@ def reduce_gradients(gradients: Sequence[Any], how: Reduction) -> list[Any]:
     packed = {
         i: how.compression.compress(g) for i, g in enumerate(gradients) if g is not None and not _is_sparse(g)
     }
-    by_dtype: dict[Any, list[int]] = {}
-    for i in reversed(packed):
-        by_dtype.setdefault(packed[i][0].dtype, []).append(i)
-    groups = [
-        group for alike in by_dtype.values() for group in buckets(alike, lambda i: _bytes(packed[i][0]))
-    ]
+    by_dtype = by_kind(reversed(packed), lambda i: packed[i][0].dtype)
+    groups = [group for alike in by_dtype for group in buckets(alike, lambda i: _bytes(packed[i][0]))]
 
     def bucket(number: int, arrays: list[Any]) -> _Bucket:
         return _Bucket(number, f"variables {groups[number][-1]} to {groups[number][0]}", arrays, how)
@@ -63,9 +59,9 @@ def reduce_gradients(gradients: Sequence[Any], how: Reduction) -> list[Any]:
         return [np.array(ticket, np.int64)]
 
     def finish(arrays: list[Any]) -> list[Any]:
-        channel, count = channel_of(how.process_set), len(groups) - 1
-        channel.run(last := bucket(count, arrays[count:]))
-        earlier = [_started.pop(int(ticket)) for ticket in arrays[:count]]
+        channel, number = channel_of(how.process_set), len(groups) - 1
+        channel.run(last := bucket(number, arrays[number:]))
+        earlier = [_started.pop(int(ticket)) for ticket in arrays[:number]]
         for each in earlier:
             channel.wait(each)
         return [array for each in (*earlier, last) for array in each.arrays()]
