@@ -9,8 +9,9 @@ their conversion and indexing are not timed, and an epoch of over 3 s is cut sho
 batch.
 
 The scan only decodes. On top of that, the loader joins each column's stretches and gathers its rows in
-shuffled order, which is a third of its processor time, and decodes dictionaries again where a stretch begins
-in the middle of a row group. Without that third it would still be under 70%.
+shuffled order, and decodes dictionaries again where a stretch begins in the middle of a row group. No one
+cost makes the gap: joining and gathering take up to a third of its processor time, depending on the machine,
+and without them it would still be under 70%.
 
 Bytes decoded are the bytes that the process reads from the files, since each is decoded once read. Memory is
 the growth of a fresh process's peak resident size over a shuffled epoch. The classifier is a softmax
