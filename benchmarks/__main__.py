@@ -15,7 +15,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.harness import ROOT, Unavailable
-from instep._files import write_text
+from instep._base.files import write_text
 
 PAGE = ROOT / "docs/benchmarks.md"
 NAMES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))

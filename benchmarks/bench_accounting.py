@@ -26,7 +26,7 @@ from instep._report import merge_traces, write_report
 EPOCHS = 6
 STOPWATCH = """
 import os, sys, time, instep
-from instep._world import World
+from instep._ranks.world import World
 
 def account(self, read=World.account):
     born = int(open("/proc/self/stat").read().rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")

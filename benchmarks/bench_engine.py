@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.harness import Figure, best_seconds
 from benchmarks.steps import LOOKBACK, Workload
-from instep._models.build import flops_per_window
+from instep._engines.build import flops_per_window
 from instep._models.contract import Windows
 
 # model, columns, batch, threads, the least ratio
@@ -36,7 +36,7 @@ CASES = [
 START_UP = """
 import time, torch
 start = time.perf_counter()
-from instep._models.build import build
+from instep._engines.build import build
 from instep._models.contract import ModelSpec
 build(ModelSpec("lstm", 136, 60, 30))
 print(time.perf_counter() - start)

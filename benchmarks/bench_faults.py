@@ -34,7 +34,7 @@ import psutil
 import instep
 from benchmarks.fault_injection import DEATHS, MISMATCHES, SIGNALS, STALLS, Fault, train
 from benchmarks.harness import Figure
-from instep._launch import Ranks
+from instep._ranks.launch import Ranks
 
 SEED, IN_RANKS, IN_COMMANDS = 0, 92, 8
 STALL_TIMEOUT, HANG_SECONDS = 4, 60

@@ -17,7 +17,7 @@ import torch
 from benchmarks import jobs
 from benchmarks.harness import Figure, Unavailable, best_seconds
 from benchmarks.steps import Workload
-from instep._series import simulate_grid
+from instep._data import simulate_grid
 
 STEPS = 32
 # The model, INSTEP_GPU_ENGINE, and the least gain that is wanted.

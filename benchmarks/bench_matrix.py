@@ -19,7 +19,7 @@ import scipy.io
 
 import instep
 from benchmarks.harness import Figure, real_data
-from instep._series import simulate_climate
+from instep._data import simulate_climate
 
 DATA = ("grid", "climate")
 MODELS = ("lstm", "cnn", "cnn2d", "stgcn")

@@ -20,8 +20,8 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 import instep
 from benchmarks.harness import Figure
-from instep._launch import Ranks
-from instep._series import simulate_grid
+from instep._data import simulate_grid
+from instep._ranks.launch import Ranks
 
 GRADIENT = 316_912
 BATCHES = (1024, 256)

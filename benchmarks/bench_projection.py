@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.harness import Figure, Unavailable, real_data
-from instep._files import read_json
+from instep._base.files import read_json
 from instep._sweep.outcomes import curves_of, outcome_of
 from instep._sweep.plan import read_plan
 from instep._sweep.projection import Network

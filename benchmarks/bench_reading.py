@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from benchmarks.harness import Figure, best_seconds, real_data
-from instep._series import ReadOptions, read
+from instep._data import ReadOptions, read
 
 COLUMNS, BLOCK_ROWS = 32, 100_000
 

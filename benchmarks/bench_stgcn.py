@@ -12,12 +12,12 @@ from functools import partial
 import torch
 
 from benchmarks.harness import Figure, best_seconds, real_data
+from instep._base.order import Order
+from instep._engines.build import build
 from instep._forecast.preparation import prepare
 from instep._forecast.settings import Settings
-from instep._models.build import build
 from instep._models.catalog import auto_run_length
 from instep._models.contract import Batch, ModelSpec, Windows
-from instep._order import Order
 
 PLAIN_WINDOWS = 16
 COPIES = 200

@@ -14,10 +14,10 @@ from types import FrameType
 import numpy as np
 
 import instep
-from instep._world import current
+from instep._ranks.world import current
 
 PACKAGE = str(Path(instep.__file__).parent)
-WORLD = str(Path(PACKAGE, "_world"))
+WORLD = str(Path(PACKAGE, "_ranks"))
 
 SIGNALS = ("SIGKILL", "SIGSTOP")
 DEATHS = ("raise", "SIGKILL", "crash", "exit")

@@ -12,9 +12,9 @@ from tempfile import mkdtemp
 import numpy as np
 
 from benchmarks.harness import Figure, rival_conda
+from instep._data import simulate_grid
 from instep._forecast.preparation import prepare
 from instep._forecast.settings import Settings
-from instep._series import simulate_grid
 
 PLAIN = Path(__file__).with_name("plain_forecaster.py")
 BATCH = 1024

@@ -5,10 +5,10 @@ from itertools import cycle
 import numpy as np
 import torch
 
-from instep._models.build import build, plain_module
+from instep._base.order.batches import Order
+from instep._engines.build import build, plain_module
 from instep._models.catalog import auto_run_length
 from instep._models.contract import Batch, ModelSpec, Windows
-from instep._order.batches import Order
 
 ROWS = 128 * 1400  # as in ProxyTSPRD's grid set, so that runs seldom overlap by chance
 LOOKBACK, HORIZON = 60, 30

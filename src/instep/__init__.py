@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from instep._errors import InputError, InstepError, RankError
-from instep._extras import import_name
+from instep._base.errors import InputError, InstepError, RankError
+from instep._base.extras import import_name
 
 if TYPE_CHECKING:
     from instep._forecast.job import train
     from instep._forecast.run import Run, load
-    from instep._launch import launch
-    from instep._world import World, init
+    from instep._ranks.launch import launch
+    from instep._ranks.world import World, init
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "InstepError", "RankError", "Run", "World", "init", "launch", "load", "train"]
@@ -18,9 +18,9 @@ __all__ = ["InputError", "InstepError", "RankError", "Run", "World", "init", "la
 # Imported on first use, so that `import instep` loads no torch.
 _HOMES = {
     "Run": "_forecast.run",
-    "World": "_world",
-    "init": "_world",
-    "launch": "_launch",
+    "World": "_ranks.world",
+    "init": "_ranks.world",
+    "launch": "_ranks.launch",
     "load": "_forecast.run",
     "train": "_forecast.job",
 }

@@ -10,7 +10,7 @@ import torch
 import instep
 import instep.compat.horovod.torch as hvd
 from instep import InputError, RankError
-from instep._launch import Ranks
+from instep._ranks.launch import Ranks
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,7 @@
 """The watchdog's judgement of named operations, in the states that real ranks are hard to hold in."""
 
-from instep._world.watch.judge import Judge
-from instep._world.watch.status import Status
+from instep._ranks.watchdog.judge import Judge
+from instep._ranks.watchdog.status import Status
 
 
 def waiting(name, members=(0, 1, 2), **wait):

@@ -7,8 +7,8 @@ import torch
 
 import instep.compat.horovod.torch as hvd
 from instep import InputError
-from instep._launch import Ranks
-from instep._world import join
+from instep._ranks.launch import Ranks
+from instep._ranks.world import join
 from instep.compat.horovod._adasum import adasum_weights
 from tests.compat.torch_checks import adasum, check_all
 from tests.launch.cluster import two_hosts
@@ -33,7 +33,7 @@ def test_every_rank_gets_the_answer_of_one_process(tmp_path):
 def test_so_do_three_ranks_on_two_hosts(tmp_path):
     script = """
 import sys
-from instep._launch import Ranks
+from instep._ranks.launch import Ranks
 from tests.compat.torch_checks import check_all
 with Ranks(3, preload=sys.argv[2:], hosts="alpha:2,beta:1", remote_shell=sys.argv[1]) as ranks:
     print(ranks.run(check_all, folder="job"))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.dask import make_blobs
 
 

@@ -19,7 +19,7 @@ import sklearn.decomposition
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.dask import PCA, KMeans, TruncatedSVD, make_blobs
 from tests.dask.samples import blobs, chunked, correlated
 

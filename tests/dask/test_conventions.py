@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.dask import PCA, KMeans, TruncatedSVD, _arrays, _nearest
 from tests.dask.samples import blobs, chunked
 

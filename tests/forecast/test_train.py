@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 import instep
+from instep._base.order import Order
+from instep._engines.build import plain_module
 from instep._forecast.preparation import auto_batch_size
-from instep._models.build import plain_module
 from instep._models.contract import ModelSpec
-from instep._order import Order
 from tests.forecast.signals import SMALL, waves
 
 PHASES = {"startup", "read", "batch", "compute", "communicate", "wait", "evaluate", "checkpoint", "other"}

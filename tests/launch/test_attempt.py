@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from instep import RankError
-from instep._launch.attempt import Attempt
-from instep._launch.output import Output
-from instep._world.watch.link import Link
+from instep._ranks.launch.attempt import Attempt
+from instep._ranks.launch.output import Output
+from instep._ranks.watchdog.link import Link
 
 
 @pytest.mark.timeout(30)

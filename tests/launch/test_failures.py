@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import instep
-from instep._launch import Ranks
+from instep._ranks.launch import Ranks
 from tests.forecast.signals import SMALL, waves
 from tests.launch import faulty
 from tests.launch.processes import eventually

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 import instep
-from instep._launch import Ranks, run_here
-from instep._launch.hosts import deal, read_hostfile, remote_command
-from instep._world import current, progress
+from instep._ranks.launch import Ranks, run_here
+from instep._ranks.launch.hosts import deal, read_hostfile, remote_command
+from instep._ranks.world import current, progress
 
 
 @pytest.mark.slow
@@ -142,7 +142,7 @@ def test_a_remote_command_is_quoted_once():
 
 
 def test_a_host_whose_login_hangs_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("instep._launch.attempt._SECONDS_TO_IMPORT", 0)
+    monkeypatch.setattr("instep._ranks.launch.attempt._SECONDS_TO_IMPORT", 0)
     shell = "sh -c 'exec sleep 60' {host}"
     with pytest.raises(instep.RankError, match="no rank has started on mute") as caught:
         instep.launch(print, hosts="mute:2", remote_shell=shell, stall_timeout=0.2, out=tmp_path)

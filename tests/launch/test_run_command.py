@@ -154,7 +154,7 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(terminal):
     script = """
 import logging, time
 from instep._cli import display
-from instep._world import progress
+from instep._ranks.world import progress
 display._SECONDS_BETWEEN_LINES = 0
 with display.showing_logs():
     progress(1, 4, "epoch 1")

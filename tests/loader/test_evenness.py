@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep._order import BlockOrder
+from instep._base.order import BlockOrder
 from instep.loader import Loader
 from tests.loader.layouts import global_batches, ids, job, numbered, write
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from instep._models.build import build
+from instep._engines.build import build
 from instep._models.catalog import MODELS
 from instep._models.contract import Batch, ModelSpec, Solver, Windows
 

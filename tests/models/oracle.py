@@ -2,7 +2,7 @@
 
 import torch
 
-from instep._models.build import build
+from instep._engines.build import build
 from instep._models.contract import Batch, Windows
 
 # Relative to each tensor's norm. The 16-bit ones allow a few roundings of 2**-9 and 2**-12.

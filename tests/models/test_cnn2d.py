@@ -1,6 +1,6 @@
 import pytest
 
-from instep._models.build import plain_module
+from instep._engines.build import plain_module
 from instep._models.contract import ModelSpec
 from tests.models.examples import assert_same_step, ready, small_batch
 

@@ -7,12 +7,12 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from instep._models import compiled
-from instep._models.build import build, plain_module
-from instep._models.cnn_fast import FastCnn
+from instep._engines.build import build, plain_module
+from instep._engines.cpu import compiled
+from instep._engines.cpu.cnn import FastCnn
+from instep._engines.cpu.kernels import calls, target
+from instep._engines.cpu.lstm import FastLstm
 from instep._models.contract import Batch, ModelSpec, Windows
-from instep._models.lstm_fast import FastLstm
-from instep._models.native import calls, target
 from tests.models.oracle import TOLERANCE, assert_matches_reference, assert_near, random_batch
 
 pytestmark = pytest.mark.usefixtures("one_thread")

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from instep import InputError
-from instep._models.build import build
+from instep._engines.build import build
 from instep._models.contract import ModelSpec
 from tests.models.examples import batch_of, fitted
 

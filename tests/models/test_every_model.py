@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from instep import InputError
-from instep._models.build import build
+from instep._engines.build import build
 from instep._models.contract import Network, Solver, Windows
 from tests.models.examples import (
     EVERY_MODEL,

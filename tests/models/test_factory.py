@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from instep import InputError
-from instep._models.build import build
+from instep._engines.build import build
 from tests.models.examples import small_spec
 
 SOURCE = """

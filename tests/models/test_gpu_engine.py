@@ -17,12 +17,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import instep
-from instep._models.build import build, plain_module
+from instep._engines.autograd.network import ReferenceNetwork
+from instep._engines.build import build, plain_module
+from instep._engines.cuda import device
+from instep._engines.cuda.graphs import GraphedNetwork
+from instep._engines.cuda.networks import FP32_SHARED_BYTES, RecentRowsCnn, SharedLstm
 from instep._models.contract import Batch, ModelSpec
-from instep._models.gpu import device
-from instep._models.gpu.graphs import GraphedNetwork
-from instep._models.gpu.networks import FP32_SHARED_BYTES, RecentRowsCnn, SharedLstm
-from instep._models.reference import ReferenceNetwork
 from tests.models.oracle import TOLERANCE, assert_matches_reference, random_batch
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -152,7 +152,7 @@ def test_an_overlapped_reduction_gives_the_same_run(tmp_path):
 
 
 def interpret_kernels():
-    from instep._models.gpu.recurrence import recurrence
+    from instep._engines.cuda.recurrence import recurrence
 
     for lookback, count, anchor, precision in [
         (5, 21, True, "fp32"),
@@ -169,7 +169,7 @@ def compile_kernels():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from instep._models.gpu import recurrence
+    from instep._engines.cuda import recurrence
 
     constants = {"STEPS": 60, "WIDTH": 64, "WINDOWS": recurrence.WINDOWS, "KEEP": True, "GATES": 256}
     types = dict.fromkeys(constants, "constexpr") | dict.fromkeys(["places", "firsts", "ends"], "*i64")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from instep._models.build import build
+from instep._engines.build import build
 from instep._models.catalog import MODELS
 from tests.models.examples import assert_same_step, ready, small_batch, small_spec
 
@@ -50,7 +50,7 @@ def test_a_fresh_process_is_silent_and_keeps_to_its_threads():
     script = """
 import torch
 torch.set_num_threads(1)
-from instep._models.build import build
+from instep._engines.build import build
 from instep._models.contract import *
 rows = Windows(torch.ones(9, 2), torch.arange(2), 4)
 build(ModelSpec("lstm", 2, 4, 4), framework="tensorflow").backward(Batch(rows, rows), 1.0)

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from instep import InputError
-from instep._models.build import build
+from instep._engines.build import build
+from instep._engines.onnx.export import OnnxForecaster, export_onnx
 from instep._models.contract import ModelSpec, Windows
-from instep._models.onnx_export import OnnxForecaster, export_onnx
 from tests.models.examples import EVERY_MODEL, batch_of, fitted, ready, small_batch, small_spec
 
 onnx = pytest.importorskip("onnx")

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from instep import InputError
-from instep._models.build import build, flops_per_window, plain_module
+from instep._engines.autograd.network import ReferenceNetwork
+from instep._engines.build import build, flops_per_window, plain_module
 from instep._models.catalog import auto_run_length
 from instep._models.contract import Batch, ModelSpec, Windows
-from instep._models.reference import ReferenceNetwork
 from tests.models.oracle import TOLERANCE, assert_matches_reference, random_batch
 
 pytestmark = pytest.mark.usefixtures("one_thread")

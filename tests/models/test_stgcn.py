@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instep import InputError
-from instep._models import stgcn_layers
-from instep._models.build import build, plain_module
+from instep._engines.build import build, plain_module
+from instep._engines.cpu import stgcn_layers
 from instep._models.contract import ModelSpec
 from tests.models.examples import assert_same_step, ready, ring, small_batch, small_spec
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep._order import Order, share
+from instep._base.order import Order, share
 
 orders = st.builds(
     Order,

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep._order import BlockOrder, share
+from instep._base.order import BlockOrder, share
 
 orders = st.builds(
     BlockOrder,

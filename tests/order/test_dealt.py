@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep._order import DealtOrder
+from instep._base.order import DealtOrder
 
 
 @given(st.integers(1, 3000), st.integers(0, 5), st.integers(0, 3), st.data())

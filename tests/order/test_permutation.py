@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from instep._order import Permutation
+from instep._base.order import Permutation
 
 
 @given(st.integers(0, 3000), st.integers(0, 2**64))

@@ -6,8 +6,8 @@ import pytest
 
 import instep
 from instep import InputError, RankError
-from instep._world.watch.failure import describe
-from instep._world.watch.judge import Verdict
+from instep._ranks.watchdog.failure import describe
+from instep._ranks.watchdog.judge import Verdict
 from instep.spark._failures import REWORDED, as_error, failure_in, failure_of, marked, reworded
 
 KEYS = describe(Verdict("error", "raised", [0], ""), {}, None).keys()
@@ -16,7 +16,7 @@ REPORT = "Stage failed because barrier task ResultTask(3, 1) from barrier stage 
 
 def shared_wording():
     """The strings that the loop and the world can put in a message. Spark never chooses a backend."""
-    for package in ("_training", "_world"):
+    for package in ("_training", "_ranks/world", "_ranks/watchdog"):
         for path in (Path(instep.__file__).parent / package).rglob("*.py"):
             nodes = list(ast.walk(ast.parse(path.read_text())))
             docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}

@@ -11,7 +11,7 @@ X, Y = regression()
 
 @pytest.fixture(scope="module")
 def keras():
-    from instep._models import keras_setup
+    from instep._engines.keras import setup as keras_setup
 
     return keras_setup.load()[1]
 

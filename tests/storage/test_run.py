@@ -110,7 +110,7 @@ def test_a_known_delay_bounds_au(benchmark):
 def test_one_slow_rank_is_named_and_traced(tmp_path, benchmark):
     class SlowForRankOne(LocalStore):
         def open(self, name):
-            from instep._world import current
+            from instep._ranks.world import current
 
             time.sleep(0.1 * (current().rank == 1))
             return super().open(name)

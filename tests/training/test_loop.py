@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import instep
-from instep._order import Order, share
+from instep._base.order import Order, share
 from instep._training.loop import Diverged, Loop, Plan
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from instep._world import clock, join, membership, trace
-from instep._world.meters import EnergyMeter
+from instep._ranks.world import clock, join, membership, trace
+from instep._ranks.world.meters import EnergyMeter
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import instep
-from instep._launch import Ranks
-from instep._world import join
+from instep._ranks.launch import Ranks
+from instep._ranks.world import join
 from tests.launch.processes import lag
 
 ORACLES = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max, "product": np.prod}

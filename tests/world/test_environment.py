@@ -1,8 +1,8 @@
 import pytest
 
 from instep import InputError
-from instep._world import Placement, placement
-from instep._world.environment import first_slurm_host, stall_timeout_from
+from instep._ranks.world import Placement, placement
+from instep._ranks.world.environment import first_slurm_host, stall_timeout_from
 
 STEP = {"SLURM_PROCID": "6", "SLURM_STEP_NUM_TASKS": "7", "SLURM_STEP_ID": "0", "SLURM_LOCALID": "0"}
 STEP |= {"SLURM_NODEID": "3", "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"}

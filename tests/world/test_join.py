@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import instep
-from instep._world import current, join
+from instep._ranks.world import current, join
 
 
 def worker(rank, driver):

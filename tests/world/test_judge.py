@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep._world.watch.judge import Judge
-from instep._world.watch.status import Status
-from instep._world.watch.wording import frames_in, name_ranks, place_in
+from instep._ranks.watchdog.judge import Judge
+from instep._ranks.watchdog.status import Status
+from instep._ranks.watchdog.wording import frames_in, name_ranks, place_in
 
 
 def waiting(rank, name="gradients", number=5):

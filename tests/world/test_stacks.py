@@ -8,13 +8,13 @@ import threading
 import psutil
 import pytest
 
-from instep._world.watch import stacks
-from instep._world.watch.wording import frames_in
+from instep._ranks.watchdog import stacks
+from instep._ranks.watchdog.wording import frames_in
 from tests.launch.processes import eventually
 
 STOPS_AGAIN_AND_AGAIN = """
 import os, pathlib, signal, sys, threading, time
-from instep._world.presence import offer_stacks
+from instep._ranks.world.presence import offer_stacks
 offer_stacks(pathlib.Path(sys.argv[1]), 0)
 for _ in range(8):
     threading.Thread(target=time.sleep, args=(600,), daemon=True).start()

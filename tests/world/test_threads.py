@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from instep import InputError, _machine
-from instep._world import join, thread_budget, threads
+from instep import InputError
+from instep._base import machine as _machine
+from instep._ranks.world import join, thread_budget, threads
 
 
 @pytest.fixture

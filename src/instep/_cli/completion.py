@@ -2,7 +2,7 @@
 
 import argparse
 
-from instep._extras import require
+from instep._base.extras import require
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import fields
 
-from instep._series.options import CHOICES, DEFAULT_MAX_GAP, ReadOptions
+from instep._data.options import CHOICES, DEFAULT_MAX_GAP, ReadOptions
 
 _FLAGS = {
     "time-column": ("NAME", "the column of times; DATE,TIME for two; none to take rows in their order"),

@@ -2,7 +2,7 @@
 
 import argparse
 
-from instep._files import to_json
+from instep._base.files import to_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from instep._launch.checkup import examine
+    from instep._ranks.launch.checkup import examine
 
     findings = examine()
     healthy = all(finding.status != "failed" for finding in findings)

@@ -5,9 +5,9 @@ import logging
 from functools import partial
 from importlib.util import find_spec
 
+from instep._base.errors import InputError
 from instep._cli.data_flags import add_data_flags
 from instep._cli.train_flags import given_settings
-from instep._errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from instep._base.files import to_json
     from instep._cli.scores import print_scores
-    from instep._files import to_json
     from instep._forecast.run import load
 
     run = load(args.run)

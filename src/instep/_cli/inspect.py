@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
+from instep._base.errors import listing
+from instep._base.files import to_json
 from instep._cli.data_flags import add_data_flags, read_options
-from instep._errors import listing
-from instep._files import to_json
 
 _MOST_COLUMNS = 24
 
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from instep._series import read
+    from instep._data import read
 
     # The summary shows the notes, so they need not be logged as well.
     found = read(args.data, read_options(args), log_notes=args.json).describe()

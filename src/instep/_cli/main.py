@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"instep: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 3
     except KeyboardInterrupt as interrupt:
-        from instep._world import current
+        from instep._ranks.world import current
 
         if not ((world := current()) and world.rank):  # Under another launcher, rank 0 speaks for all.
             print(f"instep: {str(interrupt) or 'interrupted.'}", file=sys.stderr)

@@ -4,9 +4,9 @@ import argparse
 from glob import glob
 from pathlib import Path
 
+from instep._base.errors import InputError
 from instep._cli.data_flags import add_data_flags
 from instep._cli.train_flags import given_settings
-from instep._errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from instep._data import write_table
     from instep._forecast.run import load
-    from instep._series import write_table
 
     run = load(args.run)
     if args.out.exists() and _is_among(args.out, [*args.data, *(run.result["config"].get("data") or [])]):

@@ -4,8 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
+from instep._base.errors import InputError
 from instep._cli.train_flags import given_settings
-from instep._errors import InputError
 
 logger = logging.getLogger(__name__)
 

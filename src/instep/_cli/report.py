@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._report import diagnose, write_report, write_tensorboard
 from instep._report.record import read_runs
 

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +48,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from instep._launch import Ranks
-    from instep._launch.hosts import read_hostfile
+    from instep._ranks.launch import Ranks
+    from instep._ranks.launch.hosts import read_hostfile
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:

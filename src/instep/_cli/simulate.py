@@ -32,14 +32,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     if args.kind == "grid":
-        from instep._series import simulate_grid
+        from instep._data import simulate_grid
 
         simulate_grid(
             args.out, args.scenarios, rows=args.rows, buses=args.buses, graph=args.graph, seed=args.seed
         )
         what = f"{args.scenarios} scenario{'s' * (args.scenarios > 1)}"
     else:
-        from instep._series import simulate_climate
+        from instep._data import simulate_climate
 
         simulate_climate(args.out, args.months, stations=args.stations, start=args.start, seed=args.seed)
         what = f"{args.months} month{'s' * (args.months > 1)}"

@@ -11,8 +11,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from instep._errors import InputError, RankError
-from instep._files import to_json
+from instep._base.errors import InputError, RankError
+from instep._base.files import to_json
 from instep._storage.configure import FORMAT, configure
 from instep._storage.sizing import GIB, checkpoint_shards, data_size, in_units
 from instep._storage.workload import OPEN, PARAMETERS, Workload
@@ -35,8 +35,8 @@ def _workload(args: Namespace, *, needs_accelerator: bool = False) -> Workload:
 
 
 def _cluster(args: Namespace) -> "Cluster":
+    from instep._ranks.world.environment import stall_timeout_from
     from instep._storage.cluster import Cluster
-    from instep._world.environment import stall_timeout_from
 
     hosts = tuple(host.strip() for word in args.hosts for host in word.split(",") if host.strip())
     return Cluster(hosts, args.remote_shell, stall_timeout_from(args.stall_timeout))
@@ -84,8 +84,8 @@ def configview(args: Namespace) -> None:
 
 
 def datagen(args: Namespace) -> None:
+    from instep._ranks.world import placement, thread_budget
     from instep._storage.datagen import datagen
-    from instep._world import placement, thread_budget
 
     workload, cluster = _workload(args), _cluster(args)
     ranks = args.num_parallel or min(cluster.most_ranks(thread_budget()), workload.num_files_train)
@@ -107,10 +107,10 @@ def datagen(args: Namespace) -> None:
 
 
 def run(args: Namespace) -> None:
+    from instep._ranks.world import placement
     from instep._storage.run import RunOptions, run
     from instep._storage.search import find_max
     from instep._storage.summary import NOTICE, headline_figures
-    from instep._world import placement
 
     workload = _workload(args, needs_accelerator=True)
     if args.direct:

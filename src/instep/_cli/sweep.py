@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from instep._base.errors import InputError
 from instep._cli.train_flags import add_train_flags, given_settings
-from instep._errors import InputError
 from instep._forecast.request import Request
 from instep._forecast.settings import flag
+from instep._ranks.world import placement, thread_budget
 from instep._report.units import number
 from instep._sweep.document import collect, tally
 from instep._sweep.grid import AXES, WEAK_BATCH, cells_of
@@ -20,7 +21,6 @@ from instep._sweep.plan import Plan, check_data, holding, make_plan, read_plan
 from instep._sweep.projection import Network
 from instep._sweep.runner import run_cell, run_cells
 from instep._sweep.slurm import write_scripts
-from instep._world import placement, thread_budget
 
 _EXAMPLES = ("lstm,cnn", "torch,tensorflow", "fp32,bf16", "fast,reference", "256,1024", "1,2,4")
 

@@ -14,11 +14,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from instep._base.files import to_json
     from instep._cli.scores import print_run, print_scores
-    from instep._files import to_json
     from instep._forecast.job import train
     from instep._forecast.run import load
-    from instep._world import placement
+    from instep._ranks.world import placement
 
     proxytsprd_flags.translate(args)
     speaks = placement().rank == 0

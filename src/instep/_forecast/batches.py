@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from instep._base.order import share
+from instep._data import WindowSet
 from instep._models.contract import Batch, Windows
-from instep._order import share
-from instep._series import WindowSet
 
 _CELLS_IN_A_CHUNK = 1 << 21
 _MOST_IN_A_CHUNK = 512

@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._forecast import proxytsprd
 from instep._forecast.settings import checked
 

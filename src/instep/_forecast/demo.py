@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 SETTINGS: dict[str, Any] = {
     "time_column": "time_hour",

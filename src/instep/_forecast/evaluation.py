@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from instep._errors import InputError
+from instep._base.errors import InputError
+from instep._data import Dataset, WindowSet, split
 from instep._forecast.batches import Part
 from instep._forecast.preparation import shaped, split_as_set
 from instep._forecast.scoring import Forecaster, mean_squared_error, score
 from instep._forecast.table import TableFile
 from instep._forecast.trained import TrainedModel
-from instep._series import Dataset, WindowSet, split
 
 logger = logging.getLogger(__name__)
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
+from instep._base.order import Order, share
 from instep._forecast.batches import Part
 from instep._forecast.learner import WindowLearner
 from instep._forecast.scoring import Units, mean_squared_error
 from instep._forecast.settings import Settings
 from instep._models.contract import Network, Solver
-from instep._order import Order, share
+from instep._ranks.world import World
 from instep._training.checkpoints import Checkpoints
 from instep._training.loop import Loop, Plan
 from instep._training.overlap import HeadFirst
-from instep._world import World
 
 _WINDOWS_IN_A_SUM = 8192
 _EXACT_SLICES = 8

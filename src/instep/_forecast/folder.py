@@ -14,8 +14,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from instep._errors import InputError
-from instep._files import read_json
+from instep._base.errors import InputError
+from instep._base.files import read_json
 from instep._forecast import layout
 from instep._forecast.settings import Settings
 

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._forecast.batches import Part, scored_cells
 from instep._forecast.scoring import Forecaster
 from instep._forecast.tensor_files import write_tensors
 from instep._models.compact import compact_windows
 from instep._models.contract import Windows
-from instep._world import World
+from instep._ranks.world import World
 
 LEVELS = np.array([0.1, 0.3, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99])
 _MOST_WINDOWS = 4000

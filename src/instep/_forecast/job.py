@@ -9,16 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from instep._errors import InputError, InstepError
+from instep._base.errors import InputError, InstepError
 from instep._forecast import layout
 from instep._forecast.folder import claimed, earlier_result
 from instep._forecast.request import Request
 from instep._forecast.run import Run, load
 from instep._forecast.settings import Settings, decides_result, flag
-from instep._launch import Ranks, run_here
-from instep._world import World, failing_together, init, placement
-from instep._world.threads import limited_threads
-from instep._world.watch import failure
+from instep._ranks.launch import Ranks, run_here
+from instep._ranks.watchdog import failure
+from instep._ranks.world import World, failing_together, init, placement
+from instep._ranks.world.threads import limited_threads
 
 # What needs NumPy or Arrow is imported after the ranks are started, while they import torch.
 if TYPE_CHECKING:

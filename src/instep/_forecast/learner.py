@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from instep._base.order import Order, share
 from instep._forecast.batches import Part
 from instep._forecast.settings import Settings
 from instep._models.contract import Batch, Network
-from instep._order import Order, share
 from instep._training.optimizers import OPTIMIZERS, cosine_schedule
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from instep._errors import InputError
+from instep._base.errors import InputError
+from instep._data import forecast_table, last_windows
 from instep._forecast import layout
 from instep._forecast.trained import TrainedModel
 from instep._models.contract import Windows
-from instep._series import forecast_table, last_windows
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from instep._errors import InputError, listing
+from instep._base.errors import InputError, listing
+from instep._data import Dataset, Scaling, Split, read, split
 from instep._forecast.settings import Settings
 from instep._models.catalog import MODELS, auto_run_length
-from instep._series import Dataset, Scaling, Split, read, split
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from instep._errors import InputError
-from instep._files import write_json
+from instep._base.errors import InputError
+from instep._base.files import write_json
+from instep._engines.build import build, flops_per_window
+from instep._engines.cuda.device import gemm_rate, has_room
 from instep._forecast import intervals, layout
 from instep._forecast.batches import Part
 from instep._forecast.fitting import Fit, Fitter
@@ -16,12 +18,10 @@ from instep._forecast.preparation import candidates, table_dtype
 from instep._forecast.scoring import Units, score
 from instep._forecast.task import Task
 from instep._forecast.tensor_files import write_tensors
-from instep._models.build import build, flops_per_window
 from instep._models.contract import ModelSpec, Network, Solver, Windows
-from instep._models.gpu.device import gemm_rate, has_room
+from instep._ranks.world import World, init
 from instep._training.checkpoints import Checkpoints
 from instep._training.loop import Diverged
-from instep._world import World, init
 
 logger = logging.getLogger(__name__)
 

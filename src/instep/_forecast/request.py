@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._forecast.config_files import read_config
 from instep._forecast.settings import RULES, Settings, checked, decides_result, flag
 

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from instep import __version__
-from instep._errors import InputError
-from instep._files import to_json, write_json, write_text
+from instep._base.errors import InputError
+from instep._base.files import to_json, write_json, write_text
 from instep._forecast import layout
 from instep._forecast.preparation import Prepared
 from instep._forecast.request import as_paths
+from instep._ranks.watchdog import failure
+from instep._ranks.world.threads import job_cores
 from instep._report import diagnose, merge_traces, write_report
 from instep._training.checkpoints import Checkpoints, decode
-from instep._world.threads import job_cores
-from instep._world.watch import failure
 
 logger = logging.getLogger(__name__)
 

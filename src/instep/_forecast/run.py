@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from instep._errors import InputError
-from instep._files import read_json
+from instep._base.errors import InputError
+from instep._base.files import read_json
 from instep._forecast import layout
 
 if TYPE_CHECKING:

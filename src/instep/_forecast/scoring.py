@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from instep._base.order import share
 from instep._forecast.batches import Part, scored_cells
 from instep._models.contract import Batch, Windows
-from instep._order import share
-from instep._world import World
+from instep._ranks.world import World
 
 Forecaster = Callable[[Windows], torch.Tensor]
 

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
-from instep._errors import InputError, suggest
+from instep._base.errors import InputError, suggest
+from instep._data.options import ReadOptions
 from instep._models.catalog import MODELS
-from instep._series.options import ReadOptions
 
 
 @dataclass(frozen=True)

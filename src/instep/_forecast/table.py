@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 _CELLS_AT_ONCE = 1 << 18
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from instep._data import Split
 from instep._forecast import results
 from instep._forecast.preparation import Prepared, candidates, table_dtype
 from instep._forecast.settings import Settings
 from instep._forecast.table import TableFile
-from instep._series import Split
-from instep._world import World
+from instep._ranks.world import World
 
 
 @dataclass(frozen=True)

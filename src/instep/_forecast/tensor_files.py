@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from instep._errors import InputError
-from instep._files import check_format, replacing
+from instep._base.errors import InputError
+from instep._base.files import check_format, replacing
 
 FORMAT = 1
 

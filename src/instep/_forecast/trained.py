@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep._errors import InputError, suggest
+from instep._base.errors import InputError, suggest
+from instep._data import Dataset, Scaling, read
+from instep._data.options import ReadOptions
+from instep._engines.build import build
 from instep._forecast import intervals, layout
 from instep._forecast.preparation import table_dtype
 from instep._forecast.request import as_paths
 from instep._forecast.scoring import Forecaster, Units
 from instep._forecast.settings import READING, Settings, checked, decides_result
 from instep._forecast.tensor_files import read_tensors
-from instep._models.build import build
 from instep._models.contract import ModelSpec, Predictor, Windows
-from instep._series import Dataset, Scaling, read
-from instep._series.options import ReadOptions
-from instep._world import thread_budget
+from instep._ranks.world import thread_budget
 
 RUNTIMES = {"torch": None, "onnx": "fp32", "onnx-fp16": "fp16", "onnx-int8": "int8"}
 
@@ -120,7 +120,7 @@ class TrainedModel:
         return self._built[runtime]
 
     def export(self, path: Path, precision: str, io: str) -> dict[str, Any]:
-        from instep._models.onnx_export import export_onnx
+        from instep._engines.onnx.export import export_onnx
 
         scaling = self.scaling
         sample = scaling.undo(self._sample_windows())
@@ -138,7 +138,7 @@ class TrainedModel:
         return model
 
     def _onnx(self, precision: str) -> Forecaster:
-        from instep._models.onnx_export import OnnxForecaster
+        from instep._engines.onnx.export import OnnxForecaster
 
         with TemporaryDirectory() as scratch:
             self.export(Path(scratch, "model.onnx"), precision, "float64")

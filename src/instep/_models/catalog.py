@@ -9,7 +9,7 @@ FEWEST_RUNS = 32  # in a batch; with fewer, convergence suffers more than speed 
 
 @dataclass(frozen=True)
 class Model:
-    """Each place is `module:name`, with the module relative to this package. It is imported on first use.
+    """Each place is `module:name`, with the module relative to `instep`. It is imported on first use.
 
     plain: (spec) -> torch module from (windows, lookback, columns) to (windows, horizon, columns), which
         knows nothing of the anchor. For a solver: (spec) -> Solver.
@@ -35,44 +35,49 @@ class Model:
 
 MODELS: dict[str, Model] = {
     "lstm": Model(
-        "lstm:single",
-        fast="lstm_fast:FastLstm",
-        gpu="gpu.networks:SharedLstm",
-        keras="keras_twins:lstm",
-        flops="lstm:flops",
+        "_models.lstm:single",
+        fast="_engines.cpu.lstm:FastLstm",
+        gpu="_engines.cuda.networks:SharedLstm",
+        keras="_engines.keras.twins:lstm",
+        flops="_models.lstm:flops",
         head_width=64,
         run_length=8,
     ),
     "stacked-lstm": Model(
-        "lstm:stacked",
-        fast="lstm_fast:FastLstm",
-        gpu="gpu.graphs:GraphedNetwork",
+        "_models.lstm:stacked",
+        fast="_engines.cpu.lstm:FastLstm",
+        gpu="_engines.cuda.graphs:GraphedNetwork",
         large_products=True,
-        keras="keras_twins:lstm",
-        flops="lstm:flops",
+        keras="_engines.keras.twins:lstm",
+        flops="_models.lstm:flops",
         head_width=64,
         run_length=8,
     ),
     "cnn": Model(
-        "cnn:Cnn",
-        fast="cnn_fast:FastCnn",
-        gpu="gpu.networks:RecentRowsCnn",
+        "_models.cnn:Cnn",
+        fast="_engines.cpu.cnn:FastCnn",
+        gpu="_engines.cuda.networks:RecentRowsCnn",
         large_products=True,
-        keras="keras_twins:cnn",
-        flops="cnn:flops",
+        keras="_engines.keras.twins:cnn",
+        flops="_models.cnn:flops",
         head_width=256,
         run_length=8,
     ),
-    "cnn2d": Model("cnn2d:Cnn2d", fast="cnn2d:FastCnn2d", keras="keras_twins:cnn2d", flops="cnn2d:flops"),
+    "cnn2d": Model(
+        "_models.cnn2d:Cnn2d",
+        fast="_engines.cpu.cnn2d:FastCnn2d",
+        keras="_engines.keras.twins:cnn2d",
+        flops="_models.cnn2d:flops",
+    ),
     "stgcn": Model(
-        "stgcn:Stgcn",
-        fast="stgcn_fast:FastStgcn",
-        keras="keras_twins:stgcn",
-        flops="stgcn_fast:flops",
+        "_models.stgcn:Stgcn",
+        fast="_engines.cpu.stgcn:FastStgcn",
+        keras="_engines.keras.twins:stgcn",
+        flops="_engines.cpu.stgcn:flops",
         run_length=8,
     ),
-    "linear": Model("linear:Linear", solver=True),
-    "dmd": Model("dmd:Dmd", solver=True),
+    "linear": Model("_models.linear:Linear", solver=True),
+    "dmd": Model("_models.dmd:Dmd", solver=True),
 }
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._models.contract import ModelSpec
 from instep._models.head import dense_head
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._models.compact import compact_batch
 from instep._models.contract import Batch, ModelSpec
 from instep._models.options import whole_option

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from instep._errors import InputError, listing, suggest
+from instep._base.errors import InputError, listing, suggest
 from instep._models.contract import ModelSpec
 
 

@@ -12,7 +12,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._models.compact import compact_batch
 from instep._models.contract import Batch, ModelSpec
 from instep._models.solver import Array, SolvedModel, as_array

@@ -1,6 +1,6 @@
 """Checked reading of the options that only some models take."""
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._models.contract import ModelSpec
 
 

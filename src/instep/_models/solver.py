@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._models.contract import ModelSpec, Windows
 
 Array = NDArray[np.float64]

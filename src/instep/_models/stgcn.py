@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._models.contract import ModelSpec
 from instep._models.head import ANCHORED_GAIN
 from instep._models.options import is_positive_whole, whole_option

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from instep._errors import InputError, listing
+from instep._base.errors import InputError, listing
 from instep._report import accuracy
 from instep._report.comparison import add_comparison, largest, setting_text
 from instep._report.examples import add_forecasts

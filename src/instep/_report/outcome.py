@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from instep._errors import listing
+from instep._base.errors import listing
 from instep._report.diagnosis import diagnose
 from instep._report.page import Page
 from instep._report.record import RunRecord

@@ -14,8 +14,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
-from instep._errors import InputError
-from instep._files import write_text
+from instep._base.errors import InputError
+from instep._base.files import write_text
 from instep._report.units import ABSENT, is_number, number
 
 Tone = Literal["", "good", "warn", "bad", "info"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError, listing
-from instep._files import read_json
+from instep._base.errors import InputError, listing
+from instep._base.files import read_json
 from instep._report.traces import trace_summary
 from instep._report.units import is_number
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from instep._errors import InputError
-from instep._extras import require
+from instep._base.errors import InputError
+from instep._base.extras import require
 from instep._report.record import RunRecord, figure, read_run
 
 CURVES = {"train_loss": "loss/train", "val_mse": "loss/validation", "lr": "lr", "seconds": "seconds/epoch"}

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from instep._files import replacing
+from instep._base.files import replacing
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 

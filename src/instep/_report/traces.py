@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from instep._files import replacing
+from instep._base.files import replacing
 
 logger = logging.getLogger(__name__)
 

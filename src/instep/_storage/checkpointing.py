@@ -9,6 +9,7 @@ from statistics import fmean, pstdev
 from time import perf_counter
 from typing import Any
 
+from instep._ranks.world import World, init, progress
 from instep._storage.explain import explaining
 from instep._storage.latency import merged
 from instep._storage.measurements import describe_host, usage, usage_since
@@ -16,7 +17,6 @@ from instep._storage.shards import ShardFolder, State
 from instep._storage.sizing import GIB
 from instep._storage.source import Source
 from instep._storage.workload import Workload
-from instep._world import World, init, progress
 
 
 @dataclass(frozen=True)

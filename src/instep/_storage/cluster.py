@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError
-from instep._launch import Ranks, run_here
-from instep._launch.hosts import deal
-from instep._machine import usable_memory
-from instep._world import init, placement
+from instep._base.errors import InputError
+from instep._base.machine import usable_memory
+from instep._ranks.launch import Ranks, run_here
+from instep._ranks.launch.hosts import deal
+from instep._ranks.world import init, placement
 
 _RANK_BYTES = 2**24
 # Other hosts learn where S3 is, but use their own credentials.

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError, listing, suggest
-from instep._files import check_format, read_json
+from instep._base.errors import InputError, listing, suggest
+from instep._base.files import check_format, read_json
 from instep._storage.workload import CLOSED, PARAMETERS, TRIAL, Workload, checked
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from instep._order import derive_seed
+from instep._base.order import derive_seed
 from instep._storage.workload import LARGEST_SAMPLE, Workload
 
 _CHUNK_BYTES = 2**18

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
-from instep._errors import InputError
+from instep._base.errors import InputError
+from instep._ranks.world import init, placement, progress
 from instep._storage.cluster import Cluster
 from instep._storage.content import Content
 from instep._storage.explain import explaining
@@ -16,7 +17,6 @@ from instep._storage.source import PAGE, Damaged, Source
 from instep._storage.space import check_space
 from instep._storage.stores import Store, open_store
 from instep._storage.workload import Workload
-from instep._world import init, placement, progress
 
 log = logging.getLogger(__name__)
 

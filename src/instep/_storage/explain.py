@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._storage.source import Corrupt, Damaged
 from instep._storage.stores import Store
 

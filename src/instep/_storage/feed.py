@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 from time import perf_counter
 
-from instep._order import Order, share
+from instep._base.order import Order, share
 from instep._storage.accelerator import Accelerator
 from instep._storage.explain import explained
 from instep._storage.formats import load_format

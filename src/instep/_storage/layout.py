@@ -4,7 +4,7 @@ import logging
 import re
 from dataclasses import dataclass
 
-from instep._errors import InputError, listing
+from instep._base.errors import InputError, listing
 from instep._storage.explain import explaining
 from instep._storage.stores import Store
 from instep._storage.workload import Workload

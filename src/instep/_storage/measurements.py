@@ -7,8 +7,8 @@ from typing import Any, TypedDict
 
 import psutil
 
-from instep._machine import usable_cores
-from instep._world import placement
+from instep._base.machine import usable_cores
+from instep._ranks.world import placement
 
 
 class Usage(TypedDict):

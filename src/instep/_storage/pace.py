@@ -4,8 +4,8 @@ from statistics import fmean, median
 from time import perf_counter
 from typing import NamedTuple
 
+from instep._ranks.world import World
 from instep._storage.accelerator import Accelerator
-from instep._world import World
 
 _BARRIER_TRIALS = 15
 _FLOOR_STEPS = 30

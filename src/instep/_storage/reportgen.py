@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from instep._errors import InputError, listing
-from instep._files import check_format, natural_key, read_json, write_json
+from instep._base.errors import InputError, listing
+from instep._base.files import check_format, natural_key, read_json, write_json
 from instep._storage.explain import explained
 from instep._storage.pages import write_runs_page
 from instep._storage.summary import FORMAT, NOTICE

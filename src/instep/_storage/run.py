@@ -10,8 +10,9 @@ from typing import Literal
 
 import psutil
 
-from instep._errors import InputError
-from instep._files import write_json
+from instep._base.errors import InputError
+from instep._base.files import write_json
+from instep._ranks.world import placement
 from instep._report import merge_traces
 from instep._storage.checkpointing import Checkpointing, save_and_load
 from instep._storage.cluster import Cluster
@@ -27,7 +28,6 @@ from instep._storage.stores import Store, open_store
 from instep._storage.summary import Summary, checkpoint_summary, training_summary
 from instep._storage.training import Training, train
 from instep._storage.workload import Workload
-from instep._world import placement
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
+from instep._ranks.world import placement
 from instep._storage.run import RunOptions, claim_folder, run, store_summary
 from instep._storage.summary import Summary
 from instep._storage.workload import Workload
-from instep._world import placement
 
 log = logging.getLogger(__name__)
 

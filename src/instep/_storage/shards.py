@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
-from instep._errors import InputError
-from instep._order import derive_seed
+from instep._base.errors import InputError
+from instep._base.order import derive_seed
 from instep._storage.explain import explaining
 from instep._storage.source import PAGE, Damaged, Source
 from instep._storage.stores import Store

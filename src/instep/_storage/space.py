@@ -1,6 +1,6 @@
 """Refuse, before anything is written, what a store has no room for."""
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._storage.explain import explaining
 from instep._storage.sizing import in_units
 from instep._storage.stores import Store

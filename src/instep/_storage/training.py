@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-from instep._order import share
+from instep._base.order import share
+from instep._ranks.world import World, init, progress
 from instep._storage.accelerator import Accelerator, tighten_timers
 from instep._storage.explain import explaining
 from instep._storage.feed import Feed, pieces
@@ -19,7 +20,6 @@ from instep._storage.shards import ShardFolder, State
 from instep._storage.source import Source
 from instep._storage.stores import Store
 from instep._storage.workload import Workload
-from instep._world import World, init, progress
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from instep._errors import InputError, suggest
+from instep._base.errors import InputError, suggest
 from instep._storage.formats import FORMATS
 
 # Who may set a parameter on the command line. TRIAL is open too, but the result is then not comparable.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from instep._errors import listing
+from instep._base.errors import listing
 from instep._report import comparison
 from instep._report.accuracy import baselines, best_baseline
 from instep._report.examples import add_forecasts

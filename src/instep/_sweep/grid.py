@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._forecast.settings import Settings, checked, flag
 
 AXES = ("model", "framework", "precision", "engine", "batch_size", "ranks")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from instep._errors import InputError
-from instep._files import read_json
+from instep._base.errors import InputError
+from instep._base.files import read_json
 from instep._report import diagnose
 from instep._report.comparison import largest
 from instep._report.diagnosis import WORDS, joules, phase_means

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError, listing
-from instep._files import read_json, write_json
+from instep._base.errors import InputError, listing
+from instep._base.files import read_json, write_json
 from instep._forecast.settings import Settings, flag
 from instep._sweep.grid import Cell, check_size
 from instep._sweep.projection import Network

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from statistics import fmean, linear_regression, median
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._report.diagnosis import phase_means
 from instep._report.record import dig, figure
 from instep._report.units import duration, prefixed

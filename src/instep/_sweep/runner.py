@@ -8,10 +8,10 @@ import sys
 from functools import partial
 from typing import Any
 
-from instep._errors import InputError, InstepError
-from instep._files import write_json
+from instep._base.errors import InputError, InstepError
+from instep._base.files import write_json
+from instep._base.signals import catching, on_parent_death
 from instep._report.units import number
-from instep._signals import catching, on_parent_death
 from instep._sweep.grid import Cell
 from instep._sweep.outcomes import Outcome, outcome_of
 from instep._sweep.plan import Plan

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from instep._errors import listing
+from instep._base.errors import listing
 from instep._report.comparison import MOST_CURVES
 from instep._report.page import Cell, Line, Page
 from instep._report.timing import bytes_cell, seconds_cell, share_cell

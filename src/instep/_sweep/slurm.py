@@ -8,7 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from instep._files import write_text
+from instep._base.files import write_text
 from instep._sweep.outcomes import outcome_of
 from instep._sweep.plan import Plan
 from instep._sweep.runner import cell_command

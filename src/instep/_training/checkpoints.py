@@ -14,8 +14,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from instep._errors import InputError, InstepError
-from instep._files import check_format, replacing
+from instep._base.errors import InputError, InstepError
+from instep._base.files import check_format, replacing
 from instep._training.progress import Progress
 
 logger = logging.getLogger(__name__)

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep._errors import InputError
+from instep._base.errors import InputError
+from instep._ranks.world import World, progress
 from instep._training import overflow
 from instep._training.checkpoints import Checkpoints, decode, encode
 from instep._training.learner import Learner
 from instep._training.overlap import HeadFirst, OverlappedSum
 from instep._training.progress import Progress
 from instep._training.sums import BatchSum, ExactSum, FloatSum
-from instep._world import World, progress
 
 logger = logging.getLogger(__name__)
 

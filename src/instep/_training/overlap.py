@@ -6,9 +6,9 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from instep._ranks.world import World
 from instep._training.learner import Learner
 from instep._training.sums import BatchSum, FloatSum
-from instep._world import World
 
 
 @runtime_checkable

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from instep._order import derive_seed, share
+from instep._base.order import derive_seed, share
+from instep._ranks.world import World
 from instep._training.learner import Learner
-from instep._world import World
 
 
 @dataclass(frozen=True)

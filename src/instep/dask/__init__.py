@@ -1,6 +1,6 @@
 """K-means, PCA and truncated SVD on Dask arrays and DataFrames, over Dask's own connections."""
 
-from instep._extras import require
+from instep._base.extras import require
 
 for _module in ("dask.array", "distributed", "sklearn"):
     require(_module, extra="dask", purpose="instep.dask")

@@ -9,7 +9,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from instep._errors import InputError, whole_number
+from instep._base.errors import InputError, whole_number
 from instep.dask._passes import find_client
 from instep.dask._settings import seed_of
 

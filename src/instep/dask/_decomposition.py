@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from instep._errors import InputError, whole_number
+from instep._base.errors import InputError, whole_number
 from instep.dask._arrays import Array, namespace, tiles
 from instep.dask._estimator import DaskEstimator
 from instep.dask._passes import Passes

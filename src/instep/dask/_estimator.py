@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.dask._table import Layout, Table
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.exceptions import ConvergenceWarning
 
-from instep._errors import InputError, whole_number
+from instep._base.errors import InputError, whole_number
 from instep.dask._arrays import Array, to_host
 from instep.dask._estimator import DaskEstimator
 from instep.dask._lloyd import inertia, lloyd

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.dask._arrays import namespace, tiles, to_host
 from instep.dask._table import Layout
 

@@ -11,7 +11,7 @@ import dask
 import distributed
 from dask.delayed import Delayed
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 
 def per_block(function: Callable[..., Any], *arguments: Iterable[Any], **shared: Any) -> list[Delayed]:

@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.dask._arrays import Array, namespace, on_device, to_host
 from instep.dask._moments import Moments, block_moments, merge_moments
 from instep.dask._passes import Passes, per_block

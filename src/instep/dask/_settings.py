@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from instep._errors import InputError, suggest, whole_number
+from instep._base.errors import InputError, suggest, whole_number
 
 
 def _is_number(value: Any) -> bool:

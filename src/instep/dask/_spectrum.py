@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.dask._moments import Moments, block_moments, merge_moments
 from instep.dask._passes import Passes, per_block
 from instep.dask._table import Layout

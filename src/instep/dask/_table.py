@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 from sklearn.utils import check_array
 
-from instep._errors import InputError, listing
+from instep._base.errors import InputError, listing
 from instep.dask._arrays import Array, float_type, namespace, on_device, to_host
 
 

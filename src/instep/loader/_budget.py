@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.loader._columns import Column
 
 LEAST_BYTES = 1 << 20

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from instep._errors import InputError, suggest
+from instep._base.errors import InputError, suggest
 from instep.loader._leaves import Leaf, Nest, cast
 
 _SAMPLE_ROWS = 16, 1024

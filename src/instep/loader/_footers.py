@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.loader._columns import column_name, select
 from instep.loader._leaves import Leaf, leaves_of, plain_type
 from instep.loader._listing import File

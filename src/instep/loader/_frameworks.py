@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from instep._errors import InputError, suggest
-from instep._extras import require
+from instep._base.errors import InputError, suggest
+from instep._base.extras import require
 
 Batches = Iterator[tuple[Any, ...]]
 Converter = Callable[[Batches, list[str]], Batches]

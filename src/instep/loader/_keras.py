@@ -3,7 +3,7 @@
 from threading import RLock
 from typing import Any
 
-from instep._extras import require
+from instep._base.extras import require
 from instep.loader._loader import Loader
 from instep.loader._progress import LOOK_BATCHES
 

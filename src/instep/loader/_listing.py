@@ -15,9 +15,9 @@ import fsspec
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from instep._errors import InputError, listing
-from instep._extras import require
-from instep._files import natural_key
+from instep._base.errors import InputError, listing
+from instep._base.extras import require
+from instep._base.files import natural_key
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
 
-from instep._errors import InputError
-from instep._files import check_format
-from instep._order import BlockOrder
-from instep._order.blocks import MOST_STRETCHES
+from instep._base.errors import InputError
+from instep._base.files import check_format
+from instep._base.order import BlockOrder
+from instep._base.order.blocks import MOST_STRETCHES
 from instep.loader import _budget
 from instep.loader._columns import Column, column_name, declare, measure, select
 from instep.loader._frameworks import converter

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.loader._columns import BadValue, Column
 from instep.loader._footers import Footer, Summary, common_leaves, reading, summarise
 from instep.loader._leaves import Leaf, Nest, split

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from instep._order import BlockOrder, share
+from instep._base.order import BlockOrder, share
 from instep.loader._schedule import Schedule
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from instep import _world
-from instep._errors import InputError, listing
+from instep._base.errors import InputError, listing
+from instep._ranks import world as _world
 
 _NAME = "loader files"
 

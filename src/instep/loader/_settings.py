@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 
 def whole(name: str, value: Any, least: int | None = None) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.loader._listing import File, list_files
 from instep.loader._parquet import ParquetSource
 from instep.loader._table import TableSource

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from instep import _world
-from instep._order import BlockOrder
-from instep._pools import GeneratorPool
+from instep._base.order import BlockOrder
+from instep._base.pools import GeneratorPool
+from instep._ranks import world as _world
 from instep.loader._arrays import cut
 from instep.loader._budget import ROOMY_BYTES, spare_bytes
 from instep.loader._columns import Column

@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 import pyarrow as pa
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.loader._columns import BadValue, Column, select
 from instep.loader._leaves import Leaf, Nest, leaves_of, split
 

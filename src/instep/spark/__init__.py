@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from instep._extras import import_name, require
+from instep._base.extras import import_name, require
 
 require("pyspark", extra="spark", purpose="instep.spark")
 

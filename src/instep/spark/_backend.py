@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 import cloudpickle
 
-from instep._errors import InputError, suggest
-from instep._world import World
+from instep._base.errors import InputError, suggest
+from instep._ranks.world import World
 from instep.spark._cluster import classic_session, rank_count
 from instep.spark._settings import optional_count
 from instep.spark._stage import run_stage

@@ -5,7 +5,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 _SECONDS_FOR_FIRST_EXECUTOR = 60.0
 _SECONDS_FOR_NEXT_EXECUTOR = 10.0

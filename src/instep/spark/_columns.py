@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 VECTOR_FIELDS = ["type", "size", "indices", "values"]
 

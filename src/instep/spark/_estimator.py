@@ -10,7 +10,7 @@ from pyspark.errors import AnalysisException
 from pyspark.ml import Estimator
 from pyspark.sql import functions as F
 
-from instep._errors import InputError, RankError
+from instep._base.errors import InputError, RankError
 from instep.spark._backend import SparkBackend
 from instep.spark._cluster import classic_session, rank_count
 from instep.spark._fitting import Fit, Fitted, no_rows

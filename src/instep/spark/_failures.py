@@ -6,11 +6,11 @@ import re
 import socket
 from typing import Any
 
-from instep._errors import InputError, InstepError, RankError
-from instep._world.presence import error_fields
-from instep._world.watch.failure import describe
-from instep._world.watch.judge import Verdict, raised
-from instep._world.watch.status import Status
+from instep._base.errors import InputError, InstepError, RankError
+from instep._ranks.watchdog.failure import describe
+from instep._ranks.watchdog.judge import Verdict, raised
+from instep._ranks.watchdog.status import Status
+from instep._ranks.world.presence import error_fields
 
 _MARK = "instep stops the stage: "
 _FAILED_TASK = re.compile(r"ResultTask\(\d+, (\d+)\) (?:from barrier stage|finished unsucc).*\n((?s:.*))")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instep._errors import InputError
-from instep._order import DealtOrder
+from instep._base.errors import InputError
+from instep._base.order import DealtOrder
 from instep.spark._columns import Rows, fitted_shape
 from instep.spark._parts import Part
 from instep.spark._settings import Settings

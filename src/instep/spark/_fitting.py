@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from instep._errors import InputError
-from instep._world import World
+from instep._base.errors import InputError
+from instep._ranks.world import World
 from instep.spark._columns import Rows, check_same_shape, decode, fitted_shape
 from instep.spark._feed import Feed
 from instep.spark._frames import KEY, MARK
@@ -135,7 +135,7 @@ class Fit:
             from instep.spark._torch_learner import TorchLearner
 
             return TorchLearner
-        from instep._models import keras_setup
+        from instep._engines.keras import setup as keras_setup
 
         keras_setup.load(world.threads, "KerasEstimator")
         from instep.spark._keras_learner import KerasLearner

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.spark._cluster import classic_session
 from instep.spark._frames import field_of, named
 from instep.spark._loaded import load_once

@@ -5,7 +5,7 @@ from typing import Any
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from instep._errors import InputError, suggest
+from instep._base.errors import InputError, suggest
 from instep.spark._columns import VECTOR_FIELDS
 from instep.spark._settings import Settings
 

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 import torch
 
-from instep._errors import InputError, suggest
-from instep._order import derive_seed
+from instep._base.errors import InputError, suggest
+from instep._base.order import derive_seed
 from instep.spark._feed import Slice, shaped
 from instep.spark._freezing import Frozen, freeze
 from instep.spark._keras_network import Graph, KerasNetwork, size_of

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.spark._columns import fitted_shape
 
 

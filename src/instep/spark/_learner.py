@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from instep._errors import InputError
-from instep._world import World
+from instep._base.errors import InputError
+from instep._ranks.world import World
 from instep.spark._feed import Feed, Slice
 from instep.spark._freezing import Frozen
 from instep.spark._settings import Settings

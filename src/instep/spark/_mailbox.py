@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from py4j.protocol import Py4JError
 
-from instep._world import progress
+from instep._ranks.world import progress
 from instep.spark._courier import PRINTED
 
 logger = logging.getLogger("instep.spark")

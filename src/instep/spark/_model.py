@@ -9,7 +9,7 @@ from pyspark.ml import Model
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as F
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.spark._cluster import classic_session
 from instep.spark._frames import named, numeric
 from instep.spark._freezing import freeze

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pyspark.ml.param import Param, Params
 
-from instep._errors import InputError, suggest
+from instep._base.errors import InputError, suggest
 
 Kind = TypeVar("Kind", bound=type)
 

@@ -20,8 +20,8 @@ from pyspark.ml.util import (
     MLWriter,
 )
 
-from instep._errors import InputError
-from instep._files import check_format
+from instep._base.errors import InputError
+from instep._base.files import check_format
 from instep.spark._freezing import Frozen, freeze
 
 FORMAT = 1

@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyspark import TaskContext
 
-from instep._errors import InputError
-from instep._world import Placement, devices
+from instep._base.errors import InputError
+from instep._ranks.world import Placement, devices
 from instep.spark._columns import decode
 from instep.spark._feed import shaped
 from instep.spark._freezing import Frozen
@@ -51,7 +51,7 @@ class Predictor:
             from instep.spark._torch_network import TorchNetwork
 
             return TorchNetwork(self.model.thaw(), device, bool(self.input_shapes))
-        from instep._models import keras_setup
+        from instep._engines.keras import setup as keras_setup
 
         keras_setup.load(context.cpus(), "KerasModel")
         from instep.spark._keras_network import KerasNetwork

@@ -8,7 +8,7 @@ from typing import Any
 
 from pyarrow import fs
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 # There an upload appears only once it is finished, and a move is a second copy.
 _OBJECT_STORES = ("s3", "gcs")

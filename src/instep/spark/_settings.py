@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from instep._errors import InputError, whole_number
+from instep._base.errors import InputError, whole_number
 
 Shapes = list[list[int]] | None
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import cloudpickle
 import pyarrow as pa
 from pyspark import BarrierTaskContext
 
-from instep._errors import InputError
-from instep._world import World, join
+from instep._base.errors import InputError
+from instep._ranks.world import World, join
 from instep.spark._courier import Courier
 from instep.spark._failures import failure_of, marked
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.spark._feed import Slice
 from instep.spark._freezing import Frozen, freeze
 from instep.spark._learner import RowLearner

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 
 def precision_of(model: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from instep._world import World
+from instep._ranks.world import World
 
 
 class Norms:

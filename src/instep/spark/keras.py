@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from instep._errors import InputError
-from instep._extras import require
+from instep._base.errors import InputError
+from instep._base.extras import require
 from instep.spark._estimator import NetworkEstimator
 from instep.spark._model import NetworkModel
 from instep.spark._params import declare

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.spark._estimator import NetworkEstimator
 from instep.spark._model import NetworkModel
 from instep.spark._params import declare

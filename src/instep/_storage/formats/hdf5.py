@@ -5,7 +5,7 @@ from typing import IO
 
 import numpy as np
 
-from instep._extras import require
+from instep._base.extras import require
 from instep._storage.content import Content
 from instep._storage.source import Damaged, Source, check_sample_count
 

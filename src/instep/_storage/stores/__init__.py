@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep._storage.stores.contract import Handle, Store
 from instep._storage.stores.local import LocalStore
 from instep._storage.stores.s3 import S3Store

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 
 # Unfinished files wait outside train/, where DLIO would take them for data.
 _UNFINISHED = ".instep-unfinished"

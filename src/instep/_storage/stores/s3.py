@@ -9,7 +9,7 @@ from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
-from instep._extras import require
+from instep._base.extras import require
 
 _PART_BYTES = 2**26
 _PARTS_BEFORE_DOUBLING = 1000  # an object has 10,000 parts at most

@@ -9,7 +9,7 @@ combination of the ranks' tensors, so the weights follow from their Gram matrix,
 import torch
 from torch import Tensor
 
-from instep._world.groups import Group
+from instep._ranks.world.groups import Group
 
 _ROWS_AT_ONCE = 1 << 18
 

@@ -1,6 +1,6 @@
 """The names that Horovod's modules for all frameworks have in common."""
 
-from instep._errors import RankError
+from instep._base.errors import RankError
 from instep.compat.horovod._compression import Compression
 from instep.compat.horovod._objects import allgather_object, broadcast_object
 from instep.compat.horovod._operations import Barrier, Join, ReduceOp

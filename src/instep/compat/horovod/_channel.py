@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-from instep._errors import InputError, InstepError, RankError
-from instep._world.groups import Group
-from instep._world.watch.wording import name_ranks
+from instep._base.errors import InputError, InstepError, RankError
+from instep._ranks.watchdog.wording import name_ranks
+from instep._ranks.world.groups import Group
 from instep.compat.horovod._operations import Join, Operation, run_all, stand_in
 
 _COMPARED = 15  # Operations that a round compares one by one, besides the list and the set as wholes.

@@ -6,7 +6,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from instep._world.groups import Group
+from instep._ranks.world.groups import Group
 from instep.compat.horovod._operations import Allgather, Broadcast, Operation
 from instep.compat.horovod._session import ProcessSet, channel_of, check_root, global_process_set
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._errors import InputError
-from instep._world.groups import Group
-from instep._world.transport import gather_uneven
-from instep._world.values import as_bytes, as_real, describe, dtype_name
+from instep._base.errors import InputError
+from instep._ranks.world.groups import Group
+from instep._ranks.world.transport import gather_uneven
+from instep._ranks.world.values import as_bytes, as_real, describe, dtype_name
 from instep.compat.horovod._adasum import adasum_
 
 _FUSED_BELOW = 64 << 10

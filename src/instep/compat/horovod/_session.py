@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from instep import _world
-from instep._errors import InputError
-from instep._world.groups import open_group
+from instep._base.errors import InputError
+from instep._ranks import world as _world
+from instep._ranks.world.groups import open_group
 from instep.compat.horovod._channel import Channel
 from instep.compat.horovod._operations import Barrier
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.compat.horovod._operations import ReduceOp, reduce_op
 from instep.compat.horovod._session import ProcessSet, session
 

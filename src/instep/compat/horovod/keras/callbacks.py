@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.compat.horovod import _unsupported
 from instep.compat.horovod._operations import Allreduce, ReduceOp
 from instep.compat.horovod._queries import rank, size

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from instep._errors import InputError
-from instep._extras import require
+from instep._base.errors import InputError
+from instep._base.extras import require
 
 tf = require("tensorflow", extra="tensorflow", purpose="Horovod's API for TensorFlow")
 F = TypeVar("F", bound=Callable[..., Any])

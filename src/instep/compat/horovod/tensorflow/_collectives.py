@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.compat.horovod import _basics
 from instep.compat.horovod._compression import Compression
 from instep.compat.horovod._operations import (

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from instep._errors import InputError
-from instep._extras import require
+from instep._base.errors import InputError
+from instep._base.extras import require
 from instep.compat.horovod._compression import Compression
 from instep.compat.horovod._operations import ReduceOp
 from instep.compat.horovod._session import ProcessSet, global_process_set

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.compat.horovod._queries import size
 from instep.compat.horovod.torch._differentiable import allgather
 

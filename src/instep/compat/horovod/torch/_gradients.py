@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.compat.horovod._operations import Allreduce, buckets, digest
 from instep.compat.horovod._session import channel_of
 from instep.compat.horovod._settings import Reduction

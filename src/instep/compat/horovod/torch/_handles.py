@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.compat.horovod._operations import (
     Allgather,
     Allreduce,

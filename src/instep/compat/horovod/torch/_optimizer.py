@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._errors import InputError, listing
+from instep._base.errors import InputError, listing
 from instep.compat.horovod._compression import Compression
 from instep.compat.horovod._operations import ReduceOp, buckets
 from instep.compat.horovod._session import ProcessSet, global_process_set, session

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from instep._errors import InputError
+from instep._base.errors import InputError
 from instep.compat.horovod._objects import broadcast_object
 from instep.compat.horovod._operations import Broadcast, check_dense, digest
 from instep.compat.horovod._queries import rank

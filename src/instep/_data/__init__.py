@@ -1,0 +1,49 @@
+"""Time series: read them from what people have, put them on a calendar, and cut windows by index."""
+
+from typing import TYPE_CHECKING, Any
+
+from instep._base.extras import import_name
+from instep._data.options import ReadOptions
+
+if TYPE_CHECKING:
+    from instep._data.dataset import Dataset
+    from instep._data.forecasts import forecast_table, write_table
+    from instep._data.reading import read
+    from instep._data.scaling import Scaling
+    from instep._data.simulation.climate import simulate_climate
+    from instep._data.simulation.grid import simulate_grid
+    from instep._data.windows import Split, WindowSet, last_windows, split
+
+__all__ = [
+    "Dataset",
+    "ReadOptions",
+    "Scaling",
+    "Split",
+    "WindowSet",
+    "forecast_table",
+    "last_windows",
+    "read",
+    "simulate_climate",
+    "simulate_grid",
+    "split",
+    "write_table",
+]
+
+# Imported on first use: `instep --help` needs the options without NumPy, and a rank needs no reader.
+_HOMES = {
+    "Dataset": "dataset",
+    "Scaling": "scaling",
+    "Split": "windows",
+    "WindowSet": "windows",
+    "forecast_table": "forecasts",
+    "last_windows": "windows",
+    "read": "reading",
+    "simulate_climate": "simulation.climate",
+    "simulate_grid": "simulation.grid",
+    "split": "windows",
+    "write_table": "forecasts",
+}
+
+
+def __getattr__(name: str) -> Any:
+    return import_name(__name__, _HOMES, name)

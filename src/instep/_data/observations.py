@@ -1,0 +1,118 @@
+"""Join the parts into one array, and find each row's time and series."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import numpy as np
+import pyarrow as pa
+
+from instep._base.errors import InputError, listing
+from instep._data.limits import check_shape
+from instep._data.names import find_name, plain
+from instep._data.options import ReadOptions
+from instep._data.parts import Part, Stamps
+from instep._data.series_keys import Labels, SeriesKeys, find_series
+from instep._data.store import Store
+from instep._data.timeline import Timeline, settle_times
+
+
+@dataclass
+class Observations:
+    """All the rows, still as the files have them."""
+
+    source: str
+    values: np.ndarray
+    timeline: Timeline | None
+    series: SeriesKeys
+    layout: Part  # the first part, with the others' notes added
+    repairs: Counter[str]
+
+
+def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Store) -> Observations:
+    first = None
+    stamps: list[Stamps] = []
+    labels: dict[str, list[pa.DictionaryArray]] = {}
+    repairs: Counter[str] = Counter()
+    names, sizes = [], []
+    for part in parts:
+        if first is None:
+            first, matrix = part, store.growing(len(part.columns))
+        places = None if part is first else _match_columns(first, part)
+        before = matrix.rows
+        for rows in part.rows:
+            repairs.update(rows.repairs)
+            if not len(rows.values):
+                continue
+            matrix.append(rows.values if places is None else _arranged(rows.values, places))
+            check_shape(source, matrix.rows, len(first.columns))
+            stamps += [rows.stamps] if rows.stamps else []
+            for name, column in rows.labels.items():
+                known = next((other for other in labels if plain(other) == plain(name)), name)
+                labels.setdefault(known, []).append(column)
+        if matrix.rows == before and part.whole:
+            raise InputError(f"{part.where} has no rows of data. Check that it was written whole.")
+        names.append(part.name)
+        sizes.append(matrix.rows - before)
+        first.notes += [note for note in part.notes if note not in first.notes]
+        first.ignored |= part.ignored
+        first.positions |= part.positions
+        first.numbered &= part.numbered
+    if first is None or not matrix.rows:
+        raise InputError(f"{source} has no rows of data. Check that it was written whole.")
+
+    values = matrix.finish()
+    timeline = settle_times(stamps, first, source, options) if stamps else None
+    del stamps
+    files = Labels(
+        np.repeat(np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes))), sizes), _shortest(names)
+    )
+    complete = {name: chunks for name, chunks in labels.items() if sum(map(len, chunks)) == len(values)}
+    series = find_series(
+        complete, files, values, timeline.times if timeline else None, first, source, options
+    )
+    if timeline and timeline.clock_only:
+        timeline, midnights = timeline.across_midnight(series.codes)
+        repairs["midnights"] += midnights
+    return Observations(source, values, timeline, series, first, repairs)
+
+
+def _match_columns(first: Part, part: Part) -> list[int | None] | None:
+    """Where `part` has each of the first part's columns, or None if they are in the same order."""
+    if (first.time_column is None) != (part.time_column is None):
+        has, lacks = (first, part) if first.time_column else (part, first)
+        raise InputError(
+            f"{lacks.where} has no time column, and {has.where} has {has.time_column}. "
+            "Files that are read together need the same columns."
+        )
+    if part.columns == first.columns:
+        return None
+    places = [find_name(name, part.columns) for name in first.columns]
+    lacking = [name for name, place in zip(first.columns, places, strict=True) if place is None]
+    extra = [part.columns[place] for place in sorted(set(range(len(part.columns))) - set(places))]
+    for has, lacks, differing in ((first, part, lacking), (part, first, extra)):
+        if differing := [name for name in differing if name not in has.blank]:
+            why = [f"{name} ({lacks.ignored[name]})" if name in lacks.ignored else name for name in differing]
+            raise InputError(
+                f"{lacks.where} has no numeric column {listing(why)}, which {has.where} has. Files that are "
+                "read together need the same columns: name the files, or the shared columns with --columns."
+            )
+    part.ignored |= dict.fromkeys(extra, f"not in {first.where}")
+    return places
+
+
+def _arranged(values: np.ndarray, places: list[int | None]) -> np.ndarray:
+    arranged = np.array(values[:, [place or 0 for place in places]], np.float64)
+    arranged[:, [place is None for place in places]] = np.nan
+    return arranged
+
+
+def _shortest(paths: list[str]) -> list[str]:
+    """The last few folders of each path: as few as tell them apart."""
+    split = [PurePath(path).parts for path in paths]
+    for depth in range(1, max(map(len, split)) + 1):
+        names = ["/".join(parts[-depth:]) for parts in split]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{name}#{number + 1}" for number, name in enumerate(_shortest(paths[:1]) * len(paths))]

@@ -1,0 +1,92 @@
+"""Data that is already in memory: pandas, Arrow, NumPy, and whatever offers itself as one of them."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from instep._base.errors import InputError
+from instep._data.names import UNNAMED
+from instep._data.options import ReadOptions
+from instep._data.parts import Part
+from instep._data.readers.arrays import array_parts
+from instep._data.tables.conversion import Cells, Chunk, cells_of, table_part
+from instep._data.tables.roles import Roles
+
+NAME = "The data"
+_BATCH_CELLS = 1 << 19
+
+
+def parts(data: Any, options: ReadOptions) -> Iterator[Part]:
+    """A list of tables or arrays is several series."""
+    if (
+        isinstance(data, list | tuple)
+        and hasattr(data[0], "shape")
+        and (len(data) == 1 or data[0].shape != ())
+    ):
+        for number, item in enumerate(data):
+            yield from _parts(
+                item, f"Item {number} of the data" if len(data) > 1 else NAME, str(number), options
+            )
+    else:
+        yield from _parts(data, NAME, "0", options)
+
+
+def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[Part]:
+    pandas = sys.modules.get("pandas")
+    try:
+        if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
+            data = _from_pandas(pandas.DataFrame(data), pandas)
+        elif (
+            isinstance(data, Mapping)
+            or hasattr(data, "__arrow_c_stream__")
+            or isinstance(data, pa.RecordBatch)
+        ):
+            data = data if isinstance(data, pa.Table) else pa.table(data)
+        elif isinstance(data, list | tuple) or hasattr(data, "__array__"):
+            data = np.asanyarray(data)
+        else:
+            raise TypeError(f"it is a {type(data).__name__}")
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        raise InputError(
+            f"{where} cannot be read: {error}. Give paths, or pandas, Arrow or NumPy data."
+        ) from error
+    if isinstance(data, np.ndarray):
+        yield from array_parts(data, where, name, options)
+        return
+    if len(set(data.column_names)) < data.num_columns:
+        twice = next(column for column in data.column_names if data.column_names.count(column) > 1)
+        raise InputError(f"{where} has two columns called {twice!r}. Rename one.")
+
+    def cells(table: pa.Table) -> tuple[Cells, int]:
+        return cells_of(table), 0
+
+    def chunks(roles: Roles) -> Iterator[Chunk]:
+        needed = data.select(roles.needed)
+        size = max(1024, _BATCH_CELLS // needed.num_columns)
+        return (partial(cells, needed.slice(start, size)) for start in range(0, len(data), size))
+
+    yield table_part(cells_of(data.slice(0, 4096)), chunks, where, name, options)
+
+
+def _from_pandas(frame: Any, pandas: Any) -> pa.Table:
+    columns = []
+    for level, name in enumerate(frame.index.names):
+        index = frame.index.get_level_values(level)
+        mere_positions = name is None and pandas.api.types.is_integer_dtype(index.dtype)
+        if not mere_positions and name not in list(frame.columns):
+            floats = name is None and pandas.api.types.is_float_dtype(index.dtype) and "time" not in frame
+            columns.append(("time" if floats else name or f"{UNNAMED}{level}", index.to_series()))
+    arrays, names = [], []
+    for name, column in [*columns, *frame.items()]:
+        if isinstance(column.dtype, pandas.PeriodDtype):
+            column = column.dt.to_timestamp()
+        try:
+            arrays.append(pa.array(column, from_pandas=True))
+        except (pa.ArrowException, TypeError, ValueError):  # numbers among text, or times in several zones
+            arrays.append(pa.array(["" if cell is None else str(cell) for cell in column]))
+        names.append("_".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name).strip())
+    return pa.Table.from_arrays(arrays, names)

@@ -1,0 +1,120 @@
+"""Read series from files or memory.
+
+sources -> readers -> parts -> observations -> regular series, with a cache around it all for large data.
+"""
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from instep._base.errors import InputError, listing
+from instep._data import cache, graphs
+from instep._data.dataset import Dataset
+from instep._data.observations import Observations, collect
+from instep._data.options import DEFAULT_MAX_GAP, ReadOptions
+from instep._data.parts import Part
+from instep._data.readers import choose_readers, memory
+from instep._data.regular import regularise
+from instep._data.sources import Source, find_sources
+from instep._data.stations import side_by_side
+from instep._data.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+def read(source: Any, options: ReadOptions | None = None, *, log_notes: bool = True) -> Dataset:
+    """Read paths, folders or globs, or pandas, Arrow or NumPy data. What was changed is logged."""
+    options = options or ReadOptions()
+    given = list(source) if isinstance(source, list | tuple) else [source]
+    if not given:
+        raise InputError("No data was given. Name a file or a folder.")
+    if all(isinstance(item, str | os.PathLike) for item in given):
+        sources, runs = find_sources(given)
+        name = listing(map(os.fspath, given), most=3)
+        if cache.wants_cache(sources, options):
+            dataset = cache.cached(sources, options, lambda store: _read_files(sources, name, options, store))
+        else:
+            dataset = _read_files(sources, name, options, Store())
+        if runs:  # outside the cache, which a new run beside the data must not renew
+            dataset.notes.append(f"Skipped {listing(runs)}: written by instep train.")
+    else:
+        dataset = _assemble(memory.parts(source, options), "table", memory.NAME, options, Store())
+    if dataset.values.nbytes > 1 << 20:
+        pa.default_memory_pool().release_unused()
+    for note in dataset.notes if log_notes else ():
+        logger.warning("%s", note)
+    return dataset
+
+
+def _read_files(sources: list[Source], name: str, options: ReadOptions, store: Store) -> Dataset:
+    chosen, skipped = choose_readers(sources, name, options)
+    parts = (part for reader, source in chosen for part in reader.parts(source, options))
+    dataset = _assemble(parts, chosen[0][0].KIND, name, options, store)
+    if skipped:
+        dataset.notes.append(f"Skipped {listing(skipped)}: not data of the same kind.")
+    return dataset
+
+
+def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions, store: Store) -> Dataset:
+    graph = None if options.graph in (None, graphs.NEAREST) else graphs.read_graph(options.graph)
+    observations = collect(parts, name, options, store)
+    layout = observations.layout
+    by_station = any(column.rpartition("_")[0] in layout.columns for column in options.columns or ())
+    if kind == "noaa" and (options.graph or by_station):
+        return _stations_as_nodes(observations, graph, by_station, options, store)
+    if graph is not None and layout.nodes is not None:
+        # The format fixes the nodes, so the graph is fitted to them before any column is left out.
+        if len(graph) != len(layout.nodes) and len(graph) <= layout.nodes.max():
+            raise _misfit(
+                options, graph, name, f"{len(layout.nodes)} nodes, numbered up to {layout.nodes.max()}"
+            )
+        in_order = len(graph) == len(layout.nodes) and len(graph) <= layout.nodes.max()
+        if len(graph) > len(layout.nodes) and kind != "grid":
+            raise _misfit(options, graph, name, f"{len(layout.nodes)} nodes")
+        layout.adjacency, graph = graph if in_order else graphs.among(graph, layout.nodes), None
+    if options.graph == graphs.NEAREST and layout.adjacency is None:
+        raise InputError(
+            f"--graph nearest needs the stations' positions, which {name} does not give. NOAA files have "
+            "them, and climate folders take them from stations.csv. For other data, pass --graph FILE."
+        )
+    dataset = regularise(observations, kind, options, store)
+    return dataset if graph is None else _with_graph(dataset, graph, options)
+
+
+def _stations_as_nodes(
+    observations: Observations, graph: np.ndarray | None, by_station: bool, options: ReadOptions, store: Store
+) -> Dataset:
+    """With `by_station`, the options name columns such as temperature_726430-14920, and not signals."""
+    wanted = options.columns or () if by_station else ()
+    dataset = regularise(observations, "noaa", replace(options, columns=None) if wanted else options, store)
+    max_gap = DEFAULT_MAX_GAP if options.max_gap is None else options.max_gap
+    dataset, stations = side_by_side(dataset, {name.rpartition("_")[2] for name in wanted}, max_gap, store)
+    if options.graph == graphs.NEAREST:
+        positions = observations.layout.positions
+        if unplaced := [station for station in stations if station not in positions]:
+            raise InputError(
+                f"{dataset.source} gives no position for {listing(unplaced)}. Pass --graph FILE."
+            )
+        graph = graphs.nearest_neighbours(np.array([positions[station] for station in stations]))
+    dataset = dataset if graph is None else _with_graph(dataset, graph, options)
+    return dataset.with_columns(wanted or dataset.columns)
+
+
+def _with_graph(dataset: Dataset, graph: np.ndarray, options: ReadOptions) -> Dataset:
+    features, rest = divmod(len(dataset.columns), len(graph))
+    if rest or dataset.features not in (1, features):
+        has = f"{len(dataset.columns)} columns, which must be one for each node, feature after feature"
+        raise _misfit(options, graph, dataset.source, has)
+    return replace(dataset, adjacency=graph, features=features)
+
+
+def _misfit(options: ReadOptions, graph: np.ndarray, name: str, has: str) -> InputError:
+    return InputError(
+        f"--graph {options.graph} has {len(graph)} nodes, and {name} has {has}. "
+        "Give this data's graph, with its nodes numbered from 0."
+    )

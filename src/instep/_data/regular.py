@@ -1,0 +1,169 @@
+"""From observations in any order, with repeats and gaps, to regular series."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from instep._base.errors import InputError, listing
+from instep._data.blocks import row_blocks
+from instep._data.calendars import DAY, HOUR, Calendar
+from instep._data.dataset import Dataset, make_segments
+from instep._data.filling import fill, gather
+from instep._data.graphs import narrowed
+from instep._data.notes import sentences
+from instep._data.observations import Observations
+from instep._data.options import DEFAULT_MAX_GAP, ReadOptions, parse_period
+from instep._data.steps import Steps, find_steps, irregular, resample_steps, usual_gap
+from instep._data.store import Store
+from instep._data.survey import survey
+
+
+def regularise(observations: Observations, kind: str, options: ReadOptions, store: Store) -> Dataset:
+    layout, repairs, values = observations.layout, observations.repairs, observations.values
+    period = options.resample or layout.resample
+    columns = survey(observations, options, keep_sparse=kind != "table" or period is not None)
+    order, codes, times, steps = _place_in_time(observations, options.timezone, period)
+    counts, placed = steps.counts, steps.times
+    repairs["times_moved"] += steps.moved
+
+    if not columns.complete:
+        used = np.empty(len(values), bool)
+        for block in row_blocks(0, *values.shape):
+            used[block] = ~np.isnan(columns.clean(values[block])).all(axis=1)
+        if not used.all():
+            keep = np.flatnonzero(used if order is None else used[order])
+            repairs["rows_without_values"] += len(used) - len(keep)
+            counts = np.diff(np.append(0, np.cumsum(counts))[keep])
+            order, codes, times, placed = (
+                keep if order is None else order[keep],
+                codes[keep],
+                times[keep],
+                placed[keep],
+            )
+
+    max_gap = DEFAULT_MAX_GAP if options.max_gap is None else min(options.max_gap, 2**62)
+    breaks = np.flatnonzero((codes[1:] != codes[:-1]) | (counts > max_gap + 1))
+    counts[breaks] = 1
+    lasts = np.append(breaks, len(codes) - 1)
+    observed = None
+    all_columns = np.array_equal(columns.kept, np.arange(values.shape[1]))
+    if order is None and all_columns and columns.complete and (counts == 1).all():
+        stops = lasts + 1
+    else:
+        repairs["rows_filled"] += int(counts.sum() - np.count_nonzero(counts))
+        places = np.append(0, np.cumsum(counts))
+        stops = places[lasts] + 1
+        values = store.empty((int(stops[-1]), len(columns.kept)), np.float64)
+        rows = np.arange(len(codes)) if order is None else order
+        repairs.update(gather(observations.values, rows, times, places, columns, values))
+        _explain_repeats(observations, steps.calendar, times[1:][counts == 0])
+    starts = np.append(0, stops[:-1])
+    present, firsts, series = np.unique(codes[lasts], return_index=True, return_inverse=True)
+    if not columns.complete or repairs["rows_filled"]:
+        observed = store.empty(values.shape, bool)
+        repairs["values_filled"] += fill(
+            values, np.append(starts[firsts], len(values)), observed, columns.means
+        )
+    repairs["long_gaps"] += len(lasts) - len(present)
+
+    names, keys = observations.series.names, observations.series.keys
+    if len(present) < len(names):
+        empty = sorted(set(range(len(names))) - set(present.tolist()))
+        layout.notes.append(f"Left out the series {listing(names[code] for code in empty)}: no values.")
+    features, adjacency = narrowed(layout.adjacency, layout.features, len(layout.columns), columns.kept)
+    return Dataset(
+        values=values,
+        observed=observed if repairs["values_filled"] else None,
+        columns=[layout.columns[place] for place in columns.kept],
+        series=[names[code] for code in present],
+        segments=make_segments(series, starts, stops),
+        # Counted back from the end, so that a forecast continues from the last real time.
+        first_times=steps.calendar.advance(placed[lasts], starts - stops + 1),
+        calendar=steps.calendar,
+        kind=kind,
+        source=observations.source,
+        time_column=layout.time_column,
+        series_column=observations.series.column,
+        series_keys={name: [labels[code] for code in present] for name, labels in keys.items()},
+        adjacency=adjacency,
+        features=features,
+        ignored=layout.ignored,
+        repairs=dict(+repairs),
+        notes=sentences(repairs, layout.ignored) + layout.notes,
+    )
+
+
+def _place_in_time(
+    observations: Observations, zone: str | None, period: str | None
+) -> tuple[np.ndarray | None, np.ndarray, np.ndarray, Steps]:
+    """The order of rows by series and time (None if they have it), their series and times, and the steps."""
+    timeline, codes, source = observations.timeline, observations.series.codes, observations.source
+    if timeline and zone:
+        timeline = timeline.localised(zone, codes)
+    order = np.argsort(codes, kind="stable") if (codes[1:] < codes[:-1]).any() else None
+    codes = codes if order is None else codes[order]
+    starts = np.append(0, np.flatnonzero(codes[1:] != codes[:-1]) + 1)
+    if timeline is None:
+        if period:
+            raise InputError(
+                f"{source} has no time column, which --resample needs. Name it with --time-column."
+            )
+        times = np.arange(len(codes))
+        times -= np.repeat(starts, np.diff(starts, append=len(codes)))
+        return order, codes, times, Steps(Calendar(), np.ones(len(codes) - 1, np.int64), times)
+
+    times, calendar = timeline.times if order is None else timeline.times[order], timeline.calendar
+    if late := int(np.count_nonzero((times[1:] < times[:-1]) & (codes[1:] == codes[:-1]))):
+        observations.repairs["rows_out_of_order"] += late
+        by_time = np.lexsort((times, codes))
+        order, times = by_time if order is None else order[by_time], times[by_time]
+    ahead = 0
+    if calendar.zone and (calendar.zone != "UTC" or timeline.offsets is not None):
+        wall = timeline.wall_times() if order is None else timeline.wall_times()[order]
+        ahead = int(wall[-1] - times[-1])
+        # Daily data keeps to the local clock, on which every day is equally long.
+        if period:
+            daily = not 0 < parse_period(period)[0] < 86400
+        else:
+            spread = [len(np.unique(clock[:10_000] % DAY)) for clock in (wall, times)]
+            daily = usual_gap(times, starts) >= 23 * HOUR and spread[0] <= spread[1]
+        if daily:
+            times, calendar, ahead = wall, replace(calendar, wall=True), 0
+    steps = (
+        resample_steps(times, starts, calendar, period, ahead)
+        if period
+        else find_steps(times, starts, calendar)
+    )
+    if steps is None:
+        raise irregular(times, starts, calendar, source)
+    if not period and len(starts) > 1:
+        _check_one_step(observations, steps, codes, starts)
+    return order, codes, times, steps
+
+
+def _check_one_step(observations: Observations, steps: Steps, codes: np.ndarray, starts: np.ndarray) -> None:
+    singles, others = (
+        np.add.reduceat(np.append(which, False), starts, dtype=np.int64)
+        for which in (steps.counts == 1, steps.counts > 1)
+    )
+    for series in np.flatnonzero((singles == 0) & (others >= 10))[:1]:
+        raise InputError(
+            f"{observations.source} has rows every {steps.calendar.describe()}, but no two rows of the "
+            f"series {observations.series.names[codes[starts[series]]]!r} are so close. "
+            "Pass --resample with the longest step, or train on the series apart."
+        )
+
+
+def _explain_repeats(observations: Observations, calendar: Calendar, repeated: np.ndarray) -> None:
+    if not observations.repairs["repeats_averaged"] or calendar.scale is not None or calendar.zone:
+        return
+    days, clock = np.divmod(repeated, DAY)
+    if (
+        calendar.unit == "fixed"
+        and calendar.step <= HOUR
+        and (((days + 4) % 7 == 0) & (clock < 4 * HOUR)).all()
+    ):
+        observations.layout.notes.append(
+            "The repeated times fall early on a Sunday, as when daylight saving ends. "
+            "Pass --timezone, such as Europe/Berlin, to keep both hours."
+        )

@@ -1,0 +1,163 @@
+"""Find the step between rows, and how many steps lie between each row and the next."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from instep._base.errors import InputError
+from instep._data.calendars import DAY, HOUR, SECOND, Calendar, days_in
+from instep._data.options import parse_period
+
+_MONTH = 30.436875 * DAY
+_PERIODS = ("1ms", "10ms", "100ms", "1s", "10s", "1min", "5min", "15min", "1h", "6h", "1d", "1w", "1mo")
+
+
+@dataclass
+class Steps:
+    calendar: Calendar
+    counts: np.ndarray  # from each row to the next; 0 for a repeated time, and meaningless between series
+    times: np.ndarray  # each row's place on the calendar
+    moved: int = 0
+
+
+def find_steps(times: np.ndarray, starts: np.ndarray, calendar: Calendar) -> Steps | None:
+    """`times` are sorted within series, which begin at rows `starts`. None if they are irregular."""
+    gaps = _gaps(times, starts)
+    sample = _sample(gaps)
+    if not len(sample):
+        return Steps(replace(calendar, step=DAY if calendar.scale is None else calendar.scale), gaps, times)
+    if calendar.scale is None and (steps := _months(times, starts, sample, calendar)):
+        return steps
+    sizes, counts = np.unique(sample, return_counts=True)
+    for step in dict.fromkeys([int(sizes[counts.argmax()]), int(sizes[0])]):
+        if np.mean(sample % step == 0) >= 0.9 and np.mean(sample == step) >= 0.25:
+            return _weekdays(_fixed(times, starts, gaps, replace(calendar, step=step)), starts)
+    return _jittered(times, gaps, sample, calendar)
+
+
+def resample_steps(
+    times: np.ndarray, starts: np.ndarray, calendar: Calendar, period: str, ahead: int
+) -> Steps:
+    """Periods are named by their starts, on a clock that is `ahead` of the times. Weeks start on Monday."""
+    seconds, months = parse_period(period)
+    if months:
+        if calendar.scale is not None:
+            raise InputError(f"--resample {period} needs dates, and the times are plain numbers.")
+        ticks = times.astype("M8[us]").astype("M8[M]").astype(np.int64) // months
+        firsts = (ticks * months).astype("M8[M]").astype("M8[us]").astype(np.int64)
+        return Steps(replace(calendar, unit="month", step=months), _gaps(ticks, starts), firsts)
+    per_second = SECOND if calendar.scale is None else calendar.scale / (calendar.seconds or 1)
+    step = round(seconds * per_second)
+    if step < 1:
+        raise InputError(f"--resample {period} is finer than the times are. Give a longer period.")
+    origin = 4 * DAY if calendar.scale is None and step % (7 * DAY) == 0 else -ahead
+    ticks = (times - origin) // step
+    calendar = replace(calendar, step=step, spelling="" if calendar.spelling == "year" else calendar.spelling)
+    return _weekdays(Steps(calendar, _gaps(ticks, starts), ticks * step + origin), starts)
+
+
+def is_regular(times: np.ndarray) -> bool:
+    """Whether these dates lie on some calendar, and nearly fill it."""
+    steps = find_steps(np.unique(times), np.zeros(1, np.int64), Calendar(scale=None))
+    return steps is not None and np.count_nonzero(steps.counts) >= 0.8 * steps.counts.sum()
+
+
+def usual_gap(times: np.ndarray, starts: np.ndarray) -> float:
+    sample = _sample(_gaps(times, starts))
+    return float(np.median(sample)) if len(sample) else 0
+
+
+def irregular(times: np.ndarray, starts: np.ndarray, calendar: Calendar, source: str) -> InputError:
+    gaps = np.quantile(_sample(_gaps(times, starts)), [0, 0.5, 0.9, 1], method="nearest")
+    least, usual, _, most = (replace(calendar, step=float(gap)).describe() for gap in gaps)
+    seconds = gaps[2] / (SECOND if calendar.scale is None else calendar.scale / (calendar.seconds or 1))
+    period = next((period for period in _PERIODS if parse_period(period)[0] >= seconds), _PERIODS[-1])
+    return InputError(
+        f"{source} has irregular times: rows are from {least} to {most} apart, and typically {usual}. Pass "
+        f"--resample {period} to average them in even periods, or --series-column if it holds several series."
+    )
+
+
+def _gaps(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    gaps = np.diff(times)
+    gaps[starts[1:] - 1] = 0
+    return gaps
+
+
+def _sample(gaps: np.ndarray) -> np.ndarray:
+    if len(gaps) > 100_000:
+        # Places with no period of their own, which could fall in step with the data's.
+        some = gaps[(np.arange(50_000) * 0.6180339887498949 % 1 * len(gaps)).astype(np.int64)]
+        gaps = some if np.count_nonzero(some) > 1000 else gaps
+    return gaps[gaps > 0]
+
+
+def _fixed(times: np.ndarray, starts: np.ndarray, gaps: np.ndarray, calendar: Calendar) -> Steps:
+    step = int(calendar.step)
+    if not (gaps[gaps != step] % step).any():
+        gaps //= step
+        return Steps(calendar, gaps, times)
+    # A few rows lie off the grid. Each series keeps the grid that it ends on, as its forecast will.
+    sizes = np.diff(starts, append=len(times))
+    on_grid = np.maximum.reduceat(np.append(0, gaps == step) * np.arange(len(times)), starts)
+    origins = np.repeat(times[np.maximum(on_grid, starts)], sizes)
+    ticks = (times - origins + step // 2) // step
+    placed = origins + ticks * step
+    return Steps(calendar, _gaps(ticks, starts), placed, int(np.count_nonzero(placed != times)))
+
+
+def _weekdays(steps: Steps, starts: np.ndarray) -> Steps:
+    if steps.calendar.scale is not None or steps.calendar.step != DAY:
+        return steps
+    days = (steps.times // DAY).astype("M8[D]")
+    if not np.is_busday(days).all():
+        return steps
+    counts = _gaps(np.busday_count(days.min(), days), starts)
+    if np.array_equal(counts, steps.counts):  # no weekend has passed, so nothing says that it is skipped
+        return steps
+    return replace(steps, calendar=replace(steps.calendar, unit="weekday", step=1), counts=counts)
+
+
+def _months(times: np.ndarray, starts: np.ndarray, sample: np.ndarray, calendar: Calendar) -> Steps | None:
+    if np.median(sample) < 0.85 * _MONTH:
+        return None
+    days = (times // DAY).astype("M8[D]")
+    months = days.astype("M8[M]")
+    day = (days - months).astype(np.int64) + 1
+    length = days_in(months)
+    wanted = 31 if (day == length).all() else int(day.max())
+    if (day != np.minimum(wanted, length)).any():
+        # First or last business days and the like, but not every four weeks, whose date drifts.
+        if np.ptp(day) > 6 or np.ptp(sample) < HOUR:
+            return None
+        wanted = 31 if (length - day).max() <= 4 else int(np.bincount(day).argmax())
+    counts = _gaps(months.astype(np.int64), starts)
+    if not counts.any():
+        return None
+    calendar = replace(calendar, unit="month", step=int(np.gcd.reduce(counts)), day=wanted)
+    placed = calendar.advance(times, np.zeros(len(times), np.int64))
+    return Steps(calendar, counts // int(calendar.step), placed, int(np.count_nonzero(placed != times)))
+
+
+def _jittered(times: np.ndarray, gaps: np.ndarray, sample: np.ndarray, calendar: Calendar) -> Steps | None:
+    """Times that wander about a steady step: a logger's, or 60 a second rounded to milliseconds."""
+    step = float(np.quantile(sample, 0.5, method="lower"))
+    single = np.abs(gaps - step) <= 0.3 * step
+    step = float(gaps.mean(where=single))
+    counts = np.rint(gaps / step).astype(np.int64)
+    near = (counts > 0) & (np.abs(gaps - counts * step) <= 0.25 * step)
+    if np.count_nonzero(near) < 0.95 * np.count_nonzero(gaps):
+        return None
+    # The roundest step that the data cannot tell from the measured one, as a period or as a rate.
+    doubt = (
+        3 * float(gaps.std(where=single)) * np.sqrt(1 + np.count_nonzero(~single)) / np.count_nonzero(single)
+    )
+    one = SECOND if calendar.scale is None else calendar.scale
+    rounder = [round(step / unit) * unit for unit in (one * 3600, one * 60, one)]
+    rounder += [one / max(1, round(one / step)), *(float(f"{step:.{digits}g}") for digits in (1, 2, 3))]
+    step = next((other for other in rounder if other > 0 and abs(other - step) <= doubt), step)
+    placed = np.rint(np.rint(times / step) * step).astype(np.int64)
+    if np.mean(np.abs(placed - times) <= 0.25 * step) < 0.95:
+        placed = times
+    moved = np.count_nonzero(np.abs(gaps - counts * step) > 1e-3 * step)
+    return Steps(replace(calendar, step=step), counts, placed, int(moved))

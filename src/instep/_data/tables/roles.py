@@ -1,0 +1,183 @@
+"""What each column of a table is, judged from its first rows."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from instep._base.errors import InputError
+from instep._data.names import UNNAMED, plain, require_names, split_names
+from instep._data.options import ReadOptions
+from instep._data.series_keys import IDENTIFIER, sounds_like_series
+from instep._data.tables import numbers
+from instep._data.tables.dates import DOTTED_CLOCK, looks_like_clock, looks_like_date
+from instep._data.tables.numbers import MISSING, AmbiguousMark, Style
+from instep._data.tables.time_columns import TimeColumns, find_time_columns
+from instep._data.tables.time_parts import repeated_parts
+
+_REASONS = {"text": "text", "date": "dates", "clock": "times of day", "truth": "true or false"}
+
+
+@dataclass
+class Roles:
+    time: TimeColumns | None
+    time_style: Style
+    signals: dict[str, Style] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)  # columns that may name series
+    keyed: bool = False  # one of them does, by the user's word or by its name
+    blank: set[str] = field(default_factory=set)  # signals with no values yet, which may turn out to be text
+    ignored: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def needed(self) -> list[str]:
+        return list(dict.fromkeys([*(self.time.names if self.time else []), *self.labels, *self.signals]))
+
+
+def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, separator: str = "") -> Roles:
+    names = list(cells)
+    missing = (
+        MISSING | {word.lower() for word in options.missing_values} if options.missing_values else MISSING
+    )
+    samples: dict[str, list[str]] = {}
+    kinds = {name: _kind(name, column, missing, samples) for name, column in cells.items()}
+    wanted = require_names(options.columns or (), names, "to forecast", where)
+    keys = require_names(split_names(options.series_column, names), names, "for --series-column", where)
+    time = find_time_columns(cells, kinds, options.time_column, wanted + keys, where)
+    roles = Roles(time, Style(), labels=list(keys))
+    taken = {*keys, *(time.names if time else ())}
+    for name in taken.intersection(wanted):
+        raise InputError(
+            f"{where}: {name!r} is in --columns, and is also the time or the series. Choose one."
+        )
+
+    fields = repeated_parts(cells, kinds, time, options) if time else set()
+    signals, asked_for = list(wanted), set(wanted)
+    for name in names:
+        kind = kinds[name]
+        if name in taken or name in asked_for:
+            continue
+        is_label = kind == "text" or (kind == "number" and _is_identifier(name, cells[name]))
+        if is_label and options.series_column is None:
+            roles.labels.append(name)
+        if name in fields:
+            roles.ignored[name] = "part of the time"
+        elif kind == "number" and _counts_rows(name, cells[name]):
+            roles.ignored[name] = "row numbers"
+        elif kind == "number" and is_label:
+            roles.ignored[name] = "an identifier"
+        elif kind not in ("number", "empty"):
+            roles.ignored[name] = _REASONS.get(kind, kind)
+        elif wanted:
+            # Still read, if it could be what tells series apart.
+            if kind == "number" and options.series_column is None and _are_whole(cells[name]):
+                signals.append(name)
+                roles.blank.add(name)
+        else:
+            signals.append(name)
+            roles.blank |= {name} if kind == "empty" else set()
+    for name in wanted:
+        if kinds[name] not in ("number", "empty", "truth") and not pa.types.is_string(cells[name].type):
+            raise InputError(
+                f"{where}: column {name!r} holds {cells[name].type}, not numbers. Change --columns."
+            )
+
+    roles.keyed = bool(keys) or any(map(sounds_like_series, roles.labels))
+    timed = [time.number] if time and time.number else []
+    styles = _styles(
+        {name: cells[name] for name in signals + timed}, samples, where, options, separator, roles.notes
+    )
+    roles.signals = {name: replace(styles[name], missing=missing) for name in signals}
+    roles.time_style = styles[timed[0]] if timed else Style()
+    return roles
+
+
+def _kind(name: str, column: pa.Array, missing: frozenset[str], samples: dict[str, list[str]]) -> str:
+    kind, types = column.type, pa.types
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind) or types.is_duration(kind):
+        return "number"
+    if types.is_temporal(kind) and not types.is_interval(kind):
+        return "clock" if types.is_time(kind) else "date"
+    if not types.is_string(kind):
+        return "truth" if types.is_boolean(kind) else "empty" if types.is_null(kind) else f"of type {kind}"
+    if column.null_count < len(column) and numbers.as_floats(column) is not None:
+        return "number"
+    sample = samples[name] = numbers.sample_cells(column, missing, most=40)
+    if not sample:
+        return "empty"
+    if all(re.match(DOTTED_CLOCK, cell) for cell in sample) and not all(map(looks_like_date, sample)):
+        return "clock"
+    for kind, test in (
+        ("date", looks_like_date),
+        ("clock", looks_like_clock),
+        ("number", numbers.looks_numeric),
+    ):
+        if sum(map(test, sample)) * 2 >= len(sample):
+            return kind
+    return "text"
+
+
+def _styles(
+    cells: dict[str, pa.Array],
+    samples: dict[str, list[str]],
+    where: str,
+    options: ReadOptions,
+    separator: str,
+    notes: list[str],
+) -> dict[str, Style]:
+    """A column's decimal mark is the one that it shows, or else the one that the others show."""
+    units = {name: numbers.shared_unit(samples[name]) if name in samples else "" for name in cells}
+    with_commas = any("," in cell for name in cells for cell in samples.get(name, ()))
+    if options.decimal or not (with_commas or separator == ";"):
+        return {name: Style(options.decimal, units[name]) for name in cells}
+    texts = {name: column for name, column in cells.items() if pa.types.is_string(column.type)}
+    for most in (40, 5000):
+        some = {name: numbers.sample_cells(column, MISSING, most) for name, column in texts.items()}
+        marks = {name: numbers.evident_mark(sample) for name, sample in some.items()}
+        if any(marks.values()):
+            break
+    shown = [mark for mark in marks.values() if mark]
+    usual = max(".,", key=shown.count) if shown else None
+    for name in texts if usual is None else ():
+        try:
+            usual = usual or numbers.assumed_mark(some[name], separator)
+        except AmbiguousMark as error:
+            raise ambiguous_mark(where, name, error.args[0]) from None
+    if with_commas and not shown and usual:
+        notes.append(f"Took {usual!r} for the decimal mark, by the file's separator. --decimal settles it.")
+    return {name: Style(marks.get(name) or usual, units[name]) for name in cells}
+
+
+def ambiguous_mark(where: str, column: str, cell: str) -> InputError:
+    mark, other = ",." if "," in cell else ".,"
+    return InputError(
+        f"{where}: column {column!r} has numbers such as {cell!r}, which are ambiguous: "
+        f"{cell.replace(mark, '.')} with --decimal '{mark}', or {cell.replace(mark, '')} with "
+        f"--decimal '{other}'. Pass the one that fits."
+    )
+
+
+def _whole_numbers(column: pa.Array) -> np.ndarray | None:
+    values = numbers.parse_numbers(column[:1000], Style())[0]
+    values = values[np.isfinite(values)]
+    return values if len(values) and not (values % 1).any() else None
+
+
+def _are_whole(column: pa.Array) -> bool:
+    return _whole_numbers(column) is not None
+
+
+def _is_identifier(name: str, column: pa.Array) -> bool:
+    return bool(IDENTIFIER.fullmatch(plain(name))) and _are_whole(column)
+
+
+def _counts_rows(name: str, column: pa.Array) -> bool:
+    if not (
+        name.startswith((UNNAMED, "__index_level_")) or name.lower() in ("index", "row", "no", "nr", "#")
+    ):
+        return False
+    values = _whole_numbers(column)
+    return values is not None and bool(
+        len(values) < 2 or np.mean(np.diff(values) >= 1) > 0.9 or not name[0].isalpha()
+    )

@@ -1,0 +1,200 @@
+"""Settle what a column of times means, now that all of it has been seen."""
+
+import re
+from dataclasses import dataclass, replace
+from zoneinfo import ZoneInfoNotFoundError
+
+import numpy as np
+
+from instep._base.errors import InputError
+from instep._data.calendars import DAY, SECOND, Calendar, civil_days, from_serial_days, zone_named
+from instep._data.names import plain
+from instep._data.options import ReadOptions
+from instep._data.parts import DATE, NO_TIME, NUMBER, Part, Stamps
+from instep._data.steps import is_regular
+from instep._data.zones import to_utc, to_wall
+
+_ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+_EPOCHS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_SECONDS_IN = {
+    r"t|time|time_?stamps?|ts|(.*_)?\W?(s|secs?|seconds?)\W?": 1,
+    r"(.*_)?\W?(ms|milliseconds?)\W?": 1e-3,
+    r"(.*_)?\W?(min|minutes?)\W?": 60,
+    r"(.*_)?\W?(h|hours?)\W?": 3600,
+    r"days?": 86400,
+}
+_FIRST_DAY, _LAST_DAY = -719162, 2932896  # years 1 and 9999
+
+
+@dataclass
+class Timeline:
+    times: np.ndarray
+    calendar: Calendar  # with no step yet
+    offsets: np.ndarray | None = None
+    clock_only: bool = False
+
+    def wall_times(self) -> np.ndarray:
+        """What the local clocks showed."""
+        if self.offsets is not None:
+            return self.times + self.offsets.astype(np.int64) * SECOND
+        return to_wall(self.times, self.calendar.zone) if self.calendar.zone else self.times
+
+    def across_midnight(self, series: np.ndarray) -> tuple["Timeline", int]:
+        """Times of day, with a day added where a series' clock goes back over 12 hours; and how often."""
+        day = round(86400 * (self.calendar.scale or 1))
+        order = np.argsort(series, kind="stable")
+        times, midnights = self.times.copy(), 0
+        for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):
+            gaps = np.diff(times[rows])
+            short = gaps[(gaps != 0) & (np.abs(gaps) <= day // 2)]
+            rising = np.mean(short > 0) if len(short) else 1
+            if 0.2 < rising < 0.8:
+                continue  # shuffled rows, whose jumps mean nothing
+            if rising < 0.5:  # newest first
+                rows, gaps = rows[::-1], -gaps[::-1]
+            times[rows[1:]] += np.cumsum(gaps < -day // 2) * day
+            midnights += int(np.count_nonzero(gaps < -day // 2))
+        return replace(self, times=times), midnights
+
+    def localised(self, zone: str, series: np.ndarray) -> "Timeline":
+        """In `zone`. Of two rows in the hour that autumn repeats, the second is the later."""
+        try:
+            zone_named(zone)
+        except (ZoneInfoNotFoundError, ValueError, OSError, IndexError) as error:
+            raise InputError(f"--timezone {zone!r} is unknown. Give a name such as Europe/Berlin.") from error
+        if self.calendar.scale is not None:
+            return self
+        times = self.times
+        if self.calendar.zone is None:
+            times, late = to_utc(times, zone), to_utc(times, zone, "latest")
+            times, seen = times.copy(), set()
+            for row in np.flatnonzero(times != late)[:: -1 if times[0] > times[-1] else 1]:
+                key = (series[row], self.times[row])
+                times[row] = late[row] if key in seen else times[row]
+                seen.add(key)
+        return Timeline(times, replace(self.calendar, zone=zone))
+
+
+def settle_times(chunks: list[Stamps], layout: Part, source: str, options: ReadOptions) -> Timeline:
+    place = f"{source}: column {layout.time_column!r}"
+    if len({(NUMBER in c.readings, c.offsets is not None, c.zone is not None) for c in chunks}) > 1:
+        raise InputError(
+            f"{place} mixes dates with plain numbers, or times that have a UTC offset with times that have "
+            "none. Write all the times in one way."
+        )
+    if NUMBER in chunks[0].readings:
+        numbers = np.concatenate([chunk.readings[NUMBER] for chunk in chunks])
+        return _from_numbers(numbers, layout, place, all(chunk.clock_only for chunk in chunks))
+    times = _choose_order(chunks, layout, place, options)
+    if not _FIRST_DAY < times.min() // DAY <= times.max() // DAY < _LAST_DAY:
+        raise InputError(f"{place} has a date outside the years 1 to 9999. Correct or remove it.")
+    spelling = "date" if all(chunk.days_only for chunk in chunks) else ""
+    calendar = Calendar(scale=None, zone=chunks[0].zone, spelling=spelling)
+    if chunks[0].offsets is None:
+        return Timeline(times, calendar)
+    offsets = np.concatenate([chunk.offsets for chunk in chunks if chunk.offsets is not None])
+    latest = int(offsets[times.argmax()])
+    zone = f"{'-' if latest < 0 else '+'}{abs(latest) // 3600:02}:{abs(latest) // 60 % 60:02}"
+    return Timeline(times, replace(calendar, zone=zone if latest else "UTC"), offsets)
+
+
+def _choose_order(chunks: list[Stamps], layout: Part, place: str, options: ReadOptions) -> np.ndarray:
+    unsure = [chunk for chunk in chunks if DATE not in chunk.readings]
+    orders = [order for order in _ORDER_NAMES if all(order in chunk.readings for chunk in unsure)]
+    if not orders:
+        misfits = {order: date for chunk in unsure for order, date in chunk.misfits.items()}
+        raise InputError(
+            f"{place} mixes date orders: {misfits.get('dmy')!r} cannot be day first, and "
+            f"{misfits.get('mdy')!r} cannot be month first. Write all the dates in one way."
+        )
+    readings: dict[str, np.ndarray] = {}
+    for order in orders if unsure else [DATE]:
+        times = np.concatenate([chunk.readings.get(order, chunk.readings.get(DATE, ())) for chunk in chunks])
+        if not any(np.array_equal(times, other) for other in readings.values()):
+            readings[order] = times
+    if len(readings) == 1:
+        return next(iter(readings.values()))
+
+    example = next((chunk.example for chunk in unsure if chunk.example), "")
+    regular = [order for order, times in readings.items() if is_regular(times)]
+    if len(regular) == 1:
+        order, why = regular[0], "only that gives a regular series"
+    elif "dmy" in readings and re.match(r"\d+\.\d+\.\d{4}", example) and "dmy" in (regular or readings):
+        order, why = "dmy", "dates with dots are written so"
+    else:
+        ways = []
+        for order, times in readings.items():
+            first, last = np.array([times.min(), times.max()]).astype("M8[us]").astype("M8[D]")
+            ways.append(f"{_ORDER_NAMES[order]} (--date-order {order}), from {first} to {last}")
+        raise InputError(
+            f"{place} has dates such as {example!r}, which are ambiguous. They can be read "
+            f"{', or '.join(ways)}. Pass the flag that fits."
+        )
+    layout.notes.append(
+        f"Read dates such as {example} {_ORDER_NAMES[order]}: {why}. --date-order settles it."
+    )
+    return readings[order]
+
+
+def _from_numbers(numbers: np.ndarray, layout: Part, place: str, clock_only: bool) -> Timeline:
+    name = plain(layout.time_column or "")
+    low, high = numbers.min().item(), numbers.max().item()
+    if max(-low, high) >= 2**62:
+        raise InputError(f"{place} holds {max(-low, high):g}, too large for a time. Check --time-column.")
+    whole = numbers.dtype.kind == "i" or not (numbers % 1).any()
+    if whole:
+        numbers = numbers.astype(np.int64, copy=False)
+    if not clock_only and not re.fullmatch(r"(time_?)?(step|index|idx)|cycle|sample|frame|tick", name):
+        digits = len(str(int(low)))
+        if (
+            whole
+            and digits == len(str(int(high)))
+            and (times := _from_digits(numbers, digits, name)) is not None
+        ):
+            spelling = "year" if digits == 4 else "date" if digits <= 8 else ""
+            return Timeline(times, Calendar(scale=None, spelling=spelling))
+        for unit, per_second in _EPOCHS.items():
+            if 1e8 * per_second <= low <= high < 1e10 * per_second:
+                factor = SECOND / per_second
+                times = (
+                    numbers * int(factor)
+                    if whole and factor >= 1
+                    else numbers // 1000
+                    if whole
+                    else np.rint(numbers * factor)
+                )
+                return Timeline(
+                    times.astype(np.int64, copy=False), Calendar(scale=None, zone="UTC", spelling=unit)
+                )
+        if 10_000 < low <= high < 80_000 and _are_serial_days(numbers, name, whole):
+            layout.notes.append(f"Read the numbers in {layout.time_column} as a spreadsheet's dates.")
+            return Timeline(from_serial_days(numbers), Calendar(scale=None, spelling="date" if whole else ""))
+    scale = 1 if whole else 10.0 ** min(12, 14 - int(np.log10(max(-low, high, 1))))
+    seconds = next((size for pattern, size in _SECONDS_IN.items() if re.fullmatch(pattern, name)), None)
+    times = numbers if whole else np.rint(numbers * scale).astype(np.int64)
+    return Timeline(times, Calendar(scale=scale, seconds=1 if clock_only else seconds), clock_only=clock_only)
+
+
+def _from_digits(numbers: np.ndarray, digits: int, name: str) -> np.ndarray | None:
+    """Times written as 2024, 202403, 20240311 and so on down to seconds, if every one can be."""
+    if digits not in (4, 6, 8, 10, 12, 14) or not 1500 <= int(str(numbers[0])[:4]) < 2200:
+        return None
+    if digits <= 6 and not re.search(r"year|yr|jahr|date|month|period|yyyy|^ds$", name):
+        return None
+    padded = numbers * 10 ** (14 - digits) + {4: 101_000_000, 6: 1_000_000}.get(digits, 0)
+    month, day, hour, minute, second = (padded // 10**power % 100 for power in (8, 6, 4, 2, 0))
+    days = civil_days(padded // 10**10, month, day)
+    if (days == NO_TIME).any() or hour.max() > 24 or max(minute.max(), second.max()) > 59:
+        return None
+    return days * DAY + (hour * 3600 + minute * 60 + second) * SECOND
+
+
+def _are_serial_days(numbers: np.ndarray, name: str, whole: bool) -> bool:
+    """Days from 1899-12-30: by the column's name, or because they step by a usual part of a day."""
+    if re.search(r"dat[eu]|^ds$|month|week", name):
+        return True
+    gaps = np.diff(np.unique(numbers[:1000]))
+    if whole or not len(gaps):
+        return False
+    minutes = np.array([1, 2, 5, 10, 15, 20, 30, 60, 120, 180, 240, 360, 480])
+    return bool(np.isclose(np.median(gaps) * 1440, minutes, rtol=2e-3).any())

@@ -1,0 +1,1 @@
+"""The ways to compute a model. Each stands beside the plain module that it must equal."""

@@ -1,0 +1,1 @@
+"""The fast engines for the CPU."""

@@ -1,0 +1,1 @@
+"""The Keras twins of the built-in networks."""

@@ -1,6 +1,0 @@
-"""Start ranks, watch them, gather their logs, and leave nothing behind."""
-
-from instep._launch.here import run_here
-from instep._launch.ranks import Ranks, launch
-
-__all__ = ["Ranks", "launch", "run_here"]

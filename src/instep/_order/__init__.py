@@ -1,8 +1,0 @@
-"""Which samples each rank takes at each step. Everything here is a pure function of its arguments."""
-
-from instep._order.batches import Order, share
-from instep._order.blocks import BlockOrder
-from instep._order.dealt import DealtOrder
-from instep._order.permutation import Permutation, derive_seed
-
-__all__ = ["BlockOrder", "DealtOrder", "Order", "Permutation", "derive_seed", "share"]

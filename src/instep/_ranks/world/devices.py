@@ -1,0 +1,67 @@
+"""Settle the backend, and give each local rank its own device."""
+
+import os
+from typing import Any
+
+from instep._base.errors import InputError, suggest
+from instep._ranks.world.environment import Placement
+from instep._ranks.world.transport import BACKENDS
+
+
+def check_names(backend: str, device: str) -> None:
+    if backend not in BACKENDS:
+        raise InputError(f"There is no backend {backend!r}. {suggest(str(backend), BACKENDS)}")
+    if device not in ("auto", "cpu", "cuda") and not (device[:5] == "cuda:" and device[5:].isdigit()):
+        raise InputError(f"There is no device {device!r}. Choose auto, cpu, cuda or cuda:N.")
+
+
+def choose(backend: str, device: str, place: Placement) -> tuple[str, str]:
+    """The backend and device, with the latter resolved. An `auto` backend is settled by all ranks."""
+    check_names(backend, device)
+    if device == "cpu":
+        if backend == "nccl":
+            raise InputError("The nccl backend needs GPUs. Add --device cuda, or choose --backend gloo.")
+        return backend, device
+    import torch
+
+    if not torch.cuda.is_available():
+        if device == "auto":
+            return choose(backend, "cpu", place)
+        raise InputError(
+            f"The device is {device}, but torch {torch.__version__} finds no CUDA device here. "
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or choose --device cpu."
+        )
+    count = torch.cuda.device_count()
+    index = int(device[5:]) if device.startswith("cuda:") else place.local_rank % count
+    if index >= count:
+        raise InputError(f"The device is {device}, but this rank sees {count}, numbered from 0.")
+    torch.cuda.set_device(index)
+    return backend, f"cuda:{index}"
+
+
+def choose_gpu_backend(backend: str, gpus: list[bytes]) -> str:
+    """`gpus` has each rank's device identifier. NCCL refuses two ranks on one device."""
+    import torch.distributed as dist
+
+    usable = len(set(gpus)) == len(gpus) and dist.is_nccl_available()
+    if backend == "nccl" and not usable:
+        raise InputError(
+            f"The nccl backend needs a torch built with NCCL and a GPU for each rank, and {len(gpus)} ranks "
+            f"have {len(set(gpus))}. Start fewer ranks, or choose --backend gloo."
+        )
+    return "nccl" if usable else "gloo"
+
+
+def gpu_identifier(device: str) -> bytes:
+    import torch
+
+    return str(getattr(torch.cuda.get_device_properties(device), "uuid", device)).encode()
+
+
+def nvtx(device: str) -> Any:
+    """torch's NVTX module, where a profiler could be listening: phases then show as ranges in Nsight."""
+    if device == "cpu" or os.environ.get("INSTEP_NVTX") == "0":
+        return None
+    import torch
+
+    return torch.cuda.nvtx

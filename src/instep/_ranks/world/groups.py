@@ -1,0 +1,85 @@
+"""Some of a job's ranks, with a connection of their own, for operations that are matched by name.
+
+Such operations have no place in the sequence of collectives, so each rank tells the watchdog which it has
+issued and which it waits for. See watch/named.py.
+"""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NoReturn
+
+from instep._base.errors import RankError
+from instep._ranks.world.board import PROGRESS
+from instep._ranks.world.sequencer import Sequencer
+from instep._ranks.world.transport import NEVER, TorchTransport
+from instep._ranks.world.world import World
+
+
+def open_group(world: World, ranks: list[int]) -> "Group | None":
+    """Every rank of the job calls this. Those that are not in `ranks` get None."""
+    group = Group(world, ranks) if world.rank in ranks else None
+    if calls := world._calls:
+        connect = group._connect if group and len(ranks) > 1 else lambda _: None
+        calls.run("new group", f"opening a group of the ranks {ranks}", connect, calls)
+    return group
+
+
+class Group:
+    """`rank` is this rank's place in `ranks`. A group of one has no transport.
+
+    Its user sets `outstanding`, which the heartbeat calls. It gives None, or `issued` (names), `issues_all`
+    (this rank stands in for any operation) and perhaps `wait`: the `name`, `what` and `serial` of an
+    operation, whether it is `running`, and whether it is `blocking` all the threads that could issue another.
+    """
+
+    transport: TorchTransport
+
+    def __init__(self, world: World, ranks: list[int]) -> None:
+        self.ranks, self.size, self.rank = ranks, len(ranks), ranks.index(world.rank)
+        self.outstanding: Callable[[], dict[str, Any] | None] = lambda: None
+        self._world, self._label = world, ""
+        self._presence: Any = None
+
+    def book(self, name: str, began: float, agreed: float) -> None:
+        """Account for a wait that ends now. Until all ranks had issued the operation, it was for them."""
+        self._world._clock.book_collective(name, began, max(began, agreed), perf_counter())
+
+    def moved(self, nbytes: int) -> None:
+        """This also counts as progress."""
+        self._world._bytes_moved += nbytes * (self.size > 1)
+        self._world._record[PROGRESS] += 1
+
+    def check(self) -> None:
+        self._presence.check()
+
+    def fail(self, error: Exception, **details: Any) -> NoReturn:
+        self._presence.post_named()
+        self._presence.fail(error, **details)
+        raise error
+
+    def mismatch(self, name: str, whats: dict[int, str]) -> NoReturn:
+        calls = {rank: f"{what}\t{name}" for rank, what in whats.items()}
+        self.fail(RankError(f"ranks entered different collectives: {calls}"), sequence=-1, calls=calls)
+
+    def close(self) -> None:
+        if self._presence:
+            del self._presence.named[self._label]
+            self._presence.on_failure.remove(self.transport.abort)
+            self.transport.close()
+
+    def _connect(self, calls: Sequencer) -> None:
+        import torch.distributed as dist
+
+        presence, label = calls._presence, f"group-{calls.sequence}"
+        if calls.spans_hosts:
+            store: Any = dist.PrefixStore(label, calls.store)
+        else:
+            store = dist.FileStore(str(presence.board.folder / f"store-{label}"), -1)
+            store.set_timeout(NEVER)
+        self.transport = TorchTransport(
+            store, self.rank, self.size, calls.address, self._world.backend == "nccl"
+        )
+        self._presence, self._label = presence, label
+        presence.on_failure.append(self.transport.abort)
+        presence.named[label] = lambda: (report := self.outstanding()) and report | {"ranks": self.ranks}
+        self.transport.barrier()

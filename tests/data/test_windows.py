@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from instep import InputError
+from instep._data import ReadOptions, Scaling, last_windows, read, split
+
+
+def all_starts(windows):
+    return windows.starts(np.arange(len(windows)))
+
+
+@pytest.mark.parametrize(
+    ("path", "parts", "lookback", "horizon", "train", "test", "persistence"),
+    [
+        ("grid/scenarios", "8,1,1", 60, 30, 1688, 211, 0.03849),
+        ("ett/ETTh1.csv", "8640,2880,2880", 60, 30, 8551, 2851, 1.18205),
+        ("ett/ETTh1.csv", "8640,2880,2880", 336, 96, 8209, 2785, 1.29437),
+        ("ett/ETTh1.csv", "8640,2880,2880", 336, 192, 8113, 2689, 1.32488),
+    ],
+)
+def test_real_data_gives_the_known_counts_and_errors(
+    real_data, path, parts, lookback, horizon, train, test, persistence
+):
+    dataset = read(real_data / path)
+    parted = split(dataset, parts, None, lookback, horizon)
+    scaled = Scaling.fit(dataset, parted).apply(dataset.values)
+    last = all_starts(parted.test)[:, None] + lookback - 1
+    assert (len(parted.train), len(parted.test)) == (train, test)
+    assert round(np.mean((scaled[last + 1 + np.arange(horizon)] - scaled[last]) ** 2), 5) == persistence
+
+
+@given(
+    stretches=st.lists(st.lists(st.integers(1, 25), min_size=1, max_size=3), min_size=1, max_size=3),
+    lookback=st.integers(1, 4),
+    horizon=st.integers(1, 3),
+    shift=st.integers(1, 3),
+    leave_last=st.integers(0, 2),
+)
+def test_windows_are_those_that_a_search_finds(stretches, lookback, horizon, shift, leave_last):
+    arrays = [np.concatenate([np.append(np.ones(size), np.nan) for size in sizes]) for sizes in stretches]
+    dataset = read(arrays, ReadOptions(max_gap=0))
+    expected, first = ([], [], []), 0
+    for sizes in stretches:
+        rows, at = sum(sizes), 0
+        edges = [0, rows // 2, rows - rows // 4, rows]
+        for size in sizes:
+            for start in range(at, min(at + size, rows - leave_last) - lookback - horizon + 1, shift):
+                for part in range(3):
+                    if edges[part] <= start + lookback and start + lookback + horizon <= edges[part + 1]:
+                        expected[part].append(first + start)
+            at += size
+        first += rows
+    arguments = dataset, (0.5, 0.25, 0.25), "time", lookback, horizon
+    if not expected[0]:
+        with pytest.raises(InputError, match="shorter than one window"):
+            split(*arguments, shift=shift, leave_last=leave_last)
+        return
+    parted = split(*arguments, shift=shift, leave_last=leave_last)
+    assert tuple(all_starts(part).tolist() for part in (parted.train, parted.val, parted.test)) == expected
+
+
+@pytest.mark.parametrize(("rows", "windows"), [(1400, 1308), (672, 580)])
+def test_proxytsprd_window_counts(rows, windows):
+    dataset = read(np.random.default_rng(0).normal(size=(4, 1500, 2))).reshaped(series=3, last_rows=rows)
+    parted = split(dataset, "2,0,1", "series", 60, 30, leave_last=3)
+    assert (len(parted.train), len(parted.val), len(parted.test)) == (2 * windows, 0, windows)
+
+
+def test_reshaping_keeps_values_and_times_together():
+    array = np.arange(2 * 10 * 3.0).reshape(2, 10, 3)
+    last = read(array).reshaped(last_rows=4, first_columns=2, repeat_columns=2)
+    np.testing.assert_array_equal(last.values, np.repeat(array[:, -4:, :2], 2, axis=2).reshape(8, 4))
+    assert last.time_labels([0, 4, 7]) == ["6", "6", "9"] and len(set(last.columns)) == 4
+    np.testing.assert_array_equal(read(array).reshaped(series=[1], first_rows=3).values, array[1, :3])
+    np.testing.assert_array_equal(read(array).reshaped(9, 99, 9).values, array.reshape(20, 3))
+
+
+@pytest.mark.parametrize(("count", "taken"), [(3, [1, 1, 1]), (10, [7, 1, 2]), (148, [103, 15, 30])])
+def test_fractions_of_series_leave_no_part_empty(count, taken):
+    parted = split(read(np.ones((count, 2, 1))), None, "series", 1, 1)
+    assert [len(parted.train), len(parted.val), len(parted.test)] == taken
+
+
+def test_scaling_sees_only_what_training_rows_observed():
+    values = np.column_stack([60 + 1e-6 * np.random.default_rng(0).normal(size=100), np.full(100, 0.1)])
+    values[10:14, 0], values[50:] = np.nan, 1e9
+    dataset = read(values)
+    scaling = Scaling.from_json(Scaling.fit(dataset, split(dataset, "50,25,25", None, 2, 1)).to_json())
+    np.testing.assert_allclose(scaling.mean, np.nanmean(values[:50], axis=0), rtol=1e-14)
+    np.testing.assert_allclose(scaling.scale, [np.nanstd(values[:50, 0]), 1], rtol=1e-9)
+    np.testing.assert_allclose(scaling.undo(scaling.apply(dataset.values)), dataset.values, rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("parts", "by", "lookback", "message"),
+    [
+        ("0.7,0.1,0.2", None, 200, "shorter than one window of 202 rows.* 100 rows"),
+        ("8,1,1", None, 20, "whole numbers count rows"),
+        ("90,20,20", None, 5, "asks for 130 rows"),
+        ("2,1,1", "series", 5, "needs 4 series.* has 1"),
+        ("0.7,0.3", None, 5, "three fractions"),
+        ("0.9,0.9,0.9", None, 5, "three fractions"),
+        ("nan,1,1", None, 5, "three fractions"),
+        (None, "rows", 5, "time or series"),
+    ],
+)
+def test_a_split_that_cannot_work_says_why(parts, by, lookback, message):
+    with pytest.raises(InputError, match=message):
+        split(read(np.arange(100.0)), parts, by, lookback, 2)
+
+
+def test_the_last_window_never_crosses_a_gap():
+    values = np.arange(40.0)
+    values[20:35] = np.nan
+    assert last_windows(read(values), 5).tolist() == [20]
+    with pytest.raises(InputError, match=r"5 rows since its last long gap.*--max-gap"):
+        last_windows(read(values), 6)
