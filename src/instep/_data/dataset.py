@@ -12,10 +12,10 @@ import numpy as np
 
 from instep._base.errors import InputError, listing
 from instep._base.files import read_json, replacing, write_json
-from instep._data.blocks import row_blocks
-from instep._data.calendars import Calendar
-from instep._data.graphs import narrowed
+from instep._data.calendars.calendar import Calendar
 from instep._data.names import find_name
+from instep._data.series.graphs import narrowed
+from instep._data.storing.blocks import row_blocks
 
 FORMAT = 1
 _ARRAYS = ("values", "observed", "segments", "first_times", "adjacency")

@@ -12,10 +12,10 @@ import pyarrow as pa
 from instep._base.errors import InputError
 from instep._base.files import replacing
 from instep._data.arrow_numpy import from_numpy, from_texts
-from instep._data.calendars import DAY, SECOND, Calendar
+from instep._data.calendars.calendar import DAY, SECOND, Calendar
+from instep._data.calendars.zones import to_utc
 from instep._data.dataset import Dataset
 from instep._data.names import UNNAMED
-from instep._data.zones import to_utc
 
 _EPOCH_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1e-3}
 

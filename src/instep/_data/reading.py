@@ -13,16 +13,17 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
-from instep._data import cache, graphs
 from instep._data.dataset import Dataset
-from instep._data.observations import Observations, collect
 from instep._data.options import DEFAULT_MAX_GAP, ReadOptions
 from instep._data.parts import Part
 from instep._data.readers import choose_readers, memory
-from instep._data.regular import regularise
+from instep._data.series import graphs
+from instep._data.series.observations import Observations, collect
+from instep._data.series.regular import regularise
+from instep._data.series.stations import side_by_side
 from instep._data.sources import Source, find_sources
-from instep._data.stations import side_by_side
-from instep._data.store import Store
+from instep._data.storing import cache
+from instep._data.storing.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from instep._data.blocks import row_blocks
 from instep._data.dataset import Dataset
+from instep._data.storing.blocks import row_blocks
 from instep._data.windows import Split
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError, listing
-from instep._data.graphs import among, undirected
 from instep._data.limits import MAX_NODES, check_shape
 from instep._data.options import ReadOptions
 from instep._data.parts import NUMBER, Part, Rows, Stamps
 from instep._data.readers import matlab
+from instep._data.series.graphs import among, undirected
 from instep._data.sources import Source
 
 KIND = "grid"

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from instep._base.errors import InputError
 from instep._data.arrow_numpy import from_numpy
-from instep._data.calendars import DAY, SECOND, civil_days
+from instep._data.calendars.calendar import DAY, SECOND, civil_days
 from instep._data.limits import MAX_LINE_BYTES
 from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, Part, Stamps

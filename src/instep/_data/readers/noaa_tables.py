@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from instep._base.errors import InputError
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
-from instep._data.calendars import from_serial_days
+from instep._data.calendars.calendar import from_serial_days
 from instep._data.names import plain
 from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, Part, Stamps

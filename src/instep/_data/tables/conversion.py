@@ -19,7 +19,7 @@ from instep._data.limits import check_shape
 from instep._data.names import UNNAMED
 from instep._data.options import ReadOptions
 from instep._data.parts import NO_TIME, Part, Rows, Stamps
-from instep._data.survey import no_numbers
+from instep._data.series.survey import no_numbers
 from instep._data.tables import numbers
 from instep._data.tables.roles import Roles, find_roles
 

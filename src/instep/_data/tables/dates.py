@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instep._data.arrow_numpy import from_texts, to_numpy
-from instep._data.calendars import DAY, SECOND
+from instep._data.calendars.calendar import DAY, SECOND
 from instep._data.parts import DATE, NO_TIME, Stamps
 
 DOTTED_CLOCK = r"^\s*([01]?\d|2[0-4])\.([0-5]\d)\.([0-5]\d)\s*$"

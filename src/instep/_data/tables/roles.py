@@ -9,7 +9,7 @@ import pyarrow as pa
 from instep._base.errors import InputError
 from instep._data.names import UNNAMED, plain, require_names, split_names
 from instep._data.options import ReadOptions
-from instep._data.series_keys import IDENTIFIER, sounds_like_series
+from instep._data.series.keys import IDENTIFIER, sounds_like_series
 from instep._data.tables import numbers
 from instep._data.tables.dates import DOTTED_CLOCK, looks_like_clock, looks_like_date
 from instep._data.tables.numbers import MISSING, AmbiguousMark, Style

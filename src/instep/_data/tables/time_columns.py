@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from instep._base.errors import InputError, listing
 from instep._data.arrow_numpy import from_texts, to_numpy
-from instep._data.calendars import DAY, HOUR, SECOND
+from instep._data.calendars.calendar import DAY, HOUR, SECOND
 from instep._data.names import UNNAMED, plain, require_names, split_names
 from instep._data.parts import NO_TIME, NUMBER, Stamps
 from instep._data.tables.dates import DOTTED_CLOCK, parse_clock, parse_stamps

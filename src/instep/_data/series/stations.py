@@ -6,8 +6,8 @@ import numpy as np
 
 from instep._base.errors import InputError, listing
 from instep._data.dataset import Dataset, make_segments
-from instep._data.filling import fill
-from instep._data.store import Store
+from instep._data.series.filling import fill
+from instep._data.storing.store import Store
 
 _LEAST_SHARE = 0.8
 

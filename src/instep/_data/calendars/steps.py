@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from instep._base.errors import InputError
-from instep._data.calendars import DAY, HOUR, SECOND, Calendar, days_in
+from instep._data.calendars.calendar import DAY, HOUR, SECOND, Calendar, days_in
 from instep._data.options import parse_period
 
 _MONTH = 30.436875 * DAY

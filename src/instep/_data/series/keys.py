@@ -12,10 +12,10 @@ import pyarrow as pa
 from instep._base.errors import InputError, listing
 from instep._base.files import natural_key
 from instep._data.arrow_numpy import to_numpy
-from instep._data.blocks import row_blocks
 from instep._data.names import find_name, plain, split_names
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
+from instep._data.storing.blocks import row_blocks
 
 # A column of whole numbers with the first kind of name is never a signal. One with the second may be.
 IDENTIFIER = re.compile(r"(.*_)?id|(station|store|item|sensor|site|series|device)id|station|series")

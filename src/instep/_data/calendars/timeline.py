@@ -7,12 +7,12 @@ from zoneinfo import ZoneInfoNotFoundError
 import numpy as np
 
 from instep._base.errors import InputError
-from instep._data.calendars import DAY, SECOND, Calendar, civil_days, from_serial_days, zone_named
+from instep._data.calendars.calendar import DAY, SECOND, Calendar, civil_days, from_serial_days, zone_named
+from instep._data.calendars.steps import is_regular
+from instep._data.calendars.zones import to_utc, to_wall
 from instep._data.names import plain
 from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, NUMBER, Part, Stamps
-from instep._data.steps import is_regular
-from instep._data.zones import to_utc, to_wall
 
 _ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _EPOCHS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from instep._base.errors import InputError, listing
-from instep._data.blocks import row_blocks
-from instep._data.calendars import DAY, HOUR, Calendar
+from instep._data.calendars.calendar import DAY, HOUR, Calendar
+from instep._data.calendars.steps import Steps, find_steps, irregular, resample_steps, usual_gap
 from instep._data.dataset import Dataset, make_segments
-from instep._data.filling import fill, gather
-from instep._data.graphs import narrowed
 from instep._data.notes import sentences
-from instep._data.observations import Observations
 from instep._data.options import DEFAULT_MAX_GAP, ReadOptions, parse_period
-from instep._data.steps import Steps, find_steps, irregular, resample_steps, usual_gap
-from instep._data.store import Store
-from instep._data.survey import survey
+from instep._data.series.filling import fill, gather
+from instep._data.series.graphs import narrowed
+from instep._data.series.observations import Observations
+from instep._data.series.survey import survey
+from instep._data.storing.blocks import row_blocks
+from instep._data.storing.store import Store
 
 
 def regularise(observations: Observations, kind: str, options: ReadOptions, store: Store) -> Dataset:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from instep._base.errors import InputError, listing
-from instep._data.blocks import row_blocks
 from instep._data.limits import MAX_MAGNITUDE
 from instep._data.names import UNNAMED, require_names
-from instep._data.observations import Observations
 from instep._data.options import ModelReadOptions, ReadOptions
+from instep._data.series.observations import Observations
+from instep._data.storing.blocks import row_blocks
 
 _MISSING_CODES = (-999, -999.9, -999.25, -9999, -9999.9, -99999, -999999)
 _LEAST_SHARE = 0.25

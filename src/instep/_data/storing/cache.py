@@ -16,7 +16,7 @@ from instep._base.machine import usable_memory
 from instep._data.dataset import FORMAT, Dataset
 from instep._data.options import ReadOptions
 from instep._data.sources import Source
-from instep._data.store import Store
+from instep._data.storing.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""From rows as a file has them to regular series: keys, missing codes, repeats and gaps."""
