@@ -121,7 +121,7 @@ class Campaign:
             self.calls[size] = self._train(size, None, counting=True)
             if size == 1:
                 self.expected = self._weights()
-        self.keepers = self._processes()
+        self.agents = self._processes()
 
     def strike_rank(self, kind: str, draw: random.Random) -> Trial:
         size = draw.choice(SIZES[2:] if kind in MISMATCHES else SIZES[1:])  # Two ranks have no majority.
@@ -175,13 +175,13 @@ class Campaign:
             except subprocess.TimeoutExpired:
                 trial.hung = True
                 job.kill()
-        while self._processes() - self.keepers and time.monotonic() < began + 5:
+        while self._processes() - self.agents and time.monotonic() < began + 5:
             time.sleep(0.05)
         trial.seconds = time.monotonic() - began
         return self._resume(trial, size, draw)
 
     def _resume(self, trial: Trial, size: int, draw: random.Random) -> Trial:
-        for process in self._processes() - self.keepers:
+        for process in self._processes() - self.agents:
             trial.left_behind += 1
             with suppress(psutil.Error):
                 process.kill()

@@ -4,7 +4,7 @@ Two ranks of one thread each. A reduction is timed after 2 ms of work, as in a t
 `torch.distributed.all_reduce` on gloo, taking turns; 1.27 MB is the gradient of the LSTM on 136 columns.
 
 The watchdog's cost is too small to show as a difference between two runs, so its parts are measured and
-added. One is the processor time of the launcher, its keeper and the heartbeats while the ranks sleep, all
+added. One is the processor time of the launcher, its host agent and the heartbeats while the ranks sleep, all
 charged to the step. The other is the time that a step's collective and phases take when no bytes are sent.
 
 `--exact` is timed on that LSTM, on simulated 68-bus scenarios, in five pairs of runs, and each side's best

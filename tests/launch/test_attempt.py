@@ -1,4 +1,4 @@
-"""The launcher's side, with a keeper whose every word the test chooses."""
+"""The launcher's side, with a host agent whose every word the test chooses."""
 
 import socket
 import threading
@@ -12,7 +12,7 @@ from instep._ranks.watchdog.link import Link
 
 
 @pytest.mark.timeout(30)
-def test_a_keeper_that_dies_before_its_first_report_is_a_failure_and_no_hang(tmp_path):
+def test_a_agent_that_dies_before_its_first_report_is_a_failure_and_no_hang(tmp_path):
     near, far = (Link(end, end, "beta") for end in map(socket.socket.detach, socket.socketpair()))
 
     def answer(question, kind, **fields):
@@ -20,12 +20,12 @@ def test_a_keeper_that_dies_before_its_first_report_is_a_failure_and_no_hang(tmp
             pass
         far.send(kind, **fields)
 
-    def keeper():
+    def agent():
         answer("listen", "listening", address="127.0.0.1", port=0)
-        answer("start", "started", pids=[], board=str(tmp_path / "board"))
+        answer("start", "started", pids=[], status_folder=str(tmp_path / "status"))
         far.close()
 
-    threading.Thread(target=keeper, daemon=True).start()
+    threading.Thread(target=agent, daemon=True).start()
     with pytest.raises(RankError, match="the host beta, with ranks 0 and 1, was lost"):
         Attempt({near: [0, 1]}, 60, tmp_path, Output(tmp_path / "logs", 2, None)).run(b"", 0.0, {})
     near.close()

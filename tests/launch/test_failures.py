@@ -32,7 +32,7 @@ def fail(ranks, folder, function, *args):
     failure = json.loads((folder / "failure.json").read_text())
     assert failure == caught.value.failure and failure["message"] == str(caught.value)
     assert str(folder / "logs") in failure["message"]
-    assert not any(psutil.Process(keeper.pid).children() for keeper, _ in ranks._keepers.values())
+    assert not any(psutil.Process(agent.pid).children() for agent, _ in ranks._agents.values())
     return failure
 
 
@@ -134,14 +134,14 @@ def abandon_children(record):
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)
     pids = world.gather_values(child.pid)
     if world.rank == 0:
-        record.write_text(json.dumps([os.environ["INSTEP_BOARD"], pids]))
+        record.write_text(json.dumps([os.environ["INSTEP_STATUS_FOLDER"], pids]))
         raise RuntimeError
 
 
 def test_what_the_ranks_started_is_ended_too(ranks, tmp_path):
     fail(ranks, tmp_path, abandon_children, tmp_path / "record")
-    board, pids = json.loads((tmp_path / "record").read_text())
-    assert not any(map(psutil.pid_exists, pids)) and not Path(board).exists()
+    page, pids = json.loads((tmp_path / "record").read_text())
+    assert not any(map(psutil.pid_exists, pids)) and not Path(page).exists()
 
 
 def fail_twice():

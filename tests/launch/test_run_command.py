@@ -116,9 +116,9 @@ def test_ranks_get_time_to_save_when_the_job_is_stopped(tmp_path, number):
     )
 
 
-@pytest.mark.parametrize("victim", ["launcher", "keeper"])
+@pytest.mark.parametrize("victim", ["launcher", "host agent"])
 def test_nothing_is_left_when_the_launcher_itself_is_killed(tmp_path, victim):
-    job = run(tmp_path, "-n", 2, "sh", "-c", "echo ready $INSTEP_BOARD; sleep 600 & sleep 600")
+    job = run(tmp_path, "-n", 2, "sh", "-c", "echo ready $INSTEP_STATUS_FOLDER; sleep 600 & sleep 600")
     job.await_output("ready", 2)
     launcher = psutil.Process(job.process.pid)
     (launcher if victim == "launcher" else launcher.children()[0]).kill()

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from instep._ranks.world import clock, join, membership, trace
-from instep._ranks.world.meters import EnergyMeter
+from instep._ranks.accounting import clock, trace
+from instep._ranks.accounting.meters import EnergyMeter
+from instep._ranks.world import join, membership
 
 
 @pytest.fixture

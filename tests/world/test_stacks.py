@@ -14,7 +14,7 @@ from tests.launch.processes import eventually
 
 STOPS_AGAIN_AND_AGAIN = """
 import os, pathlib, signal, sys, threading, time
-from instep._ranks.world.presence import offer_stacks
+from instep._ranks.watchdog.client import offer_stacks
 offer_stacks(pathlib.Path(sys.argv[1]), 0)
 for _ in range(8):
     threading.Thread(target=time.sleep, args=(600,), daemon=True).start()

@@ -7,10 +7,10 @@ import socket
 from typing import Any
 
 from instep._base.errors import InputError, InstepError, RankError
+from instep._ranks.watchdog.client import error_fields
 from instep._ranks.watchdog.failure import describe
 from instep._ranks.watchdog.judge import Verdict, raised
 from instep._ranks.watchdog.status import Status
-from instep._ranks.world.presence import error_fields
 
 _MARK = "instep stops the stage: "
 _FAILED_TASK = re.compile(r"ResultTask\(\d+, (\d+)\) (?:from barrier stage|finished unsucc).*\n((?s:.*))")

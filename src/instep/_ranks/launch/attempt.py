@@ -16,10 +16,10 @@ from instep._base.signals import catching
 from instep._ranks.launch.forked import RESULT_STREAM
 from instep._ranks.launch.output import Output
 from instep._ranks.watchdog import failure
+from instep._ranks.watchdog.client import as_error
 from instep._ranks.watchdog.judge import Verdict
 from instep._ranks.watchdog.link import Link, Message
 from instep._ranks.watchdog.supervisor import Supervisor
-from instep._ranks.world.presence import as_error
 
 logger = logging.getLogger(__name__)
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -51,7 +51,7 @@ class Attempt:
         self._links[0].send("listen", spans_hosts=spans_hosts, name=self._links[0].name)
         while self._master is None:
             self._supervisor.listen(0.5)
-            self._check_keepers(self._links[:1])
+            self._check_agents(self._links[:1])
         environment |= {"MASTER_ADDR": self._master["address"], "MASTER_PORT": str(self._master["port"])}
         # The ranks have process groups of their own, so the terminal's signals come only here.
         with catching((*_STOPS, signal.SIGUSR1, signal.SIGQUIT), self._note_signal):
@@ -78,7 +78,7 @@ class Attempt:
             supervisor.listen(0.1 if stopping_since else 0.3)
             statuses = supervisor.statuses
             if len(self._started) < len(self._links):
-                self._check_keepers([link for link in self._links if link not in self._started])
+                self._check_agents([link for link in self._links if link not in self._started])
                 if self._signals:
                     return None
                 continue
@@ -136,9 +136,9 @@ class Attempt:
             while self._ended < sum(link.open for link in self._links) and time.monotonic() < deadline:
                 self._supervisor.listen(0.05)
         self._output.flush()
-        if local and not self._ended:  # The keeper itself was killed or is stuck.
+        if local and not self._ended:  # The host agent itself was killed or is stuck.
             for started in self._started.values():
-                shutil.rmtree(started["board"], ignore_errors=True)
+                shutil.rmtree(started["status_folder"], ignore_errors=True)
                 for pid in started["pids"]:
                     with suppress(OSError):
                         os.killpg(pid, signal.SIGKILL)
@@ -159,11 +159,11 @@ class Attempt:
             case "refused":
                 raise InputError(message["text"])
 
-    def _check_keepers(self, silent: list[Link]) -> None:
-        """No rank exists yet for the watchdog to judge, so the wait for the keepers has its own limit."""
+    def _check_agents(self, silent: list[Link]) -> None:
+        """No rank exists yet for the watchdog to judge, so the wait for the host agents has its own limit."""
         for link in self._links:
             if not link.open:
-                raise KeeperLost(link)
+                raise HostAgentLost(link)
         waited = self._supervisor.now
         hosts = listing(link.name or "this host" for link in silent)
         if waited > self._stall_timeout + _SECONDS_TO_IMPORT:
@@ -187,5 +187,5 @@ class Attempt:
             self._stacks_wanted = True
 
 
-class KeeperLost(Exception):
-    """A host's keeper ended before it had started any rank."""
+class HostAgentLost(Exception):
+    """A host's agent ended before it had started any rank."""

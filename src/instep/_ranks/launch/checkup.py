@@ -17,10 +17,10 @@ import psutil
 
 from instep._base.errors import InstepError
 from instep._base.machine import usable_cores
+from instep._ranks.accounting.meters import EnergyMeter
 from instep._ranks.launch.ranks import launch
+from instep._ranks.watchdog.status_page import scratch_root
 from instep._ranks.world import init, placement, thread_budget
-from instep._ranks.world.board import scratch_root
-from instep._ranks.world.meters import EnergyMeter
 from instep._ranks.world.threads import spare_threads
 
 # For each extra, the distributions of which any one shows that it is installed.

@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from instep._base.errors import InputError
+from instep._ranks.watchdog.client import exit_now, file_error, offer_stacks
 from instep._ranks.world import current
-from instep._ranks.world.presence import exit_now, file_error, offer_stacks
 from instep._ranks.world.progress_log import PROGRESS_LOGGER
 
 # Log records share the pipe with what the rank prints, which keeps the two in order.
@@ -59,10 +59,10 @@ def pack(function: Any, args: tuple[Any, ...]) -> bytes:
     return job.getvalue()
 
 
-def run_function(job: bytes, board: Path, rank: int, result_pipe: int) -> NoReturn:
+def run_function(job: bytes, page: Path, rank: int, result_pipe: int) -> NoReturn:
     code = 1
     try:
-        faulthandler.enable(offer_stacks(board, rank))
+        faulthandler.enable(offer_stacks(page, rank))
         logger = logging.getLogger("instep")
         logger.handlers, logger.propagate = [_ToLauncher()], False
         logger.setLevel(logging.INFO)
@@ -88,7 +88,7 @@ def run_function(job: bytes, board: Path, rank: int, result_pipe: int) -> NoRetu
         if world := current():
             with suppress(Exception):
                 world.finish_trace()
-        file_error(board, rank, error)
+        file_error(page, rank, error)
         code = 130 if isinstance(error, KeyboardInterrupt) else 1
     finally:
         exit_now(code)

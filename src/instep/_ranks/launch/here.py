@@ -11,10 +11,10 @@ from typing import Any
 from instep._base.errors import RankError
 from instep._base.signals import catching
 from instep._ranks.watchdog import failure
+from instep._ranks.watchdog.client import as_error, error_fields
 from instep._ranks.watchdog.judge import raised
 from instep._ranks.watchdog.status import Status
 from instep._ranks.world import current, failing_together, init, join, placement
-from instep._ranks.world.presence import as_error, error_fields
 from instep._ranks.world.rank_log import logging_to
 
 

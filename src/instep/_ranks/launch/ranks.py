@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from instep._base.errors import InputError, RankError
-from instep._ranks.launch.attempt import Attempt, KeeperLost
+from instep._ranks.launch.attempt import Attempt, HostAgentLost
 from instep._ranks.launch.forked import pack
 from instep._ranks.launch.here import interrupting_on_sigterm
 from instep._ranks.launch.hosts import SSH, Host, deal, remote_command
@@ -86,16 +86,16 @@ class Ranks:
         }
         if len(self._hosts) == 1:
             self._environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        self._keepers: dict[Link, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+        self._agents: dict[Link, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
         self._began: float | None = time.perf_counter()
         with ExitStack() as undo:
             undo.enter_context(interrupting_on_sigterm())
-            undo.callback(self._dismiss_keepers)
+            undo.callback(self._dismiss_agents)
             for host in self._hosts:
-                self._start_keeper(host)
+                self._start_agent(host)
             self._undo = undo.pop_all()
         return self
 
@@ -153,11 +153,11 @@ class Ranks:
             (folder / failure.FILE).unlink(missing_ok=True)
             began, self._began = self._began or time.perf_counter(), None
             variables = {**environment, "TORCHELASTIC_RESTART_COUNT": str(restarts)}
-            ranks_of = {link: host.ranks for link, host in zip(self._keepers, self._hosts, strict=True)}
+            ranks_of = {link: host.ranks for link, host in zip(self._agents, self._hosts, strict=True)}
             attempt = Attempt(ranks_of, self._stall_timeout, folder, output)
             try:
                 return attempt.run(job, began, variables, command=command, directory=str(Path.cwd()))
-            except KeeperLost as lost:
+            except HostAgentLost as lost:
                 raise self._explain_loss(lost.args[0]) from None
             except RankError as error:
                 if (restarts := restarts + 1) > self._max_restarts:
@@ -166,18 +166,18 @@ class Ranks:
                 with suppress(OSError):
                     failure.set_aside(folder)
                 if error.failure["cause"] == "host":
-                    self._dismiss_keepers()
+                    self._dismiss_agents()
                     for host in self._hosts:
-                        self._start_keeper(host)
+                        self._start_agent(host)
 
-    def _start_keeper(self, host: Host) -> None:
-        command = python_command("instep._ranks.launch.keeper")
+    def _start_agent(self, host: Host) -> None:
+        command = python_command("instep._ranks.launch.host_agent")
         local = host.is_local and not (self._remote_shell and host.name != "localhost")
         if not local:
             command = remote_command(self._remote_shell or SSH, host.name, command)
-        (their_input, to_keeper), (from_keeper, their_output) = os.pipe(), os.pipe()
-        link = Link(from_keeper, to_keeper, "" if local and len(self._hosts) == 1 else host.name)
-        errors = tempfile.TemporaryFile()  # noqa: SIM115  It is closed with the keeper.
+        (their_input, to_agent), (from_agent, their_output) = os.pipe(), os.pipe()
+        link = Link(from_agent, to_agent, "" if local and len(self._hosts) == 1 else host.name)
+        errors = tempfile.TemporaryFile()  # noqa: SIM115  It is closed with the host agent.
         outer_job = ("INSTEP_RANK", "INSTEP_TRACE", "INSTEP_THREADS")
         environment = {name: value for name, value in os.environ.items() if name not in outer_job}
         try:
@@ -196,7 +196,7 @@ class Ranks:
         finally:
             os.close(their_input)
             os.close(their_output)
-        self._keepers[link] = process, errors
+        self._agents[link] = process, errors
         link.send(
             "prepare",
             ranks=host.ranks,
@@ -208,7 +208,7 @@ class Ranks:
         )
 
     def _explain_loss(self, link: Link) -> InputError | RankError:
-        process, errors = self._keepers[link]
+        process, errors = self._agents[link]
         with suppress(subprocess.TimeoutExpired):
             process.wait(2)
         errors.seek(0)
@@ -221,15 +221,15 @@ class Ranks:
             f"and have {sys.executable} with instep installed."
         )
 
-    def _dismiss_keepers(self) -> None:
-        keepers, self._keepers = self._keepers, {}
-        for link, (process, errors) in keepers.items():
+    def _dismiss_agents(self) -> None:
+        agents, self._agents = self._agents, {}
+        for link, (process, errors) in agents.items():
             link.close()
             errors.close()
             if not link.name:  # It has no ranks now, and may be deep in an import.
                 process.kill()
         deadline = time.monotonic() + 1.0
-        for process, _ in keepers.values():
+        for process, _ in agents.values():
             try:
                 process.wait(max(0.0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:

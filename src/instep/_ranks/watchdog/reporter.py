@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from instep._ranks.watchdog import stacks
+from instep._ranks.watchdog import status_page as fields
 from instep._ranks.watchdog.link import Link, Message
 from instep._ranks.watchdog.status import Status
-from instep._ranks.world import board as fields
-from instep._ranks.world.board import Board
+from instep._ranks.watchdog.status_page import StatusPage
 
 
 def report_interval(size: int, statuses: Iterable[Status]) -> float:
@@ -26,8 +26,8 @@ def report_interval(size: int, statuses: Iterable[Status]) -> float:
 
 
 class Reporter:
-    def __init__(self, board: Board, pids: dict[int, int], link: Link) -> None:
-        self.board, self.pids, self._link = board, pids, link
+    def __init__(self, page: StatusPage, pids: dict[int, int], link: Link) -> None:
+        self.page, self.pids, self._link = page, pids, link
         self.ended: dict[int, tuple[float, int | None, bool]] = {}
         self._host = socket.gethostname()
         # Readings from the last few seconds: an older kill on this host was some other process's.
@@ -48,10 +48,10 @@ class Reporter:
     def obey(self, message: Message) -> None:
         if message["kind"] == "stacks":
             dumps = self._stacks([rank for rank in message["ranks"] if rank in self.pids], message["wake"])
-            self._link.send("stacks", stacks=dumps, logs=self.board.read("logs"))
+            self._link.send("stacks", stacks=dumps, logs=self.page.read("logs"))
 
     def _status(self, rank: int) -> Status:
-        record = self.board.record(rank)
+        record = self.page.record(rank)
         # In this order, a rank that moves on meanwhile cannot seem to have skipped or abandoned a collective.
         finished, entered, left = (
             bool(record[fields.FINISHED]),
@@ -62,7 +62,7 @@ class Reporter:
             rank, self._host, int(record[fields.PID]) or self.pids[rank], entered=entered, left=left
         )
         if record[fields.PID]:
-            status.joined, status.finished, status.call = True, finished, self.board.call(rank, entered)
+            status.joined, status.finished, status.call = True, finished, self.page.call(rank, entered)
             status.heartbeat, status.progress = int(record[fields.HEARTBEAT]), int(record[fields.PROGRESS])
             status.step = int(record[fields.STEP]) if record[fields.STEP] >= 0 else None
             status.stall_timeout, status.handling_stop = (
@@ -82,8 +82,8 @@ class Reporter:
                     counters = process.io_counters()
                     moved = counters.read_chars + counters.write_chars + counters.read_bytes
                     status.mebibytes = (moved + self._peaks[rank]) >> 20
-        error = self.board.read(f"error-{rank}")
-        status.named = self.board.read(f"named-{rank}")  # After the error, before which it is posted.
+        error = self.page.read(f"error-{rank}")
+        status.named = self.page.read(f"named-{rank}")  # After the error, before which it is posted.
         # Under a wrapper script, a Python that failed may be one whose failure the script handles.
         if error and (error["pid"] in (status.pid, self.pids[rank]) or status.exit_code):
             status.error = error
@@ -91,15 +91,15 @@ class Reporter:
 
     def _stacks(self, ranks: list[int], wake: bool) -> dict[int, str]:
         """A dead rank's is what it wrote as it crashed. With `wake`, a stopped rank is let run to answer."""
-        paths = {rank: self.board.folder / f"stack-{rank}" for rank in ranks}
+        paths = {rank: self.page.folder / f"stack-{rank}" for rank in ranks}
         asked = []
         for rank in ranks:
-            if rank not in self.ended and not self.board.record(rank)[fields.FINISHED]:
+            if rank not in self.ended and not self.page.record(rank)[fields.FINISHED]:
                 with suppress(OSError, ValueError):
-                    pid = int((self.board.folder / f"pid-{rank}").read_text())
+                    pid = int((self.page.folder / f"pid-{rank}").read_text())
                     stacks.ask(pid, paths[rank])
                     if wake:  # It must not run on as if nothing had happened.
-                        self.board.record(rank)[fields.ALARM] = fields.VERDICT_COMING
+                        self.page.record(rank)[fields.ALARM] = fields.VERDICT_COMING
                         os.kill(pid, signal.SIGCONT)
                     asked.append(rank)
         return stacks.collect(paths, asked)

@@ -23,15 +23,15 @@ from instep._base.errors import RankError
 from instep._ranks.watchdog import failure
 from instep._ranks.watchdog.judge import Verdict
 from instep._ranks.watchdog.link import Link, python_command, readable
+from instep._ranks.watchdog.status_page import ALARM, FINISHED, StatusPage
 from instep._ranks.watchdog.supervisor import Supervisor
-from instep._ranks.world.board import ALARM, FINISHED, Board
 
 _SECONDS_TO_LEAVE = 2.5
 
 
 @dataclass(frozen=True)
-class Plan:
-    board: str
+class SidecarSettings:
+    status_folder: str
     pids: list[tuple[int, int]]
     size: int
     token: str  # Proves that a connection comes from this job.
@@ -51,7 +51,7 @@ def check_reachable(head: tuple[str, int], rank: int, stall_timeout: float) -> N
         ) from error
 
 
-def start(plan: Plan, listener: socket.socket | None) -> None:
+def start(settings: SidecarSettings, listener: socket.socket | None) -> None:
     """Returns once the sidecar is watching. Its own process group keeps it from dying with this rank."""
     descriptors = [listener.fileno()] if listener else []
     command = [*python_command(__name__), *map(str, descriptors)]
@@ -59,7 +59,7 @@ def start(plan: Plan, listener: socket.socket | None) -> None:
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, pass_fds=descriptors, process_group=0)
     assert process.stdin and process.stdout
     with process.stdin, process.stdout:
-        process.stdin.write(json.dumps(vars(plan)).encode() + b"\n")
+        process.stdin.write(json.dumps(vars(settings)).encode() + b"\n")
         process.stdin.flush()
         if not process.stdout.readline():
             warnings.warn(
@@ -75,22 +75,22 @@ def main() -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)  # It ends when its ranks have.
-    plan = Plan(**json.loads(sys.stdin.readline()))
-    exits = Exits(dict(plan.pids))
+    settings = SidecarSettings(**json.loads(sys.stdin.readline()))
+    exits = Exits(dict(settings.pids))
     supervisor = None
     try:
-        if plan.head:
-            near = socket.create_connection((plan.head[0], plan.head[1]))
-            near.sendall(plan.token.encode())
+        if settings.head:
+            near = socket.create_connection((settings.head[0], settings.head[1]))
+            near.sendall(settings.token.encode())
         else:
             near, far = socket.socketpair()
             listener = socket.socket(fileno=int(sys.argv[1])) if sys.argv[1:] else None
-            supervisor = threading.Thread(target=_supervise, args=(plan, _link(far), listener))
+            supervisor = threading.Thread(target=_supervise, args=(settings, _link(far), listener))
             supervisor.start()
         os.write(1, b"watching\n")
-        _report(plan, _link(near), exits)
+        _report(settings, _link(near), exits)
     finally:
-        shutil.rmtree(plan.board, ignore_errors=True)
+        shutil.rmtree(settings.status_folder, ignore_errors=True)
     if supervisor:
         supervisor.join()
 
@@ -101,20 +101,22 @@ def _link(connection: socket.socket) -> Link:
     return Link(descriptor, descriptor)
 
 
-def _supervise(plan: Plan, own: Link, listener: socket.socket | None) -> None:
-    supervisor = Supervisor([own], plan.size, plan.stall_timeout)
+def _supervise(settings: SidecarSettings, own: Link, listener: socket.socket | None) -> None:
+    supervisor = Supervisor([own], settings.size, settings.stall_timeout)
     if listener:
-        threading.Thread(target=_admit, args=(listener, plan.token, supervisor.links), daemon=True).start()
+        threading.Thread(
+            target=_admit, args=(listener, settings.token, supervisor.links), daemon=True
+        ).start()
     next_ping = 0.0
     while any(link.open for link in supervisor.links):
         supervisor.listen(0.5)
         if verdict := supervisor.verdict():
             report = supervisor.explain(verdict, None)
-            _announce(plan, report["message"])
-            supervisor.tell("failure", failure=report | {"shown": plan.announce})
+            _announce(settings, report["message"])
+            supervisor.tell("failure", failure=report | {"shown": settings.announce})
             return
         for notice in supervisor.take_notices():
-            _announce(plan, notice)
+            _announce(settings, notice)
         if all(status.gone for status in supervisor.statuses):
             supervisor.tell("done")
             return
@@ -136,17 +138,17 @@ def _admit(listener: socket.socket, token: str, links: list[Link]) -> None:
         threading.Thread(target=vet, args=(listener.accept()[0],), daemon=True).start()
 
 
-def _report(plan: Plan, link: Link, exits: Any) -> None:
+def _report(settings: SidecarSettings, link: Link, exits: Any) -> None:
     from instep._ranks.watchdog.reporter import Reporter, report_interval
 
-    pids = dict(plan.pids)
-    reporter = Reporter(Board(Path(plan.board), list(pids)), pids, link)
+    pids = dict(settings.pids)
+    reporter = Reporter(StatusPage(Path(settings.status_folder), list(pids)), pids, link)
     silence, report = 0.0, None
     while report is None:
         for rank, code in exits.take():
             reporter.note_exit(rank, code)
         statuses = reporter.report()
-        interval = report_interval(plan.size, statuses)
+        interval = report_interval(settings.size, statuses)
         silence += interval
         if link in readable([link, *exits.sources()], interval):
             silence = 0.0
@@ -155,7 +157,7 @@ def _report(plan: Plan, link: Link, exits: Any) -> None:
                     return
                 report = message.get("failure", report)
                 reporter.obey(message)
-        patience = max(max(status.stall_timeout for status in statuses) or plan.stall_timeout, 5.0)
+        patience = max(max(status.stall_timeout for status in statuses) or settings.stall_timeout, 5.0)
         if report is None and (not link.open or silence > patience):
             if all(status.gone for status in statuses):
                 return
@@ -163,17 +165,17 @@ def _report(plan: Plan, link: Link, exits: Any) -> None:
             verdict = Verdict(
                 "stall", "host", [0], headline, advice="Check that it is up, and the network to it."
             )
-            report = failure.describe(verdict, {}, reporter.board.read("logs")) | {"shown": plan.announce}
-            _announce(plan, report["message"])
+            report = failure.describe(verdict, {}, reporter.page.read("logs")) | {"shown": settings.announce}
+            _announce(settings, report["message"])
 
-    board = reporter.board
-    logs = board.read("logs")
-    failure.save(report, Path(logs).parent if logs else plan.folder)
-    board.write("verdict", report)
+    page = reporter.page
+    logs = page.read("logs")
+    failure.save(report, Path(logs).parent if logs else settings.folder)
+    page.write("verdict", report)
     for rank in pids:
-        board.record(rank)[ALARM] = 2 if report["cause"] == "input" else 3
+        page.record(rank)[ALARM] = 2 if report["cause"] == "input" else 3
     deadline = time.monotonic() + _SECONDS_TO_LEAVE
-    while staying := [r for r in pids if r not in reporter.ended and not board.record(r)[FINISHED]]:
+    while staying := [r for r in pids if r not in reporter.ended and not page.record(r)[FINISHED]]:
         if time.monotonic() > deadline:
             for rank in staying:
                 with suppress(ProcessLookupError):
@@ -184,7 +186,7 @@ def _report(plan: Plan, link: Link, exits: Any) -> None:
             reporter.note_exit(rank, code)
 
 
-def _announce(plan: Plan, message: str) -> None:
-    if plan.announce:
+def _announce(settings: SidecarSettings, message: str) -> None:
+    if settings.announce:
         with suppress(OSError):
             os.write(2, f"instep: {message}\n".encode(errors="replace"))

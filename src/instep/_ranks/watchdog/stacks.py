@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from instep._ranks.world.presence import STACK_SIGNAL
+from instep._ranks.watchdog.client import STACK_SIGNAL
 
 _SECONDS_TO_ANSWER = 1.0
 # A dump has no end mark, but the thread that took the signal comes last.

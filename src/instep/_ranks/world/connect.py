@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
+from instep._ranks.accounting.clock import PhaseClock
+from instep._ranks.collectives.mpi_transport import MpiTransport
+from instep._ranks.collectives.sequencer import Sequencer
+from instep._ranks.collectives.transport import NEVER, TorchTransport
 from instep._ranks.watchdog import sidecar
+from instep._ranks.watchdog.client import WatchdogClient
+from instep._ranks.watchdog.status_page import STEP, StatusPage, scratch_root
 from instep._ranks.world import devices, rendezvous
-from instep._ranks.world.board import STEP, Board, scratch_root
-from instep._ranks.world.clock import PhaseClock
 from instep._ranks.world.environment import Placement
-from instep._ranks.world.mpi_transport import MpiTransport
-from instep._ranks.world.presence import Presence
 from instep._ranks.world.rendezvous import LOOPBACK, Exchange
-from instep._ranks.world.sequencer import Sequencer
 from instep._ranks.world.threads import check_thread_limit, limited_threads, thread_budget
-from instep._ranks.world.transport import NEVER, TorchTransport
 from instep._ranks.world.world import World
 
 
@@ -40,23 +40,25 @@ class Request:
 @dataclass(frozen=True)
 class _Meeting:
     place: Placement
-    board: Board
+    page: StatusPage
     address: str = LOOPBACK
-    store: Any = None  # None on one host, where a file beside the board serves.
+    store: Any = None  # None on one host, where a file beside the status page serves.
 
 
 def connect(
     place: Placement, request: Request, undo: ExitStack, exchange: Exchange | None = None
-) -> tuple[World, Presence | None]:
+) -> tuple[World, WatchdogClient | None]:
     """`undo` receives what must be released when the rank leaves. `exchange` is a foreign engine's."""
     devices.check_names(request.backend, request.device)
     if request.threads is not None and (not isinstance(request.threads, int) or request.threads < 1):
         raise InputError(f"threads is {request.threads!r}. Give a whole number from 1.")
-    presence, arrived = None, time.perf_counter()
+    watchdog, arrived = None, time.perf_counter()
     if place.launcher == "instep":
         first = place.rank - place.local_rank
-        board = Board(Path(os.environ["INSTEP_BOARD"]), list(range(first, first + place.local_size)))
-        meeting = _Meeting(place, board)
+        page = StatusPage(
+            Path(os.environ["INSTEP_STATUS_FOLDER"]), list(range(first, first + place.local_size))
+        )
+        meeting = _Meeting(place, page)
     elif place.size > 1:
         # Kept until the backend is connected, as a slower rank may still be reading from it.
         meet_through = exchange or rendezvous.find_exchange(place, request.stall_timeout)
@@ -65,11 +67,11 @@ def connect(
         place = meeting.place
     met = time.perf_counter()
     if place.launcher == "instep" or place.size > 1:
-        presence = Presence(meeting.board, place.rank, request.stall_timeout)
-        undo.callback(presence.leave)
+        watchdog = WatchdogClient(meeting.page, place.rank, request.stall_timeout)
+        undo.callback(watchdog.leave)
 
     clock = PhaseClock(
-        request.started, presence.record if presence else [-1.0 * (i == STEP) for i in range(16)]
+        request.started, watchdog.record if watchdog else [-1.0 * (i == STEP) for i in range(16)]
     )
     try:
         threads = (
@@ -80,21 +82,21 @@ def connect(
         undo.enter_context(limited_threads(threads))
         backend, device = devices.choose(request.backend, request.device, place)
         calls = None
-        if presence and place.size > 1:
+        if watchdog and place.size > 1:
             clock.book_collective("init", arrived, met, met)
-            calls = Sequencer(presence, clock, place.size)
+            calls = Sequencer(watchdog, clock, place.size)
             undo.callback(calls.close)
             if backend != "mpi":
                 import torch.distributed  # noqa: F401  Here, so that the import is booked as start-up.
             what = f"init with backend {backend} on {device.partition(':')[0]}"
-            backend = calls.run("init", what, _open, calls, meeting, presence, backend, device, settle=True)
+            backend = calls.run("init", what, _open, calls, meeting, watchdog, backend, device, settle=True)
     except Exception as error:
-        if presence and place.launcher != "instep":
-            presence.fail(error)
+        if watchdog and place.launcher != "instep":
+            watchdog.fail(error)
         raise
     clock.nvtx = devices.nvtx(device)
     clock.ready()
-    return World(place, threads, "gloo" if backend == "auto" else backend, device, clock, calls), presence
+    return World(place, threads, "gloo" if backend == "auto" else backend, device, clock, calls), watchdog
 
 
 def _meet(place: Placement, request: Request, exchange: Exchange, announce: bool) -> _Meeting:
@@ -121,10 +123,10 @@ def _meet(place: Placement, request: Request, exchange: Exchange, announce: bool
             head = (offer["address"], offer["watchdog"])
             sidecar.check_reachable(head, place.rank, request.stall_timeout)
             store = dist.TCPStore(offer["address"], offer["store"], None, False, NEVER)
-    board = Board(rendezvous.private_folder(folder), ranks)
+    page = StatusPage(rendezvous.private_folder(folder), ranks)
     if place.local_rank == 0:
-        plan = sidecar.Plan(
-            board=str(folder),
+        settings = sidecar.SidecarSettings(
+            status_folder=str(folder),
             pids=[(rank, cards[rank]["pid"]) for rank in ranks],
             size=place.size,
             token=cards[0]["token"],
@@ -133,11 +135,11 @@ def _meet(place: Placement, request: Request, exchange: Exchange, announce: bool
             announce=announce,
             head=head,
         )
-        sidecar.start(plan, listener)
-    return _Meeting(place, board, address, store)
+        sidecar.start(settings, listener)
+    return _Meeting(place, page, address, store)
 
 
-def _open(calls: Sequencer, meeting: _Meeting, presence: Presence, backend: str, device: str) -> str:
+def _open(calls: Sequencer, meeting: _Meeting, watchdog: WatchdogClient, backend: str, device: str) -> str:
     """Connect the backend, and return its name."""
     place, address, store = meeting.place, meeting.address, meeting.store
     if backend == "mpi":
@@ -146,7 +148,7 @@ def _open(calls: Sequencer, meeting: _Meeting, presence: Presence, backend: str,
         import torch.distributed as dist
 
         if not calls.spans_hosts:
-            store = dist.FileStore(str(meeting.board.folder / f"store-{calls.sequence}"), -1)
+            store = dist.FileStore(str(meeting.page.folder / f"store-{calls.sequence}"), -1)
             store.set_timeout(NEVER)
         elif store is None:  # `instep run --hosts`, whose first host serves the store.
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -158,7 +160,7 @@ def _open(calls: Sequencer, meeting: _Meeting, presence: Presence, backend: str,
             store.set(f"gpu/{place.rank}", devices.gpu_identifier(device))
             backend = devices.choose_gpu_backend(backend, [store.get(f"gpu/{r}") for r in range(place.size)])
         calls.transport = TorchTransport(store, place.rank, place.size, address, backend == "nccl")
-    presence.on_failure.append(calls.transport.abort)
+    watchdog.on_failure.append(calls.transport.abort)
     calls.transport.barrier()
     calls.address = address
     if calls.spans_hosts:
@@ -181,5 +183,5 @@ def _host_offset(calls: Sequencer, meeting: _Meeting) -> float:
         round_times[1] = time.perf_counter()
     everyone = np.zeros((meeting.place.size, times.size))
     calls.transport.allgather(everyone, times.ravel())
-    reference, here = everyone[0].reshape(-1, 2), everyone[meeting.board.ranks[0]].reshape(-1, 2)
+    reference, here = everyone[0].reshape(-1, 2), everyone[meeting.page.ranks[0]].reshape(-1, 2)
     return float((reference[:, 0] - here[:, 1]).max() + (reference[:, 1] - here[:, 0]).min()) / 2

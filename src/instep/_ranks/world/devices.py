@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from instep._base.errors import InputError, suggest
+from instep._ranks.collectives.transport import BACKENDS
 from instep._ranks.world.environment import Placement
-from instep._ranks.world.transport import BACKENDS
 
 
 def check_names(backend: str, device: str) -> None:

@@ -1,7 +1,7 @@
 """Some of a job's ranks, with a connection of their own, for operations that are matched by name.
 
 Such operations have no place in the sequence of collectives, so each rank tells the watchdog which it has
-issued and which it waits for. See watch/named.py.
+issued and which it waits for. See watchdog/named.py.
 """
 
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from time import perf_counter
 from typing import Any, NoReturn
 
 from instep._base.errors import RankError
-from instep._ranks.world.board import PROGRESS
-from instep._ranks.world.sequencer import Sequencer
-from instep._ranks.world.transport import NEVER, TorchTransport
+from instep._ranks.collectives.sequencer import Sequencer
+from instep._ranks.collectives.transport import NEVER, TorchTransport
+from instep._ranks.watchdog.status_page import PROGRESS
 from instep._ranks.world.world import World
 
 
@@ -38,7 +38,7 @@ class Group:
         self.ranks, self.size, self.rank = ranks, len(ranks), ranks.index(world.rank)
         self.outstanding: Callable[[], dict[str, Any] | None] = lambda: None
         self._world, self._label = world, ""
-        self._presence: Any = None
+        self._watchdog: Any = None
 
     def book(self, name: str, began: float, agreed: float) -> None:
         """Account for a wait that ends now. Until all ranks had issued the operation, it was for them."""
@@ -50,11 +50,11 @@ class Group:
         self._world._record[PROGRESS] += 1
 
     def check(self) -> None:
-        self._presence.check()
+        self._watchdog.check()
 
     def fail(self, error: Exception, **details: Any) -> NoReturn:
-        self._presence.post_named()
-        self._presence.fail(error, **details)
+        self._watchdog.post_named()
+        self._watchdog.fail(error, **details)
         raise error
 
     def mismatch(self, name: str, whats: dict[int, str]) -> NoReturn:
@@ -62,24 +62,24 @@ class Group:
         self.fail(RankError(f"ranks entered different collectives: {calls}"), sequence=-1, calls=calls)
 
     def close(self) -> None:
-        if self._presence:
-            del self._presence.named[self._label]
-            self._presence.on_failure.remove(self.transport.abort)
+        if self._watchdog:
+            del self._watchdog.named[self._label]
+            self._watchdog.on_failure.remove(self.transport.abort)
             self.transport.close()
 
     def _connect(self, calls: Sequencer) -> None:
         import torch.distributed as dist
 
-        presence, label = calls._presence, f"group-{calls.sequence}"
+        watchdog, label = calls._watchdog, f"group-{calls.sequence}"
         if calls.spans_hosts:
             store: Any = dist.PrefixStore(label, calls.store)
         else:
-            store = dist.FileStore(str(presence.board.folder / f"store-{label}"), -1)
+            store = dist.FileStore(str(watchdog.page.folder / f"store-{label}"), -1)
             store.set_timeout(NEVER)
         self.transport = TorchTransport(
             store, self.rank, self.size, calls.address, self._world.backend == "nccl"
         )
-        self._presence, self._label = presence, label
-        presence.on_failure.append(self.transport.abort)
-        presence.named[label] = lambda: (report := self.outstanding()) and report | {"ranks": self.ranks}
+        self._watchdog, self._label = watchdog, label
+        watchdog.on_failure.append(self.transport.abort)
+        watchdog.named[label] = lambda: (report := self.outstanding()) and report | {"ranks": self.ranks}
         self.transport.barrier()

@@ -15,16 +15,16 @@ from types import TracebackType
 
 from instep._base.errors import InputError, RankError
 from instep._base.machine import start_ticks
-from instep._ranks.world.board import ALARM, TIMEOUT
+from instep._ranks.watchdog.client import WatchdogClient, exit_now
+from instep._ranks.watchdog.status_page import ALARM, TIMEOUT
 from instep._ranks.world.connect import Request, connect
 from instep._ranks.world.environment import Placement, placement, stall_timeout_from
-from instep._ranks.world.presence import Presence, exit_now
 from instep._ranks.world.rank_log import logging_to
 from instep._ranks.world.rendezvous import Exchange
 from instep._ranks.world.world import World
 
 _world: World | None = None
-_presence: Presence | None = None
+_watchdog: WatchdogClient | None = None
 _until_exit = ExitStack()
 
 
@@ -46,10 +46,10 @@ def init(
     cuda or auto; each rank of a host gets its own GPU. `threads` defaults to this rank's share of the cores.
     A rank that keeps others waiting for `stall_timeout` seconds (60), without progress, ends the job.
     """
-    global _world, _presence
+    global _world, _watchdog
     if _world:
-        if _presence and stall_timeout is not None:
-            _presence.record[TIMEOUT] = stall_timeout_from(stall_timeout)
+        if _watchdog and stall_timeout is not None:
+            _watchdog.record[TIMEOUT] = stall_timeout_from(stall_timeout)
         return _world
     place = placement()
     request = Request(
@@ -60,15 +60,15 @@ def init(
         _process_start() if place.launcher else time.perf_counter(),
     )
     try:
-        _world, _presence = connect(place, request, _until_exit)
+        _world, _watchdog = connect(place, request, _until_exit)
     except RankError:
         if place.launcher == "mpich":
             atexit.register(_abort_mpich)
         raise
     if folder := os.environ.get("INSTEP_TRACE"):
         _world.start_trace(folder)
-    if _presence and place.launcher != "instep":
-        _report_uncaught(_presence)
+    if _watchdog and place.launcher != "instep":
+        _report_uncaught(_watchdog)
     atexit.register(_leave, os.getpid())
     return _world
 
@@ -92,23 +92,23 @@ def join(
     the first failure; it is also written to failure.json beside `logs`, on every host. A rank that has not
     left 2 seconds later is ended.
     """
-    global _world, _presence
+    global _world, _watchdog
     if size > 1 and exchange is None:
         raise ValueError("several ranks need an exchange to find each other")
     folder = Path(logs).absolute() if logs else None
     timeout = stall_timeout_from(stall_timeout)
     request = Request(backend, device, threads, timeout, time.perf_counter(), folder and folder.parent)
-    before = _world, _presence
+    before = _world, _watchdog
     with ExitStack() as undo:
         if folder:
             undo.enter_context(logging_to(folder / f"rank-{rank}.log", quiet=False))
-        world, _presence = connect(Placement(rank, size), request, undo, exchange)
+        world, _watchdog = connect(Placement(rank, size), request, undo, exchange)
         _world = world
         try:
             with failing_together(folder):
                 yield world
         finally:
-            _world, _presence = before
+            _world, _watchdog = before
             world.finish_trace()
 
 
@@ -118,16 +118,16 @@ def failing_together(logs: Path | None = None) -> Iterator[None]:
 
     `logs` is named in the message, and failure.json is written beside it.
     """
-    presence = _presence
-    if presence and logs:
-        presence.board.write("logs", str(logs.absolute()))
+    watchdog = _watchdog
+    if watchdog and logs:
+        watchdog.page.write("logs", str(logs.absolute()))
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        if presence and isinstance(error, Exception):
-            presence.fail(error)
-        if presence:
-            presence.file(error)
+        if watchdog and isinstance(error, Exception):
+            watchdog.fail(error)
+        if watchdog:
+            watchdog.file(error)
         raise
 
 
@@ -141,7 +141,7 @@ def _process_start() -> float:
     return time.perf_counter()
 
 
-def _report_uncaught(presence: Presence) -> None:
+def _report_uncaught(watchdog: WatchdogClient) -> None:
     """Under another launcher: one message from the watchdog, in place of a traceback from every rank."""
     previous, pid = sys.excepthook, os.getpid()
 
@@ -149,18 +149,18 @@ def _report_uncaught(presence: Presence) -> None:
         if os.getpid() != pid or not isinstance(error, Exception):
             previous(kind, error, trace)
             return
-        if error is not presence.verdict():
-            presence.file(error)
+        if error is not watchdog.verdict():
+            watchdog.file(error)
             if not isinstance(error, InputError):
                 previous(kind, error, trace)
-        if not presence.await_verdict():
+        if not watchdog.await_verdict():
             previous(kind, error, trace)
 
     sys.excepthook = report
     if not faulthandler.is_enabled():
         with suppress(OSError):
             faulthandler.enable(
-                os.open(presence.board.folder / f"stack-{presence.rank}", os.O_WRONLY | os.O_APPEND)
+                os.open(watchdog.page.folder / f"stack-{watchdog.rank}", os.O_WRONLY | os.O_APPEND)
             )
 
 
@@ -185,6 +185,6 @@ def _leave(pid: int) -> None:
     if os.getpid() != pid or not _world:
         return
     _world.finish_trace()
-    if _presence and _presence.record[ALARM]:
-        exit_now(2 if isinstance(_presence.await_verdict(), InputError) else 3)
+    if _watchdog and _watchdog.record[ALARM]:
+        exit_now(2 if isinstance(_watchdog.await_verdict(), InputError) else 3)
     _until_exit.close()

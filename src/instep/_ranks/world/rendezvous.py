@@ -12,12 +12,12 @@ from typing import Any
 
 from instep._base.errors import InputError, RankError
 from instep._base.machine import start_ticks
+from instep._ranks.collectives.mpi_transport import mpi_world
+from instep._ranks.collectives.transport import NEVER
+from instep._ranks.watchdog.status_page import scratch_root
 from instep._ranks.watchdog.wording import name_ranks
-from instep._ranks.world.board import scratch_root
 from instep._ranks.world.environment import Placement, first_slurm_host
-from instep._ranks.world.mpi_transport import mpi_world
 from instep._ranks.world.threads import launcher_pid
-from instep._ranks.world.transport import NEVER
 
 Exchange = Callable[[str], list[str]]
 LOOPBACK = "127.0.0.1"

@@ -12,15 +12,15 @@ from typing import Any
 
 from instep._base.errors import InputError, listing, suggest
 from instep._base.signals import catching
+from instep._ranks.accounting.clock import Phase, PhaseClock
+from instep._ranks.accounting.meters import EnergyMeter, gpu_joules, peak_rss_bytes, seconds_without_core
+from instep._ranks.accounting.trace import Trace
+from instep._ranks.collectives import values
+from instep._ranks.collectives.sequencer import Sequencer
+from instep._ranks.collectives.transport import OPS, gather_uneven
+from instep._ranks.watchdog.status_page import HANDLING_STOP, PROGRESS, STEP
 from instep._ranks.watchdog.wording import name_ranks
-from instep._ranks.world import values
-from instep._ranks.world.board import HANDLING_STOP, PROGRESS, STEP
-from instep._ranks.world.clock import Phase, PhaseClock
 from instep._ranks.world.environment import Placement
-from instep._ranks.world.meters import EnergyMeter, gpu_joules, peak_rss_bytes, seconds_without_core
-from instep._ranks.world.sequencer import Sequencer
-from instep._ranks.world.trace import Trace
-from instep._ranks.world.transport import OPS, gather_uneven
 
 _SPANS_IN_A_JOB = 100_000
 

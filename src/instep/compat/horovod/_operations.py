@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from instep._base.errors import InputError
+from instep._ranks.collectives.transport import gather_uneven
+from instep._ranks.collectives.values import as_bytes, as_real, describe, dtype_name
 from instep._ranks.world.groups import Group
-from instep._ranks.world.transport import gather_uneven
-from instep._ranks.world.values import as_bytes, as_real, describe, dtype_name
 from instep.compat.horovod._adasum import adasum_
 
 _FUSED_BELOW = 64 << 10

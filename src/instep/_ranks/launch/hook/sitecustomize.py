@@ -1,6 +1,6 @@
 """Loaded by each Python that `instep run` starts, so that any script gives its stack and its first error.
 
-That Python may be an old one without instep, so this stands alone. The files are those of presence.py.
+That Python may be an old one without instep, so this stands alone. The files are those of watchdog/client.py.
 """
 
 import os
@@ -58,6 +58,6 @@ def _step_aside() -> None:
 
 
 if __name__ == "sitecustomize":
-    if os.access(os.environ.get("INSTEP_BOARD", ""), os.W_OK):
-        _arm(os.environ["INSTEP_BOARD"], os.environ["INSTEP_RANK"])
+    if os.access(os.environ.get("INSTEP_STATUS_FOLDER", ""), os.W_OK):
+        _arm(os.environ["INSTEP_STATUS_FOLDER"], os.environ["INSTEP_RANK"])
     _step_aside()

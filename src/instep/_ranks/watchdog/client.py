@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from instep._base.errors import InputError, InstepError, RankError
-from instep._ranks.world.board import ALARM, FINISHED, HEARTBEAT, PID, STEP, TIMEOUT, Board
+from instep._ranks.watchdog.status_page import ALARM, FINISHED, HEARTBEAT, PID, STEP, TIMEOUT, StatusPage
 
 # Its default action is to do nothing, so it is safe to send to a process that has no handler yet.
 STACK_SIGNAL = signal.SIGURG
@@ -23,16 +23,16 @@ _BEATS_TO_UNWIND = 6
 _VERDICT_SECONDS = 10.0
 
 
-class Presence:
-    def __init__(self, board: Board, rank: int, stall_timeout: float) -> None:
-        self.board, self.rank, self.record = board, rank, board.record(rank)
+class WatchdogClient:
+    def __init__(self, page: StatusPage, rank: int, stall_timeout: float) -> None:
+        self.page, self.rank, self.record = page, rank, page.record(rank)
         self.on_failure: list[Callable[[], None]] = []  # Each ends a wait that the main thread may be in.
         self.named: dict[str, Callable[[], Any]] = {}  # For each Group, what it has outstanding.
         self._named_posted: dict[str, Any] = {}
         self._posting = threading.Lock()
         self._left = threading.Event()
         self._verdict: InstepError | None = None
-        self._stacks = offer_stacks(board.folder, rank)
+        self._stacks = offer_stacks(page.folder, rank)
         self.record[STEP], self.record[FINISHED], self.record[TIMEOUT] = -1, 0, stall_timeout
         self.record[PID] = os.getpid()
         self._heart = threading.Thread(target=self._beat, name="instep-heartbeat", daemon=True)
@@ -45,18 +45,18 @@ class Presence:
 
     def verdict(self) -> InstepError | None:
         if self._verdict is None and self.record[ALARM] > 0:
-            self._verdict = as_error(self.board.read("verdict"))
+            self._verdict = as_error(self.page.read("verdict"))
         return self._verdict
 
     def file(self, error: BaseException, **details: Any) -> None:
         if not self.record[ALARM]:
-            file_error(self.board.folder, self.rank, error, **details)
+            file_error(self.page.folder, self.rank, error, **details)
 
     def post_named(self) -> None:
         with self._posting, suppress(OSError):
             reports = {group: report for group, ask in self.named.copy().items() if (report := ask())}
             if reports != self._named_posted:
-                self.board.write(f"named-{self.rank}", reports)
+                self.page.write(f"named-{self.rank}", reports)
                 self._named_posted = reports
 
     def await_verdict(self) -> InstepError | None:
@@ -75,11 +75,11 @@ class Presence:
     def leave(self) -> None:
         if not self._left.is_set():
             self._left.set()
-            self.verdict()  # The board's folder may be gone as soon as every rank has finished.
+            self.verdict()  # The status page's folder may be gone as soon as every rank has finished.
             self.record[FINISHED] = 1
             faulthandler.unregister(STACK_SIGNAL)
             os.close(self._stacks)
-            self._heart.join()  # Until it ends, that thread holds the board's descriptor.
+            self._heart.join()  # Until it ends, that thread holds the status page's descriptor.
 
     def _beat(self) -> None:
         alarmed = 0
@@ -115,7 +115,7 @@ def error_fields(error: BaseException) -> dict[str, Any]:
 
 def file_error(folder: Path, rank: int, error: BaseException, **details: Any) -> None:
     path = folder / f"error-{rank}"
-    with suppress(OSError):  # The job is over and its board is gone.
+    with suppress(OSError):  # The job is over and its status page is gone.
         if not path.exists():
             path.write_text(json.dumps(error_fields(error) | details))
 

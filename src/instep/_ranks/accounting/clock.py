@@ -5,8 +5,8 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from instep._ranks.world.board import PROGRESS
-from instep._ranks.world.trace import Trace
+from instep._ranks.accounting.trace import Trace
+from instep._ranks.watchdog.status_page import PROGRESS
 
 PHASES = ("startup", "read", "batch", "compute", "communicate", "wait", "evaluate", "checkpoint", "other")
 

@@ -1,7 +1,7 @@
 """Number each collective, make sure that all ranks mean the same one, and book its time.
 
-On one host the board does it all: of two ranks that disagree, the later sees the earlier's call before it
-sends a byte, and everyone can see when the last rank arrived. Across hosts, a new name, dtype or shape is
+On one host the status page does it all: of two ranks that disagree, the later sees the earlier's call before
+it sends a byte, and everyone can see when the last rank arrived. Across hosts, a new name, dtype or shape is
 first compared through the store. Known calls and arrival times are compared in batches.
 """
 
@@ -11,10 +11,10 @@ from time import perf_counter
 from typing import Any, NoReturn
 
 from instep._base.errors import InstepError, RankError
-from instep._ranks.world.board import ALARM, ENTERED, LEFT
-from instep._ranks.world.clock import PhaseClock
-from instep._ranks.world.presence import Presence
-from instep._ranks.world.transport import Transport
+from instep._ranks.accounting.clock import PhaseClock
+from instep._ranks.collectives.transport import Transport
+from instep._ranks.watchdog.client import WatchdogClient
+from instep._ranks.watchdog.status_page import ALARM, ENTERED, LEFT
 
 _BATCH = 64
 _MOST_KNOWN = 4096
@@ -27,10 +27,10 @@ class Sequencer:
     transport: Transport
     address: str  # Where the other ranks reach this one.
 
-    def __init__(self, presence: Presence, clock: PhaseClock, size: int) -> None:
-        self._presence, self._clock, self._size = presence, clock, size
-        self.sequence = int(presence.record[ENTERED])
-        self.spans_hosts = len(presence.board.ranks) < size
+    def __init__(self, watchdog: WatchdogClient, clock: PhaseClock, size: int) -> None:
+        self._watchdog, self._clock, self._size = watchdog, clock, size
+        self.sequence = int(watchdog.record[ENTERED])
+        self.spans_hosts = len(watchdog.page.ranks) < size
         self.store: Any = None
         self.host_offset = 0.0  # Added to this host's perf_counter, it gives that of rank 0's host.
         self._lock = threading.RLock()
@@ -39,15 +39,15 @@ class Sequencer:
 
     def run(self, name: str, what: str, action: Callable[..., Any], *args: Any, settle: bool = False) -> Any:
         """`what` describes the call in words, with all that must be the same on every rank."""
-        presence, clock = self._presence, self._clock
-        board, call = presence.board, f"{what}\t{name}"
+        watchdog, clock = self._watchdog, self._clock
+        page, call = watchdog.page, f"{what}\t{name}"
         with self._lock:
-            if presence.record[ALARM]:
-                presence.check()
+            if watchdog.record[ALARM]:
+                watchdog.check()
             start = perf_counter()
             sequence = self.sequence = self.sequence + 1
-            checksum = board.post(presence.rank, sequence, call, start)
-            if board.last_arrival(sequence, checksum) is None:
+            checksum = page.post(watchdog.rank, sequence, call, start)
+            if page.last_arrival(sequence, checksum) is None:
                 self._mismatch(sequence, {})
             if clock.nvtx:
                 clock.nvtx.range_push(name)
@@ -57,7 +57,7 @@ class Sequencer:
                     if signature not in self._known:
                         self._introduce(sequence, signature, call)
                 result = action(*args)
-                end, arrival = perf_counter(), board.last_arrival(sequence, checksum)
+                end, arrival = perf_counter(), page.last_arrival(sequence, checksum)
                 if arrival is None:
                     self._mismatch(sequence, {})
                 arrival = min(max(arrival, start), end)
@@ -69,11 +69,11 @@ class Sequencer:
             except InstepError:
                 raise
             except (RuntimeError, OSError) as error:
-                presence.fail(error, consequence=True)
+                watchdog.fail(error, consequence=True)
             finally:
                 if clock.nvtx:
                     clock.nvtx.range_pop()
-            presence.record[LEFT] = sequence
+            watchdog.record[LEFT] = sequence
             return result
 
     def close(self) -> None:
@@ -83,7 +83,7 @@ class Sequencer:
 
     def _introduce(self, sequence: int, signature: str, call: str) -> None:
         """gloo aborts the process when sizes differ, so no rank goes ahead until all have agreed."""
-        key, rank = f"call/{sequence}", self._presence.rank
+        key, rank = f"call/{sequence}", self._watchdog.rank
         first_rank, _, first = self.store.compare_set(key, "", f"{rank} {call}").decode().partition(" ")
         if first != call:
             self._mismatch(sequence, {int(first_rank): first})
@@ -92,7 +92,7 @@ class Sequencer:
         pause, agreed = threading.Event(), [f"{key}/agreed"]
         began = perf_counter()
         while not self.store.check(agreed):
-            self._presence.check()
+            self._watchdog.check()
             pause.wait(min(0.05, 1e-4 + (perf_counter() - began) / 10))
         if len(self._known) == _MOST_KNOWN:
             self._known.clear()
@@ -110,7 +110,7 @@ class Sequencer:
             batch, table.tolist(), strict=False
         ):
             if highest != -lowest:
-                self._mismatch(sequence, {self._presence.rank: call})
+                self._mismatch(sequence, {self._watchdog.rank: call})
             arrival = min(max(last - self.host_offset, known), end)
             self._clock.rebook_as_wait(arrival - known)
             if span:
@@ -118,7 +118,7 @@ class Sequencer:
         self._clock.book_collective("settle", began, began, perf_counter())
 
     def _mismatch(self, sequence: int, calls: dict[int, str]) -> NoReturn:
-        board = self._presence.board
-        calls |= {rank: call for rank in board.ranks if (call := board.call(rank, sequence))}
+        page = self._watchdog.page
+        calls |= {rank: call for rank in page.ranks if (call := page.call(rank, sequence))}
         error = RankError(f"ranks entered different collectives: {calls}")
-        self._presence.fail(error, sequence=sequence, calls=calls)
+        self._watchdog.fail(error, sequence=sequence, calls=calls)

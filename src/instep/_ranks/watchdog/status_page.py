@@ -27,12 +27,12 @@ def scratch_root() -> Path:
     return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
 
 
-class Board:
+class StatusPage:
     """The records of `ranks`, which are the job's ranks on this host, in order."""
 
     def __init__(self, folder: Path, ranks: list[int]) -> None:
         self.folder, self.ranks = folder, ranks
-        descriptor = os.open(folder / "board", os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = os.open(folder / "status", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.ftruncate(descriptor, len(ranks) * _RECORD_BYTES)
             self._bytes = mmap.mmap(descriptor, 0)

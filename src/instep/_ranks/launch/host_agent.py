@@ -23,17 +23,17 @@ from typing import Any, NoReturn
 from instep._base.errors import InputError
 from instep._base.signals import adopt_orphans, on_parent_death
 from instep._ranks.launch.forked import RESULT_STREAM, run_function
+from instep._ranks.watchdog.client import exit_now
 from instep._ranks.watchdog.link import Link, Message, readable
 from instep._ranks.watchdog.reporter import Reporter, report_interval
+from instep._ranks.watchdog.status_page import StatusPage, scratch_root
 from instep._ranks.world import rendezvous
-from instep._ranks.world.board import Board, scratch_root
-from instep._ranks.world.presence import exit_now
 from instep._ranks.world.threads import check_thread_limit, thread_budget, thread_variables
 
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT)
 
 
-class Keeper:
+class HostAgent:
     def __init__(self, link: Link) -> None:
         self._link, self._parent = link, os.getppid()
         self._pending: list[Message] = []
@@ -100,14 +100,17 @@ class Keeper:
         self._outputs = {}
         self._pids: dict[int, int] = {}
         try:
-            board = Board(folder, self._ranks)
+            page = StatusPage(folder, self._ranks)
             started = time.perf_counter() - order["age"]
-            shared = order["environment"] | {"INSTEP_BOARD": str(folder), "INSTEP_STARTED": repr(started)}
+            shared = order["environment"] | {
+                "INSTEP_STATUS_FOLDER": str(folder),
+                "INSTEP_STARTED": repr(started),
+            }
             for rank in self._ranks:
                 self._start_rank(rank, shared, order, folder)
             pids = list(self._pids.values())
-            self._link.send("started", pids=pids, board=str(folder))
-            self._watch(Reporter(board, self._pids, self._link))
+            self._link.send("started", pids=pids, status_folder=str(folder))
+            self._watch(Reporter(page, self._pids, self._link))
         finally:
             self._end_all()
             shutil.rmtree(folder, ignore_errors=True)
@@ -136,7 +139,7 @@ class Keeper:
             self._outputs[reader] = rank, stream
 
     def _fork(self, life: Callable[[], object]) -> int:
-        keeper = os.getpid()
+        agent = os.getpid()
         try:
             pid = os.fork()
         except OSError as error:
@@ -150,7 +153,7 @@ class Keeper:
         try:
             os.setpgid(0, 0)
             on_parent_death(signal.SIGKILL)
-            if os.getppid() == keeper:
+            if os.getppid() == agent:
                 self._link.close()
                 signal.set_wakeup_fd(-1)
                 for number in (*_IGNORED, signal.SIGCHLD):
@@ -260,5 +263,5 @@ def main() -> None:
     os.dup2(2, 1)
     stdout: Any = sys.stdout
     stdout.reconfigure(line_buffering=True)
-    Keeper(link).serve()
+    HostAgent(link).serve()
     exit_now(0)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Protocol
 
-from instep._ranks.world import values
+from instep._ranks.collectives import values
 
 BACKENDS = ("auto", "gloo", "nccl", "mpi")
 OPS = ("sum", "mean", "min", "max", "product")
