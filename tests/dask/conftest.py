@@ -2,7 +2,7 @@ import dask
 import pytest
 from distributed import Client, LocalCluster
 
-from instep.dask import _rows
+from instep.dask._clustering import rows as _rows
 
 
 @pytest.fixture(scope="module")

@@ -140,8 +140,8 @@ def test_a_worker_dies_during_a_fit(client, caplog):
             killed.append(client.run(os.getpid)[max(held, key=lambda worker: len(held[worker]))])
             os.kill(killed[0], signal.SIGKILL)
 
-    caplog.set_level(logging.DEBUG, "instep.dask._lloyd")
-    log = logging.getLogger("instep.dask._lloyd")
+    caplog.set_level(logging.DEBUG, "instep.dask._clustering.lloyd")
+    log = logging.getLogger("instep.dask._clustering.lloyd")
     log.addFilter(kill_a_worker_that_holds_blocks)
     try:
         model = KMeans(6, client=client, random_state=0).fit(data)

@@ -16,7 +16,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from instep._base.errors import InputError
-from instep.dask import PCA, KMeans, TruncatedSVD, _arrays, _nearest
+from instep.dask import PCA, KMeans, TruncatedSVD
+from instep.dask._blocks import arrays as _arrays
+from instep.dask._clustering import nearest as _nearest
 from tests.dask.samples import blobs, chunked
 
 
@@ -80,7 +82,7 @@ def test_the_device_path_with_numpy_standing_in_for_cupy(monkeypatch):
     model = KMeans(6, max_samples_per_batch=64.0, random_state=0)
     expected = model.fit(data, sample_weight=weights).cluster_centers_, model.labels_.compute()
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(**vars(np), asnumpy=np.asarray))
-    monkeypatch.setitem(sys.modules, "instep.dask._fused", None)
+    monkeypatch.setitem(sys.modules, "instep.dask._clustering.fused", None)
     for module in (_arrays, _nearest):
         monkeypatch.setattr(module, "on_device", lambda block: True)
     assert_allclose(model.fit(data, sample_weight=weights).cluster_centers_, expected[0])

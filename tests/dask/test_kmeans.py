@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 from sklearn.exceptions import ConvergenceWarning
 
-from instep.dask import KMeans, _rows, make_blobs
+from instep.dask import KMeans, make_blobs
+from instep.dask._clustering import rows as _rows
 from tests.dask.samples import blobs, chunked
 
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
-from instep.dask._compile import compile_kernel
-from instep.dask._fused import fused_cluster_sums, fused_nearest
-from instep.dask._nearest import plain_cluster_sums, plain_nearest
+from instep.dask._clustering.compile import compile_kernel
+from instep.dask._clustering.fused import fused_cluster_sums, fused_nearest
+from instep.dask._clustering.nearest import plain_cluster_sums, plain_nearest
 
 
 @given(
@@ -85,7 +85,7 @@ print(kernel(21), sum(kernel.stats.cache_hits.values()))
 
 @pytest.mark.slow
 def test_workers_that_start_together_compile_once_and_none_needs_a_writable_cache(tmp_path):
-    from instep.dask import _compile
+    from instep.dask._clustering import compile as _compile
 
     def start(folder, **environment):
         (folder / "kernel.py").write_text(KERNEL)

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.loader import _thrift as thrift
 from instep.loader._columns import declare, measure
-from instep.loader._sources import open_source
+from instep.loader._sources import thrift
+from instep.loader._sources.opening import open_source
 
 
 def every_kind(rows):

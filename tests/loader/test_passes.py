@@ -8,7 +8,7 @@ import pytest
 
 from instep import InputError
 from instep.loader import Loader
-from instep.loader._table import TableSource
+from instep.loader._sources.table import TableSource
 from tests.loader.layouts import ids, numbered, write
 
 

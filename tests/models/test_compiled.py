@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from instep._engines.build import build, plain_module
 from instep._engines.cpu import compiled
 from instep._engines.cpu.cnn import FastCnn
-from instep._engines.cpu.kernels import calls, target
+from instep._engines.cpu.kernels import calls
 from instep._engines.cpu.lstm import FastLstm
+from instep._jit import target
 from instep._models.contract import Batch, ModelSpec, Windows
 from tests.models.oracle import TOLERANCE, assert_matches_reference, assert_near, random_batch
 

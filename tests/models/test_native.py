@@ -8,12 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from instep._engines.cpu.kernels import compiler, tiles
+from instep._engines.cpu.kernels import tiles
 from instep._engines.cpu.kernels.activations import operand, sigmoid, tanh
 from instep._engines.cpu.kernels.calls import Compiled, Filled
-from instep._engines.cpu.kernels.flow import Record, spans
-from instep._engines.cpu.kernels.target import this_cpu
-from instep._engines.cpu.kernels.values import Int, Reals
+from instep._jit import compiler
+from instep._jit.flow import Record, spans
+from instep._jit.target import this_cpu
+from instep._jit.values import Int, Reals
 
 
 class Numbers(Record):
@@ -103,7 +104,7 @@ def test_another_cpu_gets_another_file(tmp_path):
 @pytest.mark.slow
 def test_ranks_that_start_at_once_share_one_file_and_import_no_numba(tmp_path):
     script = (
-        "import sys; from instep._engines.cpu.kernels import compiler, head, target;"
+        "import sys; from instep._engines.cpu.kernels import head; from instep._jit import compiler, target;"
         "assert compiler.load(head.head_alone, target.this_cpu('fp32')).get_function_address('run');"
         "assert 'numba' not in sys.modules"
     )

@@ -10,8 +10,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from instep import InputError
 from instep.spark._columns import decode, fitted_shape
-from instep.spark._forecasting import whole_series
-from instep.spark._spool import Spool
+from instep.spark._driver.forecasting import whole_series
+from instep.spark._executor.spool import Spool
 
 VECTOR = pa.struct(
     {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}

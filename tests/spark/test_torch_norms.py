@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from instep.spark._feed import Slice
-from instep.spark._torch_learner import TorchLearner
-from instep.spark._torch_norms import Norms
+from instep.spark._learners.feed import Slice
+from instep.spark._learners.torch_learner import TorchLearner
+from instep.spark._learners.torch_norms import Norms
 
 
 class FrozenFirst(nn.Sequential):

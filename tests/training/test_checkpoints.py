@@ -24,7 +24,7 @@ def store(request, tmp_path):
     if request.param == "path":
         return Checkpoints(tmp_path)
     pytest.importorskip("pyspark")
-    from instep.spark._remote_folder import RemoteFolder
+    from instep.spark._executor.remote_folder import RemoteFolder
 
     return Checkpoints(RemoteFolder(tmp_path.as_uri()))
 

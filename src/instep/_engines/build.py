@@ -88,7 +88,7 @@ def _wants_bf16_instructions(model: Model, precision: str) -> bool:
     """torch reaches AMX and AVX512-BF16 through oneDNN. The compiled kernels multiply in float32."""
     if not model.large_products or precision not in ("amp", "bf16"):
         return False
-    from instep._engines.cpu.kernels.target import this_cpu
+    from instep._jit.target import this_cpu
 
     return this_cpu(precision).multiplies_bf16
 

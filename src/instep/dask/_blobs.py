@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 from instep._base.errors import InputError, whole_number
-from instep.dask._passes import find_client
+from instep.dask._blocks.passes import find_client
 from instep.dask._settings import seed_of
 
 _BLOCK_BYTES = 128 << 20

@@ -8,12 +8,12 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from instep._base.errors import InputError, whole_number
-from instep.dask._arrays import Array, namespace, tiles
+from instep.dask._blocks.arrays import Array, namespace, tiles
+from instep.dask._blocks.passes import Passes
+from instep.dask._blocks.table import Table
 from instep.dask._estimator import DaskEstimator
-from instep.dask._passes import Passes
 from instep.dask._settings import choice, seed_of
 from instep.dask._spectrum import Spectrum, exact_spectrum, randomized_spectrum
-from instep.dask._table import Table
 
 _SOLVERS = ("auto", "full", "covariance_eigh", "jacobi", "randomized")
 _WIDE = 2048  # beyond this, "auto" is randomised if few components are wanted
@@ -31,9 +31,9 @@ class _Decomposition(DaskEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components of X, a Dask array or DataFrame. `y` is ignored."""
         table = Table(X)
-        count, share = self._wanted(table.layout.width)
+        count, share = self._wanted(table.schema.width)
         spectrum = self._spectrum(table, count)
-        rows, width = spectrum.moments.count, table.layout.width
+        rows, width = spectrum.moments.count, table.schema.width
         rank, freedom = min(rows, width), rows - self._centred
         variances, total = spectrum.spread / freedom, spectrum.moments.squares.sum() / freedom
         ratios = variances / total if total else np.zeros_like(variances)
@@ -42,7 +42,7 @@ class _Decomposition(DaskEstimator):
         count = count or rank
         rest = variances[count:].sum() if len(variances) == width else total - variances[:count].sum()
 
-        self._remember(table.layout)
+        self._remember(table.schema)
         self.n_samples_, self.n_components_ = rows, count
         self.mean_ = spectrum.moments.mean
         self.components_ = spectrum.vectors[:count].copy()
@@ -57,21 +57,21 @@ class _Decomposition(DaskEstimator):
         table = self._like_training_data(X)
         mean = self.mean_ if self._centred else None
         project = partial(_affine, before=mean, matrix=self.components_.T / self._scale(), after=None)
-        return table.map_rows(project, list(self.get_feature_names_out()), table.layout.dtype)
+        return table.map_rows(project, list(self.get_feature_names_out()), table.schema.dtype)
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows that `transform` would turn into X: lazy, and of the same kind as X."""
         check_is_fitted(self)
         table = Table(X)
-        if table.layout.width != self.n_components_:
+        if table.schema.width != self.n_components_:
             raise InputError(
-                f"X has {table.layout.width} columns, but there are {self.n_components_} components. "
+                f"X has {table.schema.width} columns, but there are {self.n_components_} components. "
                 "Pass what transform gave."
             )
         mean = self.mean_ if self._centred else None
         restore = partial(_affine, before=None, matrix=self.components_ * self._scale()[:, None], after=mean)
         columns = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
-        return table.map_rows(restore, columns, table.layout.dtype)
+        return table.map_rows(restore, columns, table.schema.dtype)
 
     @property
     def _n_features_out(self) -> int:
@@ -98,7 +98,7 @@ class _Decomposition(DaskEstimator):
         return count, None
 
     def _spectrum(self, table: Table, count: int | None) -> Spectrum:
-        solver, width = choice("svd_solver", self.svd_solver, _SOLVERS), table.layout.width
+        solver, width = choice("svd_solver", self.svd_solver, _SOLVERS), table.schema.width
         iterations = whole_number("iterated_power", self.iterated_power, least=0)
         extra = whole_number("n_oversamples", self.n_oversamples, least=0)
         if solver == "auto" and count and width > _WIDE and (count < width / 4 or width > _WIDEST_EXACT):
@@ -111,7 +111,7 @@ class _Decomposition(DaskEstimator):
                 "Set n_components to a whole number, with svd_solver='auto' or 'randomized'."
             )
         with Passes(self.client, table.lazy) as passes:
-            problem = passes, table.blocks(), table.layout, self._centred, max(count or 1, 1 + self._centred)
+            problem = passes, table.blocks(), table.schema, self._centred, max(count or 1, 1 + self._centred)
             if solver != "randomized":
                 return exact_spectrum(*problem)
             seed = seed_of(self.random_state)

@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted
 
 from instep._base.errors import InputError
-from instep.dask._table import Layout, Table
+from instep.dask._blocks.table import BlockSchema, Table
 
 
 class DaskEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -31,19 +31,19 @@ class DaskEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _remember(self, layout: Layout) -> None:
-        self.n_features_in_ = layout.width
-        if layout.names is None:
+    def _remember(self, schema: BlockSchema) -> None:
+        self.n_features_in_ = schema.width
+        if schema.names is None:
             self.__dict__.pop("feature_names_in_", None)
         else:
-            self.feature_names_in_ = np.array(layout.names, dtype=object)
+            self.feature_names_in_ = np.array(schema.names, dtype=object)
 
     def _like_training_data(self, X: Any) -> Table:
         check_is_fitted(self)
         table = Table(X, getattr(self, "feature_names_in_", None))
-        if table.layout.width != self.n_features_in_:
+        if table.schema.width != self.n_features_in_:
             raise InputError(
-                f"X has {table.layout.width} features, but {type(self).__name__} is expecting "
+                f"X has {table.schema.width} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input. Pass the columns that fit saw."
             )
         return table

@@ -11,15 +11,15 @@ from sklearn.base import ClusterMixin
 from sklearn.exceptions import ConvergenceWarning
 
 from instep._base.errors import InputError, whole_number
-from instep.dask._arrays import Array, to_host
+from instep.dask._blocks.arrays import Array, to_host
+from instep.dask._blocks.passes import Passes
+from instep.dask._blocks.table import Table
+from instep.dask._clustering.lloyd import inertia, lloyd
+from instep.dask._clustering.nearest import distances, nearest
+from instep.dask._clustering.rows import Rows
+from instep.dask._clustering.seeding import random_centres, scalable_centres
 from instep.dask._estimator import DaskEstimator
-from instep.dask._lloyd import inertia, lloyd
-from instep.dask._nearest import distances, nearest
-from instep.dask._passes import Passes
-from instep.dask._rows import Rows
-from instep.dask._seeding import random_centres, scalable_centres
 from instep.dask._settings import choice, non_negative, seed_of
-from instep.dask._table import Table
 
 _STARTS = ("scalable-k-means++", "k-means||", "k-means++", "random")
 
@@ -76,7 +76,7 @@ class KMeans(ClusterMixin, DaskEstimator):
         count, batch = whole_number("n_clusters", self.n_clusters), self._batch()
         max_iter, tol = whole_number("max_iter", self.max_iter), non_negative("tol", self.tol)
         each_round = max(1, ceil(count * non_negative("oversampling_factor", self.oversampling_factor)))
-        given, tries = self._starts(count, table.layout.width)
+        given, tries = self._starts(count, table.schema.width)
         seed = seed_of(self.random_state)
 
         with Passes(self.client, table.lazy) as passes:
@@ -102,7 +102,7 @@ class KMeans(ClusterMixin, DaskEstimator):
         least = min(result[0] for result in results)
         best = next(result for result in results if result[0] <= least * (1 + 1e-10))
         self.inertia_, used, self.cluster_centers_, self.n_iter_ = best
-        self._remember(table.layout)
+        self._remember(table.schema)
         self.labels_ = self._labels(table)
         if isinstance(labels := self.labels_, da.Array) and np.isnan(labels.shape[0]):
             self.labels_ = da.Array(labels.dask, labels.name, (tuple(rows.given_sizes),), meta=labels)
@@ -123,7 +123,7 @@ class KMeans(ClusterMixin, DaskEstimator):
         """Each row's distance to every centre: lazy, and of the same kind as X."""
         table = self._like_training_data(X)
         measure = partial(distances, centres=self._centres())
-        return table.map_rows(measure, list(self.get_feature_names_out()), table.layout.dtype)
+        return table.map_rows(measure, list(self.get_feature_names_out()), table.schema.dtype)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, and return `transform(X)`."""

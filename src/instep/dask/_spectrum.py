@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError
-from instep.dask._moments import Moments, block_moments, merge_moments
-from instep.dask._passes import Passes, per_block
-from instep.dask._table import Layout
+from instep.dask._blocks.moments import Moments, block_moments, merge_moments
+from instep.dask._blocks.passes import Passes, per_block
+from instep.dask._blocks.table import BlockSchema
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,17 @@ class Spectrum:
     spread: np.ndarray
 
 
-def exact_spectrum(passes: Passes, blocks: list[Any], layout: Layout, centred: bool, wanted: int) -> Spectrum:
+def exact_spectrum(
+    passes: Passes, blocks: list[Any], schema: BlockSchema, centred: bool, wanted: int
+) -> Spectrum:
     """One pass, in which each block is dropped as soon as it has been read."""
-    return _solve(_measure(passes, blocks, layout, None, wanted), None, centred)
+    return _solve(_measure(passes, blocks, schema, None, wanted), None, centred)
 
 
 def randomized_spectrum(
     passes: Passes,
     blocks: list[Any],
-    layout: Layout,
+    schema: BlockSchema,
     centred: bool,
     wanted: int,
     *,
@@ -44,18 +46,18 @@ def randomized_spectrum(
     [mean, S Q], so that span is used, and the large mean is never added to the small scatter.
     """
     blocks = passes.hold(blocks)
-    span = np.random.default_rng(seed).standard_normal((layout.width, min(wanted + extra, layout.width)))
+    span = np.random.default_rng(seed).standard_normal((schema.width, min(wanted + extra, schema.width)))
     for _ in range(iterations + 2):
         basis = np.linalg.qr(span)[0]
-        moments = _measure(passes, blocks, layout, basis, wanted)
+        moments = _measure(passes, blocks, schema, basis, wanted)
         span = moments.scatter if centred else np.column_stack([moments.mean, moments.scatter])
     return _solve(moments, basis, centred)
 
 
 def _measure(
-    passes: Passes, blocks: list[Any], layout: Layout, basis: np.ndarray | None, wanted: int
+    passes: Passes, blocks: list[Any], schema: BlockSchema, basis: np.ndarray | None, wanted: int
 ) -> Moments:
-    parts = per_block(block_moments, blocks, range(len(blocks)), layout=layout, basis=basis)
+    parts = per_block(block_moments, blocks, range(len(blocks)), schema=schema, basis=basis)
     moments = passes.reduce(parts, partial(merge_moments, basis=basis), fan_in=4)
     if moments.count < wanted:
         raise InputError(

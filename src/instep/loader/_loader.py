@@ -15,12 +15,13 @@ from instep._base.errors import InputError
 from instep._base.files import check_format
 from instep._base.order import BlockOrder
 from instep._base.order.blocks import MOST_STRETCHES
-from instep.loader import _budget
+from instep.loader._batches import budget
+from instep.loader._batches.schedule import Schedule
+from instep.loader._batches.stream import Stream
 from instep.loader._columns import Column, column_name, declare, measure, select
 from instep.loader._frameworks import converter
 from instep.loader._progress import LOOK_BATCHES, Place, Progress
 from instep.loader._ranks import check_agreement, default_threads, find_group
-from instep.loader._schedule import Schedule
 from instep.loader._settings import (
     function_of,
     functions,
@@ -31,8 +32,7 @@ from instep.loader._settings import (
     power_of_two,
     whole,
 )
-from instep.loader._sources import open_source
-from instep.loader._stream import Stream
+from instep.loader._sources.opening import open_source
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class Loader:
         self.global_batch_size = global_batch(batch_size, global_batch_size, self.global_size)
         self._shuffle = bool(shuffle)
         self._seed = whole("seed", seed if seed_fn is None else function_of("seed_fn", seed_fn)())
-        self._memory = _budget.parse_bytes(memory)
+        self._memory = budget.parse_bytes(memory)
         self._window_rows = None if window_rows is None else whole("window_rows", window_rows, 1)
         self._stretches = power_of_two("stretches", stretches, MOST_STRETCHES)
         self._threads = default_threads() if threads is None else whole("threads", threads, 1)
@@ -317,7 +317,7 @@ class Loader:
         return self._measured
 
     def _order(self) -> BlockOrder:
-        window_rows = self._window_rows or _budget.window_rows(self._memory, self._columns())
+        window_rows = self._window_rows or budget.window_rows(self._memory, self._columns())
         return BlockOrder(self._source.rows, window_rows, self._seed, self._shuffle, self._stretches)
 
     def _report(self) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from instep._base.extras import import_name, require
 require("pyspark", extra="spark", purpose="instep.spark")
 
 if TYPE_CHECKING:
-    from instep.spark._backend import SparkBackend, run
-    from instep.spark._forecasting import forecast
+    from instep.spark._driver.backend import SparkBackend, run
+    from instep.spark._driver.forecasting import forecast
     from instep.spark._store import Store
     from instep.spark.keras import KerasEstimator, KerasModel
     from instep.spark.torch import TorchEstimator, TorchModel
@@ -28,12 +28,12 @@ __all__ = [
 _HOMES = {
     "KerasEstimator": "keras",
     "KerasModel": "keras",
-    "SparkBackend": "_backend",
+    "SparkBackend": "_driver.backend",
     "Store": "_store",
     "TorchEstimator": "torch",
     "TorchModel": "torch",
-    "forecast": "_forecasting",
-    "run": "_backend",
+    "forecast": "_driver.forecasting",
+    "run": "_driver.backend",
 }
 
 

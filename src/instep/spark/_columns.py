@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from instep._base.errors import InputError
 
 VECTOR_FIELDS = ["type", "size", "indices", "values"]
+KEY, MARK = "key", "mark"  # the columns that the driver adds to a fit's rows
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,15 @@ class _Thawer(pickle.Unpickler):
         self._arrays = safetensors.numpy.load(frozen.tensors)
         self._thawed: dict[int, Any] = {}
 
+    def find_class(self, module: str, name: str) -> Any:
+        """A pickle names a class by its private module, which may have moved. Its public home has not."""
+        try:
+            return super().find_class(module, name)
+        except (ModuleNotFoundError, AttributeError):
+            if not module.startswith("instep."):
+                raise
+            return super().find_class(module.partition("._")[0], name)
+
     def persistent_load(self, reference: tuple[Any, ...]) -> Any:
         number, kind, *details = reference
         if number not in self._thawed:

@@ -4,9 +4,9 @@ from typing import Any
 
 from instep._base.errors import InputError
 from instep._base.extras import require
-from instep.spark._estimator import NetworkEstimator
-from instep.spark._model import NetworkModel
-from instep.spark._params import declare
+from instep.spark._driver.estimator import NetworkEstimator
+from instep.spark._driver.model import NetworkModel
+from instep.spark._driver.params import declare
 from instep.spark._settings import Settings
 
 __all__ = ["KerasEstimator", "KerasModel"]
@@ -25,7 +25,7 @@ class KerasModel(NetworkModel):
     def _precision(model: Any) -> str:
         for module in ("tensorflow", "keras"):
             require(module, extra="tensorflow", purpose="instep.spark.keras")
-        from instep.spark._keras_network import precision_of
+        from instep.spark._learners.keras_network import precision_of
 
         return precision_of(model)
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from instep._base.errors import InputError
-from instep.spark._estimator import NetworkEstimator
-from instep.spark._model import NetworkModel
-from instep.spark._params import declare
+from instep.spark._driver.estimator import NetworkEstimator
+from instep.spark._driver.model import NetworkModel
+from instep.spark._driver.params import declare
+from instep.spark._learners.torch_network import precision_of
 from instep.spark._settings import Settings, one_each
-from instep.spark._torch_network import precision_of
 
 __all__ = ["TorchEstimator", "TorchModel"]
 

@@ -8,7 +8,7 @@ from instep._engines.autograd.flat import FlatWeights
 from instep._engines.cpu.expanded_head import Blocks, ExpandedHead, multiplications_saved
 from instep._engines.cpu.kernels import head
 from instep._engines.cpu.kernels.calls import Filled
-from instep._engines.cpu.kernels.target import this_cpu
+from instep._jit.target import this_cpu
 from instep._models.contract import Batch, ModelSpec, Windows
 
 

@@ -21,8 +21,8 @@ import torch
 from instep._base.order.batches import share
 from instep._engines.cpu.kernels import transforms
 from instep._engines.cpu.kernels.calls import Compiled, Filled
-from instep._engines.cpu.kernels.target import Target
 from instep._engines.cpu.spectra import correlation_transforms
+from instep._jit.target import Target
 from instep._models.contract import ModelSpec
 
 BLOCK = 8

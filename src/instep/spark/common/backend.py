@@ -1,5 +1,5 @@
 """Horovod's path to `SparkBackend`."""
 
-from instep.spark._backend import SparkBackend
+from instep.spark._driver.backend import SparkBackend
 
 __all__ = ["SparkBackend"]

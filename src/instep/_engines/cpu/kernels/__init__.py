@@ -1,1 +1,1 @@
-"""The CPU kernels of the fast engine: written in Python, compiled by LLVM for this CPU, and cached."""
+"""The fast engine's CPU kernels, written with `instep._jit`."""

@@ -2,7 +2,7 @@
 
 from math import comb, log, perm
 
-from instep._engines.cpu.kernels.values import Real, target
+from instep._jit.values import Real, target
 
 SATURATED = 60.0  # exp(-60) is far below float64's rounding, and exp(60) is far below float32's limit
 

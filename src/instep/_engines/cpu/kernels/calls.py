@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.autograd import _profiler_enabled
 
-from instep._engines.cpu.kernels.compiler import Kernel, load
-from instep._engines.cpu.kernels.flow import Record
-from instep._engines.cpu.kernels.target import Target
+from instep._jit.compiler import Kernel, load
+from instep._jit.flow import Record
+from instep._jit.target import Target
 
 
 class Filled:

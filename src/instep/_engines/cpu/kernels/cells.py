@@ -8,9 +8,9 @@ each row of data, however many windows hold it.
 """
 
 from instep._engines.cpu.kernels.activations import operand, sigmoid, tanh
-from instep._engines.cpu.kernels.flow import Record, choose, either, least, loop, routine, when
 from instep._engines.cpu.kernels.products import clear, product, transposed_product
-from instep._engines.cpu.kernels.values import Int, Ints, Reals, target
+from instep._jit.flow import Record, choose, either, least, loop, routine, when
+from instep._jit.values import Int, Ints, Reals, target
 
 GRADIENT_ROWS = 128  # steps are gathered until a weight's gradient has about this many rows to sum over
 

@@ -10,9 +10,9 @@ errors exist only as a block that fits the cache.
 from collections.abc import Iterator
 
 from instep._engines.cpu.kernels.activations import operand
-from instep._engines.cpu.kernels.flow import Record, blocks, either, least, loop, repeat, routine, spans, when
 from instep._engines.cpu.kernels.products import clear, pack, pack_transposed, product, transposed_product
-from instep._engines.cpu.kernels.values import Flags, Int, Ints, Real, Reals, Variable, target
+from instep._jit.flow import Record, blocks, either, least, loop, repeat, routine, spans, when
+from instep._jit.values import Flags, Int, Ints, Real, Reals, Variable, target
 
 OUTPUTS = 128  # of a block; whole panels on every CPU
 WINDOWS = 96

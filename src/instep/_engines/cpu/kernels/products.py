@@ -7,8 +7,8 @@ matrix is packed once, and everything else is read where it lies. Columns come i
 from collections.abc import Callable
 
 from instep._engines.cpu.kernels.activations import operand
-from instep._engines.cpu.kernels.flow import blocks, choose, either, least, loop, repeat, routine, spans, when
-from instep._engines.cpu.kernels.values import Int, Real, Reals, Variable, target
+from instep._jit.flow import blocks, choose, either, least, loop, repeat, routine, spans, when
+from instep._jit.values import Int, Real, Reals, Variable, target
 
 ROWS = 6  # of a register block
 DEPTH = 256  # of a panel that stays in the first-level cache

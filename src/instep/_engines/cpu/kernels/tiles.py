@@ -10,7 +10,6 @@ of P gathers the gradients of every window that read it, and one product gives w
 
 from instep._engines.cpu.kernels.activations import operand
 from instep._engines.cpu.kernels.cells import Layer, hidden_row, layer_backward, layer_forward, offsets_row
-from instep._engines.cpu.kernels.flow import Record, choose, either, least, loop, repeat, routine, spans, when
 from instep._engines.cpu.kernels.head import Head, Task, dense_head, expanded_head
 from instep._engines.cpu.kernels.products import (
     clear,
@@ -20,7 +19,8 @@ from instep._engines.cpu.kernels.products import (
     transpose,
     transposed_product,
 )
-from instep._engines.cpu.kernels.values import Int, Ints, Variable, target
+from instep._jit.flow import Record, choose, either, least, loop, repeat, routine, spans, when
+from instep._jit.values import Int, Ints, Variable, target
 
 SHARING_COST = 12  # looking a row up in P, and adding to its gradient, costs as much as this many columns
 

@@ -4,9 +4,9 @@ A library's GEMM is several times slower at this shape, whose few rows lie far a
 Here they are first copied side by side, a stretch of columns at a time.
 """
 
-from instep._engines.cpu.kernels.flow import Record, blocks, loop
 from instep._engines.cpu.kernels.products import transposed_product
-from instep._engines.cpu.kernels.values import Int, Reals, target
+from instep._jit.flow import Record, blocks, loop
+from instep._jit.values import Int, Reals, target
 
 COLUMNS = 256
 

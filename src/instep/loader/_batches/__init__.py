@@ -1,0 +1,1 @@
+"""From a window of rows to one rank's batches."""

@@ -1,0 +1,1 @@
+"""Where rows come from: Parquet files, down to their pages, and tables in memory."""

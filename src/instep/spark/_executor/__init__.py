@@ -1,0 +1,1 @@
+"""What runs in a task: joining the ranks, keeping the rows, fitting and predicting."""
