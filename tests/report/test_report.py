@@ -124,7 +124,7 @@ def test_the_command_writes_beside_the_run_and_loads_nothing_heavy(tmp_path):
         (["cut"], "not valid JSON"),
         (["newer"], "Upgrade instep"),
         (["edited"], "not as instep writes them"),
-        (["runs/a", "--out", "notes.txt"], "not an instep report"),
+        (["runs/a", "--out", "notes.txt"], "instep did not write it"),
         (["runs/a", "--out", "notes.txt/page.html"], "cannot be written"),
     ],
 )

@@ -122,4 +122,4 @@ def test_a_folder_in_use_is_left_alone(tmp_path, capsys):
     assert plan(out="data.csv") == 2
     with holding(tmp_path / "out"):
         assert plan() == 2
-    assert "a sweep is running" in capsys.readouterr().err
+    assert "another job (pid " in capsys.readouterr().err

@@ -4,12 +4,8 @@ import argparse
 import json
 import logging
 import os
-import shutil
 import sys
-import time
-from contextlib import suppress
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 from instep._base.errors import InputError
@@ -50,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     from instep._ranks.launch import Ranks
     from instep._ranks.launch.hosts import read_hostfile
+    from instep._runs import claim, holds_logs, new_folder
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
@@ -68,14 +65,22 @@ def main(args: argparse.Namespace) -> None:
         environment=_with_horovod(variables) if args.horovod else variables,
     )
     ranks.check_command(command)
-    folder = _new_folder(args.out)
-    traces = {"INSTEP_TRACE": str(folder.absolute() / "traces")} if args.profile else {}
-    try:
-        with ranks:
-            ranks.run_command(command, folder=folder, echo=partial(_show, args.show), environment=traces)
-    finally:
-        if args.profile:
-            _report_profile(folder)
+    folder = args.out or new_folder("runs", "run", date_first=False)
+    with claim(
+        folder, writes=["logs", "failure.json", *["trace.json", "report.html"] * args.profile]
+    ) as held:
+        if holds_logs(folder) or any((folder / name).exists() for name in ("failure.json", "result.json")):
+            raise InputError(f"{folder} already holds a run. Choose another --out, or remove it.")
+        traces = held.scratch / "traces"
+        environment = held.environment | ({"INSTEP_TRACE": str(traces)} if args.profile else {})
+        try:
+            with ranks:
+                ranks.run_command(
+                    command, folder=folder, echo=partial(_show, args.show), environment=environment
+                )
+        finally:
+            if args.profile:
+                _report_profile(folder, traces)
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -92,24 +97,6 @@ def _with_horovod(variables: dict[str, str]) -> dict[str, str]:
     return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [alias, rest]))}
 
 
-def _new_folder(out: Path | None) -> Path:
-    """Making `logs` is the claim, so two jobs cannot both get one folder."""
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for number in count(1):
-        folder = out or Path("runs", f"run-{stamp}" + f"-{number}" * (number > 1))
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError):
-                if not (folder / "result.json").exists():
-                    (folder / "logs").mkdir()
-                    break
-        except OSError as error:
-            raise InputError(f"{folder} cannot be made: {error.strerror}. Choose another --out.") from error
-        if out:
-            raise InputError(f"{out} already holds a run. Choose another --out, or remove it.")
-    return folder
-
-
 def _show(what: str, rank: int, stream: int, line: str) -> None:
     if what == "all" or (what == "prints" and stream == 1) or (what != "none" and rank == 0):
         target = sys.stdout if stream == 1 else sys.stderr
@@ -121,16 +108,17 @@ def _show(what: str, rank: int, stream: int, line: str) -> None:
             print(line.encode("ascii", "backslashreplace").decode(), end="", file=target, flush=True)
 
 
-def _report_profile(folder: Path) -> None:
+def _report_profile(folder: Path, traces: Path) -> None:
     from instep._report import diagnose_ranks, merge_traces, write_report
+    from instep._runs import check_replaceable
 
-    traces = folder / "traces"
     accounts = [json.loads(path.read_bytes())["account"] for path in traces.glob("rank-*.json")]
     if not accounts:
         logger.warning("There is no trace: a rank writes one as it exits, if it has called instep.init().")
         return
+    for name in ("trace.json", "report.html"):
+        check_replaceable(folder / name)  # The command may have written one of its own.
     merge_traces(traces, folder / "trace.json")
-    shutil.rmtree(traces)
     for sentence in diagnose_ranks(sorted(accounts, key=lambda account: account["rank"]))["sentences"]:
         logger.info("%s", sentence)
     write_report([folder], folder / "report.html")

@@ -5,8 +5,8 @@ import logging
 import shutil
 import tempfile
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import asdict, replace
-from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -108,6 +108,7 @@ def datagen(args: Namespace) -> None:
 
 def run(args: Namespace) -> None:
     from instep._ranks.world import placement
+    from instep._runs import new_folder
     from instep._storage.run import RunOptions, run
     from instep._storage.search import find_max
     from instep._storage.summary import NOTICE, headline_figures
@@ -122,7 +123,7 @@ def run(args: Namespace) -> None:
     if launched and not args.results_dir:
         raise InputError("Under a launcher, give --results-dir, so that all ranks use the same folder.")
     options = RunOptions(
-        args.results_dir or Path("results") / f"{workload.name}-{datetime.now():%Y%m%d-%H%M%S}",
+        args.results_dir or new_folder("results", workload.name, date_first=False),
         _cluster(args),
         evict=args.evict,
         verify=args.verify,
@@ -130,7 +131,13 @@ def run(args: Namespace) -> None:
         keep_checkpoints=args.keep_checkpoints,
         scale=args.scale,
     )
-    summary = find_max(workload, ranks, options) if args.find_max else run(workload, ranks, options)
+    try:
+        summary = find_max(workload, ranks, options) if args.find_max else run(workload, ranks, options)
+    except InputError:
+        if not args.results_dir:
+            with suppress(OSError):
+                options.folder.rmdir()  # if it was refused before anything was written
+        raise
     if summary is None:
         return
     for warning in summary["warnings"]:

@@ -72,7 +72,7 @@ def main(args: argparse.Namespace) -> int:
     wanted = _wanted(args)
     if wanted is None:
         read_plan(args.folder)  # so that a mistyped --out makes no folder
-    with holding(args.folder):
+    with holding(args.folder, slurm=args.slurm):
         plan = make_plan(args.folder, *wanted) if wanted else read_plan(args.folder)
         plan = replace(plan, network=network or plan.network)
         plan.save()

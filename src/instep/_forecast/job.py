@@ -68,11 +68,12 @@ def _train_on_own_ranks(request: Request) -> Run:
         from instep._forecast.task import Task, write_tables
 
         prepared = _prepare(request, count, earlier)
-        folder = stack.enter_context(claimed(settings, earlier))
+        held = stack.enter_context(claimed(settings, earlier))
+        folder = held.path
         if _is_done(earlier, folder):
             return load(folder)
-        tables = write_tables(prepared, folder / layout.SCRATCH / "table")
-        task = Task.of(prepared, request.data, folder, tables)
+        tables = write_tables(prepared, held.scratch / "table")
+        task = Task.of(prepared, request.data, folder, held.scratch, tables)
         _run_and_record(partial(_run_own, ranks, task, prepared.seconds), task, prepared)
         return load(folder)
 
@@ -122,13 +123,16 @@ def _train_as_one_of_many(request: Request, world: World) -> Run:
         with world.phase("read"):
             prepared = _prepare(request, world.size, earlier)
         world.agree(prepared.description(), name="data")
-        folder = Path(
-            _from_rank_0(world, lambda: str(stack.enter_context(claimed(settings, earlier))), name="folder")
-        )
+
+        def take() -> list[str]:
+            held = stack.enter_context(claimed(settings, earlier))
+            return [str(held.path), str(held.scratch)]
+
+        folder, scratch = map(Path, _from_rank_0(world, take, name="folder"))
         if not _is_done(earlier, folder):
             with world.phase("read"):
-                tables = stack.enter_context(tables_of_host(prepared, folder / layout.SCRATCH, world))
-            task = Task.of(prepared, request.data, folder, tables)
+                tables = stack.enter_context(tables_of_host(prepared, scratch / "tables", world))
+            task = Task.of(prepared, request.data, folder, scratch, tables)
             run = partial(run_here, _train_rank, task, folder=folder, **_runtime(settings))
             _run_and_record(run, task, prepared) if world.rank == 0 else run()
         return Run(folder, _from_rank_0(world, lambda: load(folder).result, name="result"))
@@ -160,7 +164,7 @@ def _run_and_record(run: Callable[[], dict[str, Any]], task: "Task", prepared: "
     try:
         outcome = run()
     except KeyboardInterrupt as interrupt:
-        results.write_unfinished(folder, opening, "interrupted")
+        results.write_unfinished(folder, task.traces, opening, "interrupted")
         cause = str(interrupt) or "interrupted."
         raise KeyboardInterrupt(f"{cause} To continue: {_resume_command(folder, task.settings)}") from None
     except Exception as error:
@@ -168,10 +172,10 @@ def _run_and_record(run: Callable[[], dict[str, Any]], task: "Task", prepared: "
             # Refused before any training: the folder stays free for the corrected command.
             failure.set_aside(folder)
         else:
-            results.write_unfinished(folder, opening, "failed")
+            results.write_unfinished(folder, task.traces, opening, "failed")
         raise
     try:
-        results.write_done(folder, opening, outcome, prepared)
+        results.write_done(folder, task.traces, opening, outcome, prepared)
     except OSError as error:
         raise InstepError(
             f"training has ended, but its results cannot be written to {folder}: {error.strerror}. "

@@ -10,7 +10,3 @@ SAMPLES = "samples.safetensors"
 FORECASTS = "forecasts.json"
 TRACE = "trace.json"
 CHECKPOINTS = "checkpoint"
-
-# Only while a job runs.
-SCRATCH = ".scratch"
-RANK_TRACES = f"{SCRATCH}/traces"

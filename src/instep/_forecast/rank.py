@@ -39,7 +39,7 @@ def train_rank(task: Task) -> dict[str, Any]:
     """The parts of result.json that the ranks know, and under `examples` the forecasts to plot."""
     world, settings = init(), task.settings
     if settings.profile:
-        world.start_trace(task.folder / layout.RANK_TRACES)
+        world.start_trace(task.traces)
     units = Units(task.columns, task.scale / task.deviation, task.scale)
     try:
         with world.phase("startup"):

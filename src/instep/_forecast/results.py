@@ -56,7 +56,9 @@ def example_starts(prepared: Prepared) -> NDArray[np.int64]:
     return windows.starts((2 * np.arange(count) + 1) * len(windows) // (2 * count))
 
 
-def write_done(folder: Path, opening: dict[str, Any], outcome: dict[str, Any], prepared: Prepared) -> None:
+def write_done(
+    folder: Path, traces: Path, opening: dict[str, Any], outcome: dict[str, Any], prepared: Prepared
+) -> None:
     forecasts = _forecasts(prepared, outcome.pop("examples"), outcome.pop("half_width", None))
     write_text(folder / layout.FORECASTS, to_json(forecasts, indent=None))
     result: dict[str, Any] = opening | outcome
@@ -72,22 +74,22 @@ def write_done(folder: Path, opening: dict[str, Any], outcome: dict[str, Any], p
         result["speed"]["gemm_flops_per_second"] = _gemm_rate(threads, dtype)
     result["diagnosis"] = diagnose(result)
     failure.set_aside(folder)
-    _write(folder, result)
+    _write(folder, traces, result)
 
 
-def write_unfinished(folder: Path, opening: dict[str, Any], status: str) -> None:
+def write_unfinished(folder: Path, traces: Path, opening: dict[str, Any], status: str) -> None:
     """As far as it can: the disk may be what failed, and the first error is the one to report."""
     with suppress(OSError, InputError):
         checkpoints = folder / layout.CHECKPOINTS
         content = Checkpoints(checkpoints).latest()
         history = decode(content, checkpoints)[0].history if content else []
-        _write(folder, opening | {"status": status, "history": history})
+        _write(folder, traces, opening | {"status": status, "history": history})
 
 
-def _write(folder: Path, result: dict[str, Any]) -> None:
+def _write(folder: Path, traces: Path, result: dict[str, Any]) -> None:
     write_json(folder / layout.RESULT, result)
-    if any((folder / layout.RANK_TRACES).glob("rank-*.json")):
-        merge_traces(folder / layout.RANK_TRACES, folder / layout.TRACE)
+    if any(traces.glob("rank-*.json")):
+        merge_traces(traces, folder / layout.TRACE)
     try:
         write_report([folder], folder / layout.REPORT)
     except (InputError, OSError) as error:

@@ -21,6 +21,7 @@ from instep._ranks.world import World
 class Task:
     settings: Settings
     folder: Path
+    traces: Path  # each rank's, until they are merged
     tables: dict[str, TableFile]
     split: Split
     columns: list[str]
@@ -34,11 +35,14 @@ class Task:
     opening_result: dict[str, Any]  # result.json until the job ends
 
     @classmethod
-    def of(cls, prepared: Prepared, data: Any, folder: Path, tables: dict[str, TableFile]) -> "Task":
+    def of(
+        cls, prepared: Prepared, data: Any, folder: Path, scratch: Path, tables: dict[str, TableFile]
+    ) -> "Task":
         dataset = prepared.dataset
         return cls(
             settings=prepared.settings,
             folder=folder.absolute(),
+            traces=scratch / "traces",
             tables=tables,
             split=prepared.split,
             columns=dataset.columns,

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ def merge_traces(folder: Path, out: Path) -> int:
     for rank, path in paths.items():
         try:
             trace = _read(path)
-            starts[rank] = min(event["ts"] for event in trace["traceEvents"] if _is_timed(event))
+            starts[rank] = min(
+                (event["ts"] for event in trace["traceEvents"] if _is_timed(event)), default=inf
+            )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             logger.warning("The trace leaves out rank %d, because %s cannot be read: %s", rank, path, error)
             continue

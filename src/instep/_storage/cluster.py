@@ -1,7 +1,8 @@
 """Where the ranks run: started by instep, on one host or several, or already started by a site's launcher."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from instep._base.machine import usable_memory
 from instep._ranks.launch import Ranks, run_here
 from instep._ranks.launch.hosts import deal
 from instep._ranks.world import init, placement
+from instep._runs import Claim, claim, claim_on_rank_0
 
 _RANK_BYTES = 2**24
 # Other hosts learn where S3 is, but use their own credentials.
@@ -30,14 +32,15 @@ class Cluster:
             return sum(len(host.ranks) for host in dealt)
         return per_host * len(dealt)
 
+    def claim(self, folder: Path, writes: Sequence[str] = ()) -> AbstractContextManager[Claim]:
+        """The folder for the ranks' logs, a failure's report and `writes`."""
+        names = ["logs", "failure.json", *writes]
+        if placement().size == 1:
+            return claim(folder, names, "--results-dir")
+        return claim_on_rank_0(init(stall_timeout=self.stall_timeout), folder, names, "--results-dir")
+
     def run(self, function: Callable[[Any], Any], job: Any, ranks: int, folder: Path) -> list[Any] | None:
         """`function(job)` on every rank, and its results. Under a launcher, only rank 0 gets them."""
-        try:
-            (folder / "logs").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"{folder} cannot be written: {error.strerror}. Choose another --results-dir."
-            ) from error
         place = placement()
         if place.launcher:
             if place.size != ranks:

@@ -67,7 +67,8 @@ def datagen(
     with explaining(store, "train", "written"):
         store.make_folders([*layout.folders(), "valid"])  # DLIO lists valid/ even when it does not evaluate
     try:
-        counts = cluster.run(generate, job, ranks, folder)
+        with cluster.claim(folder):
+            counts = cluster.run(generate, job, ranks, folder)
     finally:
         if placement().rank == 0:
             with suppress(OSError):

@@ -9,6 +9,7 @@ from typing import Any
 
 from instep._base.errors import InputError, listing
 from instep._base.files import check_format, natural_key, read_json, write_json
+from instep._runs import check_replaceable
 from instep._storage.explain import explained
 from instep._storage.pages import write_runs_page
 from instep._storage.summary import FORMAT, NOTICE
@@ -77,6 +78,8 @@ def reportgen(folder: Path) -> dict[str, Any]:
         "overall": overall,
         "runs": runs,
     }
+    for suffix in ("json", "html"):
+        check_replaceable(folder / f"{REPORT_NAME}.{suffix}", "--results-dir")
     try:
         write_json(folder / f"{REPORT_NAME}.json", report)
     except OSError as error:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +15,7 @@ from instep._base.errors import InputError
 from instep._base.files import write_json
 from instep._ranks.world import placement
 from instep._report import merge_traces
+from instep._runs import Claim, is_own
 from instep._storage.checkpointing import Checkpointing, save_and_load
 from instep._storage.cluster import Cluster
 from instep._storage.explain import explained
@@ -41,38 +43,33 @@ class RunOptions:
     profile: bool = False
     keep_checkpoints: bool = False
     scale: float | Literal["auto"] = 1.0
-
-    @property
-    def trace_folder(self) -> Path | None:
-        return self.folder.absolute() / "traces" if self.profile else None
+    trace_folder: Path | None = None  # `run` sets it
 
 
 def run(workload: Workload, ranks: int, options: RunOptions, store: Store | None = None) -> Summary | None:
     """The summary, also written to the folder. Under an outside launcher, only rank 0 gets it."""
-    claim_folder(options.folder)
-    if workload.train:
-        summary = _run_training(workload, ranks, options, store or open_store(workload, workload.data_folder))
-    else:
-        summary = _run_checkpointing(workload, ranks, options)
-    if summary:
-        store_summary(summary, options.folder)
-        if options.trace_folder:
-            _merge_traces(options.trace_folder, options.folder / "trace.json")
+    with results_folder(options) as held:
+        if options.profile:
+            options = replace(options, trace_folder=held.scratch / "traces")
+        if workload.train:
+            store = store or open_store(workload, workload.data_folder)
+            summary = _run_training(workload, ranks, options, store)
+        else:
+            summary = _run_checkpointing(workload, ranks, options)
+        if summary:
+            store_summary(summary, options.folder)
+            if options.trace_folder:
+                merge_traces(options.trace_folder, options.folder / "trace.json")
     return summary
 
 
-def _merge_traces(folder: Path, merged: Path) -> None:
-    if merge_traces(folder, merged):
-        for path in folder.glob("rank-*.json"):
-            path.unlink()
-        with suppress(OSError):
-            folder.rmdir()
-
-
-def claim_folder(folder: Path) -> None:
-    for name in ("summary.json", "result.json"):
-        if (folder / name).exists():
-            raise InputError(f"{folder} already holds a run, which is kept. Choose another --results-dir.")
+@contextmanager
+def results_folder(options: RunOptions) -> Iterator[Claim]:
+    writes = ["summary.json", "report.html", *["trace.json"] * options.profile]
+    with options.cluster.claim(options.folder, writes) as held:
+        if is_own(options.folder / "summary.json"):
+            raise InputError(f"{held.path} already holds a run, which is kept. Choose another --results-dir.")
+        yield held
 
 
 def store_summary(summary: Summary, folder: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from instep._base.errors import InputError
 from instep._ranks.world import placement
-from instep._storage.run import RunOptions, claim_folder, run, store_summary
+from instep._storage.run import RunOptions, results_folder, run, store_summary
 from instep._storage.summary import Summary
 from instep._storage.workload import Workload
 
@@ -32,7 +32,13 @@ def find_max(workload: Workload, most: int | None, options: RunOptions) -> Summa
         raise InputError("--find-max needs a training workload with a step time, since it judges by AU.")
     if placement().launcher:
         raise InputError("--find-max starts its own ranks. Run it without a launcher, and give --hosts.")
-    claim_folder(options.folder)
+    with results_folder(options):
+        summary = _search(workload, most, options)
+        store_summary(summary, options.folder)
+    return summary
+
+
+def _search(workload: Workload, most: int | None, options: RunOptions) -> Summary:
     asked = most or options.cluster.most_ranks(_MOST_PER_HOST)
     ceiling = min(asked, max(1, workload.samples // (workload.batch_size * _LEAST_STEPS)))
     trials: dict[int, Any] = {}
@@ -51,7 +57,7 @@ def find_max(workload: Workload, most: int | None, options: RunOptions) -> Summa
     else:
         remedy = "Raise --num-accelerators" if ceiling == asked else "Generate more files"
         conclusion = f"AU passes with {best}, and the search went no further. {remedy} to go on."
-    summary = trials[max(1, best)] | {
+    return trials[max(1, best)] | {
         "search": {
             "max_accelerators": best,
             "conclusion": conclusion,
@@ -65,5 +71,3 @@ def find_max(workload: Workload, most: int | None, options: RunOptions) -> Summa
             ],
         }
     }
-    store_summary(summary, options.folder)
-    return summary

@@ -11,6 +11,7 @@ from typing import Any
 from instep._base.errors import InputError, listing
 from instep._base.files import read_json, write_json
 from instep._forecast.settings import Settings, flag
+from instep._runs import claim
 from instep._sweep.grid import Cell, check_size
 from instep._sweep.projection import Network
 
@@ -81,27 +82,14 @@ def check_data(data: Sequence[str]) -> None:
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
+def holding(folder: Path, *, slurm: bool = False) -> Iterator[None]:
     """Make the sweep's folder, and keep a second sweep out of it: the two would spoil each other's times."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-        if held and "sweep.json" not in held:
-            raise InputError(f"{folder} holds {listing(held, 3)} and no sweep. Choose a new or empty --out.")
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"a sweep is running in {folder}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        raise InputError(f"{folder} cannot be the sweep's folder: {error.strerror}.") from error
-    except NotImplementedError:
-        pass  # Lustre without the flock option
-    try:
+    held = sorted(path.name for path in folder.glob("[!.]*"))
+    if held and "sweep.json" not in held:
+        raise InputError(f"{folder} holds {listing(held, 3)} and no sweep. Choose a new or empty --out.")
+    scripts = ["sweep.sbatch", "submit.sh"] * slurm
+    with claim(folder, writes=["sweep.json", "sweep.csv", "report.html", "runs", "logs", *scripts]):
         yield
-    finally:
-        lock.release()
 
 
 def _grown(earlier: Plan, plan: Plan) -> Plan:
