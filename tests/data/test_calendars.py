@@ -14,7 +14,7 @@ from tests.data.samples import labels, read_text, timed
 
 
 def following(dataset, horizon=3):
-    table = forecast_table(dataset, np.zeros((len(dataset.series), horizon, len(dataset.columns))))
+    table = forecast_table(dataset, {"x": np.zeros((len(dataset.series), horizon))})
     return table["time" if "time" in table.column_names else dataset.time_column].to_pylist()
 
 

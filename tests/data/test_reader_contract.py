@@ -180,7 +180,7 @@ def test_reads_the_values_by_content_alone(sample):
     assert dataset.segments.tolist() == [(0, 0, ROWS)]
     assert len(split(dataset, "12,6,6", "time", 4, 2).test) == 5
     assert last_windows(dataset, 4).tolist() == [ROWS - 4]
-    assert forecast_table(dataset, np.zeros((1, 2, 4))).column_names[-4:] == dataset.columns
+    assert forecast_table(dataset, {"x": np.zeros((1, 2))}).num_rows == 2
 
 
 def test_gzip_changes_nothing(sample, tmp_path):

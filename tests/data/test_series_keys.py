@@ -39,7 +39,7 @@ def test_series_are_found_in_any_row_order(tmp_path, keys, names):
         for dataset in (read(rows), read_text(tmp_path, rows.to_csv(index=False))):
             assert (dataset.series, dataset.columns, dataset.series_column) == (names, ["x"], ",".join(keys))
             np.testing.assert_array_equal(dataset.values.ravel(), frame.x)
-    forecast = forecast_table(read(frame), np.zeros((len(names), 1, 1))).to_pandas()
+    forecast = forecast_table(read(frame), {"x": np.zeros((len(names), 1))}).to_pandas()
     assert forecast[list(keys)].values.tolist() == frame[list(keys)].drop_duplicates().values.tolist()
 
 
@@ -200,8 +200,8 @@ def test_the_demo_weather_reads_with_no_flags():
 
 def test_forecast_files_read_back_and_run_no_formula(tmp_path):
     dataset = read(long_frame(site=["=1+1", 'a,"b"']))
-    values = np.random.default_rng(0).normal(size=(2, 3, 1))
-    table = forecast_table(dataset, values, values - 1, values + 1)
+    values = np.random.default_rng(0).normal(size=(2, 3))
+    table = forecast_table(dataset, {"x": values, "x_lower": values - 1, "x_upper": values + 1})
     assert table.column_names == ["site", "date", "x", "x_lower", "x_upper"]
     for name, first in (("f.csv", "'=1+1"), ("f.tsv.gz", "'=1+1"), ("f.parquet", "=1+1")):
         write_table(table, tmp_path / name)

@@ -8,6 +8,7 @@ from instep._data.options import ReadOptions
 if TYPE_CHECKING:
     from instep._data.dataset import Dataset
     from instep._data.forecasts import forecast_table, write_table
+    from instep._data.frames import as_frame
     from instep._data.reading import read
     from instep._data.scaling import Scaling
     from instep._data.simulation.climate import simulate_climate
@@ -20,6 +21,7 @@ __all__ = [
     "Scaling",
     "Split",
     "WindowSet",
+    "as_frame",
     "forecast_table",
     "last_windows",
     "read",
@@ -35,6 +37,7 @@ _HOMES = {
     "Scaling": "scaling",
     "Split": "windows",
     "WindowSet": "windows",
+    "as_frame": "frames",
     "forecast_table": "forecasts",
     "last_windows": "windows",
     "read": "reading",

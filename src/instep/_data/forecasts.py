@@ -3,6 +3,7 @@
 import csv
 import gzip
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from instep._base.errors import InputError
 from instep._base.files import replacing
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.calendars.calendar import DAY, SECOND, Calendar
+from instep._data.calendars.years import REAL
 from instep._data.calendars.zones import to_utc
 from instep._data.dataset import Dataset
 from instep._data.names import UNNAMED
@@ -21,21 +23,34 @@ _EPOCH_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1e-3}
 
 
 def forecast_table(
-    dataset: Dataset, values: np.ndarray, lower: np.ndarray | None = None, upper: np.ndarray | None = None
+    dataset: Dataset,
+    columns: Mapping[str, np.ndarray],
+    last_rows: np.ndarray | None = None,
+    series: np.ndarray | None = None,
 ) -> pa.Table:
-    """The rows that follow each series. `values` and the bounds are (series, horizon, columns)."""
-    count, horizon, _ = values.shape
-    last = dataset.series_bounds()[1:] - 1
-    times = dataset.calendar.advance(dataset.times(last)[:, None], np.arange(1, horizon + 1)).ravel()
+    """The series and time columns, then `columns`, each of which is (forecasts, horizon). NaN becomes null.
+
+    Forecast i is of series number `series[i]`, and follows the dataset's row `last_rows[i]`. Either follows
+    from the other, and with neither there is one forecast after the end of each series.
+    """
+    bounds = dataset.series_bounds()
+    if series is None:
+        every = np.arange(len(dataset.series))
+        series = every if last_rows is None else np.searchsorted(bounds, last_rows, side="right") - 1
+    if last_rows is None:
+        last_rows = bounds[1:][series] - 1
+    horizon = next(iter(columns.values())).shape[1]
+    times = dataset.calendar.advance(dataset.times(last_rows)[:, None], np.arange(1, horizon + 1)).ravel()
     table: dict[str, pa.Array] = {}
 
     def add(name: str, column: pa.Array) -> None:
-        while name in table or name in dataset.columns:
+        while name in table or name in columns:
             name += "_"
         table[name] = column
 
-    each = from_numpy(np.repeat(np.arange(count), horizon))
-    for name, labels in (dataset.series_keys or ({"series": dataset.series} if count > 1 else {})).items():
+    each = from_numpy(np.repeat(np.asarray(series, np.int64), horizon))
+    several = {"series": dataset.series} if len(dataset.series) > 1 else {}
+    for name, labels in (dataset.series_keys or several).items():
         numbers = all(isinstance(label, int) and abs(label) < 2**63 for label in labels)
         add(
             name, (from_numpy(np.array(labels)) if numbers else from_texts(list(map(str, labels)))).take(each)
@@ -43,21 +58,24 @@ def forecast_table(
     name = dataset.time_column or ""
     one_name = name and "," not in name and not name.startswith(UNNAMED)
     add(name if one_name else "time", _time_column(dataset.calendar, times))
-    for suffix, figures in (("", values), ("_lower", lower), ("_upper", upper)):
-        if figures is not None:
-            columns = np.asarray(figures, np.float64).reshape(count * horizon, -1).T
-            for name, column in zip(dataset.columns, columns, strict=True):
-                if suffix:
-                    add(name + suffix, from_numpy(column))
-                else:
-                    table[name] = from_numpy(column)
+    for name, figures in columns.items():
+        table[name] = _with_nulls(np.asarray(figures, np.float64).reshape(len(times)))
     return pa.Table.from_arrays(list(table.values()), list(table))
+
+
+def _with_nulls(figures: np.ndarray) -> pa.Array:
+    present = pa.py_buffer(np.packbits(~np.isnan(figures), bitorder="little"))
+    return pa.Array.from_buffers(pa.float64(), len(figures), [present, pa.py_buffer(figures.copy())])
 
 
 def _time_column(calendar: Calendar, times: np.ndarray) -> pa.Array:
     if calendar.scale is not None:
         whole = calendar.scale == 1 and calendar.step == int(calendar.step)
         return from_numpy(times if whole else times / calendar.scale)
+    if calendar.years == "noleap":
+        times = calendar.civil(times).view(np.int64)
+    elif calendar.years != REAL:  # no timestamp holds 30 February
+        return from_texts(calendar.labels(times))
     if calendar.spelling in _EPOCH_UNITS and not calendar.wall:
         unit = _EPOCH_UNITS[calendar.spelling]
         exact = times * 1000 if unit < 1 else times // int(unit)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,12 @@ def predict(
         if width:
             reaches.append(width(windows).numpy())
     forecast = model.scaling.undo(np.concatenate(pieces))
-    if width is None:
-        return forecast_table(dataset, forecast)
-    reach = np.concatenate(reaches) * model.scaling.scale
-    return forecast_table(dataset, forecast, forecast - reach, forecast + reach)
+    figures = {"": forecast}
+    if width is not None:
+        reach = np.concatenate(reaches) * model.scaling.scale
+        figures |= {"_lower": forecast - reach, "_upper": forecast + reach}
+    named = enumerate(dataset.columns)
+    columns = {
+        name + suffix: figures[suffix][..., place] for suffix, (place, name) in product(figures, named)
+    }
+    return forecast_table(dataset, columns)

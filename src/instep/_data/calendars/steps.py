@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from instep._base.errors import InputError
-from instep._data.calendars.calendar import DAY, HOUR, SECOND, Calendar, days_in
+from instep._data.calendars.calendar import DAY, MONDAY, SECOND, WEEK, Calendar
+from instep._data.calendars.monthly import by_month
+from instep._data.calendars.weekly import working_days, working_hours
+from instep._data.calendars.years import REAL, first_day, month_of
 from instep._data.options import parse_period
 
-_MONTH = 30.436875 * DAY
 _PERIODS = ("1ms", "10ms", "100ms", "1s", "10s", "1min", "5min", "15min", "1h", "6h", "1d", "1w", "1mo")
 
 
@@ -26,13 +28,29 @@ def find_steps(times: np.ndarray, starts: np.ndarray, calendar: Calendar) -> Ste
     sample = _sample(gaps)
     if not len(sample):
         return Steps(replace(calendar, step=DAY if calendar.scale is None else calendar.scale), gaps, times)
-    if calendar.scale is None and (steps := _months(times, starts, sample, calendar)):
-        return steps
+    if calendar.has_dates and (monthly := by_month(times, sample, calendar)):
+        steps = place(times, starts, monthly)
+        if months := int(np.gcd.reduce(steps.counts)):
+            months = 1 if monthly.later_days else months
+            return replace(steps, calendar=replace(monthly, step=months), counts=steps.counts // months)
     sizes, counts = np.unique(sample, return_counts=True)
-    for step in dict.fromkeys([int(sizes[counts.argmax()]), int(sizes[0])]):
+    usual = int(sizes[counts.argmax()])
+    if len(sizes) > 1 and (working := _working(times, starts, int(np.gcd.reduce(sizes)), usual, calendar)):
+        return working
+    for step in dict.fromkeys([usual, int(sizes[0])]):
         if np.mean(sample % step == 0) >= 0.9 and np.mean(sample == step) >= 0.25:
-            return _weekdays(_fixed(times, starts, gaps, replace(calendar, step=step)), starts)
+            return _business_days(_fixed(times, starts, gaps, replace(calendar, step=step)), starts)
     return _jittered(times, gaps, sample, calendar)
+
+
+def place(times: np.ndarray, starts: np.ndarray, calendar: Calendar) -> Steps:
+    """Put the times on a calendar that is already known."""
+    if calendar.unit == "fixed" and calendar.step == int(calendar.step):
+        return _fixed(times, starts, _gaps(times, starts), calendar)
+    placed = calendar.advance(times, np.zeros((), np.int64))
+    counts = calendar.steps_between(times[:-1], times[1:])
+    counts[starts[1:] - 1] = 0
+    return Steps(calendar, counts, placed, int(np.count_nonzero(placed != times)))
 
 
 def resample_steps(
@@ -43,17 +61,20 @@ def resample_steps(
     if months:
         if calendar.scale is not None:
             raise InputError(f"--resample {period} needs dates, and the times are plain numbers.")
-        ticks = times.astype("M8[us]").astype("M8[M]").astype(np.int64) // months
-        firsts = (ticks * months).astype("M8[M]").astype("M8[us]").astype(np.int64)
+        ticks = month_of(times // DAY, calendar.years) // months
+        firsts = first_day(ticks * months, calendar.years) * DAY
         return Steps(replace(calendar, unit="month", step=months), _gaps(ticks, starts), firsts)
     per_second = SECOND if calendar.scale is None else calendar.scale / (calendar.seconds or 1)
     step = round(seconds * per_second)
     if step < 1:
         raise InputError(f"--resample {period} is finer than the times are. Give a longer period.")
-    origin = 4 * DAY if calendar.scale is None and step % (7 * DAY) == 0 else -ahead
+    origin = MONDAY if calendar.has_dates and step % WEEK == 0 else -ahead
     ticks = (times - origin) // step
     calendar = replace(calendar, step=step, spelling="" if calendar.spelling == "year" else calendar.spelling)
-    return _weekdays(Steps(calendar, _gaps(ticks, starts), ticks * step + origin), starts)
+    steps = Steps(calendar, _gaps(ticks, starts), ticks * step + origin)
+    return (step == DAY and _working(steps.times, starts, DAY, DAY, calendar)) or _business_days(
+        steps, starts
+    )
 
 
 def is_regular(times: np.ndarray) -> bool:
@@ -106,37 +127,35 @@ def _fixed(times: np.ndarray, starts: np.ndarray, gaps: np.ndarray, calendar: Ca
     return Steps(calendar, _gaps(ticks, starts), placed, int(np.count_nonzero(placed != times)))
 
 
-def _weekdays(steps: Steps, starts: np.ndarray) -> Steps:
-    if steps.calendar.scale is not None or steps.calendar.step != DAY:
-        return steps
-    days = (steps.times // DAY).astype("M8[D]")
-    if not np.is_busday(days).all():
-        return steps
-    counts = _gaps(np.busday_count(days.min(), days), starts)
-    if np.array_equal(counts, steps.counts):  # no weekend has passed, so nothing says that it is skipped
-        return steps
-    return replace(steps, calendar=replace(steps.calendar, unit="weekday", step=1), counts=counts)
+def _working(
+    times: np.ndarray, starts: np.ndarray, grain: int, usual: int, calendar: Calendar
+) -> Steps | None:
+    """Rows that keep to some days of the week, or hours of the day. Every gap is a multiple of `grain`."""
+    if not calendar.has_dates or calendar.years != REAL or grain % SECOND or DAY % grain:
+        return None
+    # Any such calendar breaks at least once a week, and a few gaps in a large file must cost nothing.
+    gaps = _gaps(times, starts)
+    if np.count_nonzero(gaps > grain) < max(1, gaps.sum() // WEEK // 2):
+        return None
+    candidates = working_days(times, calendar) if grain == DAY else working_hours(times, usual, calendar)
+    for candidate, repeats in candidates:
+        steps = place(times, starts, candidate)
+        # Few rows may be absent, and the times that never have one must not be so by luck.
+        absent = (np.count_nonzero(steps.counts > 1) + 1) / (np.count_nonzero(steps.counts) + 2)
+        if absent <= 0.1 and absent**repeats * (7 if grain == DAY else WEEK / usual) < 0.02:
+            return steps
+    return None
 
 
-def _months(times: np.ndarray, starts: np.ndarray, sample: np.ndarray, calendar: Calendar) -> Steps | None:
-    if np.median(sample) < 0.85 * _MONTH:
-        return None
-    days = (times // DAY).astype("M8[D]")
-    months = days.astype("M8[M]")
-    day = (days - months).astype(np.int64) + 1
-    length = days_in(months)
-    wanted = 31 if (day == length).all() else int(day.max())
-    if (day != np.minimum(wanted, length)).any():
-        # First or last business days and the like, but not every four weeks, whose date drifts.
-        if np.ptp(day) > 6 or np.ptp(sample) < HOUR:
-            return None
-        wanted = 31 if (length - day).max() <= 4 else int(np.bincount(day).argmax())
-    counts = _gaps(months.astype(np.int64), starts)
-    if not counts.any():
-        return None
-    calendar = replace(calendar, unit="month", step=int(np.gcd.reduce(counts)), day=wanted)
-    placed = calendar.advance(times, np.zeros(len(times), np.int64))
-    return Steps(calendar, counts // int(calendar.step), placed, int(np.count_nonzero(placed != times)))
+def _business_days(steps: Steps, starts: np.ndarray) -> Steps:
+    """Monday to Friday is so common that one skipped weekend shows it."""
+    calendar = steps.calendar
+    if not calendar.has_dates or calendar.step != DAY or calendar.years != REAL:
+        return steps
+    if not np.is_busday((steps.times // DAY).astype("M8[D]")).all():
+        return steps
+    weekdays = place(steps.times, starts, replace(calendar, unit="weekday", step=1))
+    return steps if np.array_equal(weekdays.counts, steps.counts) else replace(weekdays, moved=steps.moved)
 
 
 def _jittered(times: np.ndarray, gaps: np.ndarray, sample: np.ndarray, calendar: Calendar) -> Steps | None:

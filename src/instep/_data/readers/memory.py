@@ -36,10 +36,12 @@ def parts(data: Any, options: ReadOptions) -> Iterator[Part]:
 
 
 def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[Part]:
-    pandas = sys.modules.get("pandas")
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     try:
         if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
             data = _from_pandas(pandas.DataFrame(data), pandas)
+        elif polars and isinstance(data, polars.DataFrame | polars.LazyFrame | polars.Series):
+            data = (data.to_frame() if isinstance(data, polars.Series) else data.lazy().collect()).to_arrow()
         elif (
             isinstance(data, Mapping)
             or hasattr(data, "__arrow_c_stream__")
@@ -52,7 +54,7 @@ def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[P
             raise TypeError(f"it is a {type(data).__name__}")
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(
-            f"{where} cannot be read: {error}. Give paths, or pandas, Arrow or NumPy data."
+            f"{where} cannot be read: {error}. Give paths, or pandas, Polars, Arrow or NumPy data."
         ) from error
     if isinstance(data, np.ndarray):
         yield from array_parts(data, where, name, options)

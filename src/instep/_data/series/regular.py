@@ -7,6 +7,7 @@ import numpy as np
 from instep._base.errors import InputError, listing
 from instep._data.calendars.calendar import DAY, HOUR, Calendar
 from instep._data.calendars.steps import Steps, find_steps, irregular, resample_steps, usual_gap
+from instep._data.calendars.weekly import keeps_hours
 from instep._data.dataset import Dataset, make_segments
 from instep._data.notes import sentences
 from instep._data.options import DEFAULT_MAX_GAP, ReadOptions, parse_period
@@ -126,7 +127,9 @@ def _place_in_time(
             daily = not 0 < parse_period(period)[0] < 86400
         else:
             spread = [len(np.unique(clock[:10_000] % DAY)) for clock in (wall, times)]
-            daily = usual_gap(times, starts) >= 23 * HOUR and spread[0] <= spread[1]
+            gap = usual_gap(times, starts)
+            # So do opening hours, which leave part of the day empty.
+            daily = spread[0] <= spread[1] and (gap >= 23 * HOUR or keeps_hours(wall[:10_000], gap))
         if daily:
             times, calendar, ahead = wall, replace(calendar, wall=True), 0
     steps = (
