@@ -7,7 +7,9 @@ from typing import Protocol
 from instep._base.errors import InputError, listing
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
-from instep._data.readers import arrays, climate, delimited, excel, grid, noaa_isd, noaa_tables, parquet
+from instep._data.readers import arrays, climate, delimited, excel, grid, parquet
+from instep._data.readers.noaa import isd
+from instep._data.readers.noaa import tables as noaa_tables
 from instep._data.sources import Source
 
 
@@ -24,7 +26,7 @@ class Reader(Protocol):
 READERS: tuple[Reader, ...] = (
     grid,
     climate,
-    noaa_isd,
+    isd,
     noaa_tables,
     parquet,
     arrays,

@@ -15,7 +15,8 @@ from instep._data.calendars.calendar import from_serial_days
 from instep._data.names import plain
 from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, Part, Stamps
-from instep._data.readers import delimited, noaa, parquet
+from instep._data.readers import delimited, parquet
+from instep._data.readers.noaa import reports as noaa
 from instep._data.sources import Source
 from instep._data.tables.conversion import BadRow, Cells, cells_of
 from instep._data.tables.numbers import MISSING, Style, evident_mark, parse_numbers, sample_cells

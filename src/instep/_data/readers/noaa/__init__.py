@@ -1,0 +1,1 @@
+"""NOAA's hourly station files."""
