@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
 from instep import InputError
+from instep._cli.main import main
 from instep._data import ReadOptions, read, simulate_climate, simulate_grid
 from instep._data.simulation.grid import integrate
 from instep._data.simulation.swing import RATE, Network, built_in_graph
@@ -111,3 +114,43 @@ def test_nothing_is_overwritten_or_half_written(tmp_path):
 def test_the_command_says_that_the_data_is_synthetic(instep_command, tmp_path):
     done = instep_command("simulate", "grid", "--scenarios", 1, "--rows", 20, "--out", tmp_path / "grid")
     assert "synthetic" in done.stdout and read(tmp_path / "grid").values.shape == (20, 136)
+
+
+def simulated(folder, flags):
+    assert main(["simulate", "grid", "--buses", "5", "--out", str(folder), *flags.split()]) == 0
+    return read(folder), json.loads((folder / "_truth.json").read_text())
+
+
+def test_the_true_modes_and_events_lie_beside_the_data(tmp_path):
+    dataset, truth = simulated(tmp_path, "--scenarios 2 --rows 400 --events 1")
+    poles = swings(
+        np.linalg.eigvals(linearised(Network.on(built_in_graph(5), np.random.default_rng([0, 0]))))
+    )
+    np.testing.assert_allclose([m["frequency_hz"] for m in truth["modes"]], poles.imag / (2 * np.pi), 1e-6)
+    np.testing.assert_allclose([m["damping_ratio"] for m in truth["modes"]], -poles.real / abs(poles), 1e-5)
+    assert [event["series"] for event in truth["events"]] == dataset.series
+    for event, frequency in zip(truth["events"], dataset.values.reshape(2, 400, 10)[..., :5], strict=True):
+        moved = np.abs(frequency - 60)
+        first = np.argmax(moved.max(axis=1) > 1e-9)
+        assert (first, moved[first].argmax() + 1) == (round(event["time"] * RATE), event["bus"])
+
+
+def test_noise_and_dropouts_are_as_large_as_asked_and_leave_the_motion_alone(tmp_path):
+    flags = "--scenarios 1 --rows 3000 --events 0 --ambient 0.1"
+    clean, truth = simulated(tmp_path / "clean", flags)
+    noisy, _ = simulated(tmp_path / "noisy", f"{flags} --noise 0.05 --dropouts 0.1")
+    assert truth["events"] == [] and 0.08 < 1 - noisy.observed.mean() < 0.12
+    errors = (noisy.values - clean.values).std(axis=0, where=noisy.observed) / clean.values.std(axis=0)
+    np.testing.assert_allclose(errors, 0.05, rtol=0.06)
+
+
+def test_a_forced_load_leaves_its_own_frequency(tmp_path):
+    dataset, truth = simulated(tmp_path, "--scenarios 1 --rows 1500 --events 0 --forced 0.8 --forced-bus 2")
+    spectrum = np.abs(np.fft.rfft(dataset.values[-500:, 1] - 60))
+    assert spectrum.argmax() == 8 and truth["forced"] == {"frequency_hz": 0.8, "bus": 2}
+
+
+@pytest.mark.parametrize("flag", ["--noise=nan", "--dropouts=0.9", "--forced=25", "--forced-bus=69"])
+def test_a_disturbance_out_of_range_is_refused(flag, tmp_path, capsys):
+    assert main(["simulate", "grid", flag, "--out", str(tmp_path / "new")]) == 2
+    assert flag.split("=")[0] in capsys.readouterr().err and not list(tmp_path.iterdir())

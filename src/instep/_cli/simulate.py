@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from dataclasses import fields
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +14,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     network = grid.add_mutually_exclusive_group()
     network.add_argument("--buses", type=int, default=68, metavar="N", help="of the built-in network (68)")
     network.add_argument("--graph", metavar="FILE", help="your network: a CSV of from,to,cost, .mat or .npy")
+    grid.add_argument(
+        "--events", type=int, metavar="N", help="load steps in each, after a quiet start (one in 8 s or so)"
+    )
+    for flag, text in {
+        "ambient": "random load at every bus, as a share of the largest load step",
+        "noise": "measurement noise, as a share of each signal's spread",
+        "dropouts": "the share of its rows that each PMU loses, in bursts",
+    }.items():
+        grid.add_argument(f"--{flag}", type=float, default=0.0, metavar="SHARE", help=f"{text} (0)")
+    grid.add_argument("--forced", type=float, metavar="HZ", help="a load that swings at this frequency")
+    grid.add_argument("--forced-bus", type=int, default=1, metavar="N", help="where that load is (1)")
 
     climate = kinds.add_parser(
         "climate", help="hourly temperature and pressure at stations", allow_abbrev=False
@@ -33,9 +45,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     if args.kind == "grid":
         from instep._data import simulate_grid
+        from instep._data.simulation.disturbances import Disturbances
 
+        asked = Disturbances(**{flag.name: getattr(args, flag.name) for flag in fields(Disturbances)})
         simulate_grid(
-            args.out, args.scenarios, rows=args.rows, buses=args.buses, graph=args.graph, seed=args.seed
+            args.out,
+            args.scenarios,
+            rows=args.rows,
+            buses=args.buses,
+            graph=args.graph,
+            seed=args.seed,
+            disturbances=asked,
         )
         what = f"{args.scenarios} scenario{'s' * (args.scenarios > 1)}"
     else:

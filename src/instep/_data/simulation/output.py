@@ -9,7 +9,7 @@ from pathlib import Path
 from instep._base.errors import InputError
 
 
-def check_range(flag: str, value: int, least: int, most: int) -> None:
+def check_range(flag: str, value: float, least: float, most: float) -> None:
     if not least <= value <= most:
         raise InputError(f"--{flag} is {value}. Give a number from {least:,} to {most:,}.")
 

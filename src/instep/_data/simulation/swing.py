@@ -74,6 +74,23 @@ class Network:
         fourth = self.rates(state + third / RATE, load)
         return state + (first + 2 * (second + third) + fourth) / (6 * RATE)
 
+    def modes(self) -> list[dict[str, Any]]:
+        """The oscillations about rest, slowest first. A shape is the buses' speeds, with the widest as 1."""
+        buses, size = len(self.strength), 1e-6
+        nudges, none = size * np.eye(3 * buses).reshape(3, buses, -1), np.zeros((buses, 1))
+        jacobian = (self.rates(self.rest + nudges, none) - self.rates(self.rest - nudges, none)) / (2 * size)
+        poles, vectors = np.linalg.eig(jacobian.reshape(3 * buses, -1))
+        speeds = vectors[buses : 2 * buses].T
+        return [
+            {
+                "frequency_hz": poles[k].imag / (2 * np.pi),
+                "damping_ratio": -poles[k].real / abs(poles[k]),
+                "shape": (speeds[k] / speeds[k, abs(speeds[k]).argmax()]).real.round(3).tolist(),
+            }
+            for k in np.argsort(poles.imag)
+            if poles[k].imag > max(1e-3, -poles[k].real)
+        ]
+
 
 def built_in_graph(buses: int) -> np.ndarray:
     """A sparse, connected network of short lines: a spanning tree of scattered points, and some loops."""
