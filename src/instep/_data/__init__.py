@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from instep._data.dataset import Dataset
     from instep._data.forecasts import forecast_table, write_table
     from instep._data.frames import as_frame
+    from instep._data.layout import Layout
     from instep._data.reading import read
     from instep._data.scaling import Scaling
     from instep._data.simulation.climate import simulate_climate
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Dataset",
+    "Layout",
     "ReadOptions",
     "Scaling",
     "Split",
@@ -34,6 +36,7 @@ __all__ = [
 # Imported on first use: `instep --help` needs the options without NumPy, and a rank needs no reader.
 _HOMES = {
     "Dataset": "dataset",
+    "Layout": "layout",
     "Scaling": "scaling",
     "Split": "windows",
     "WindowSet": "windows",

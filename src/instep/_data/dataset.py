@@ -13,11 +13,13 @@ import numpy as np
 from instep._base.errors import InputError, listing
 from instep._base.files import read_json, replacing, write_json
 from instep._data.calendars.calendar import Calendar
+from instep._data.layout import Layout
 from instep._data.names import find_name
 from instep._data.series.graphs import narrowed
 from instep._data.storing.blocks import row_blocks
 
-FORMAT = 1
+FORMAT = 2  # 1 had no layout
+_DESCRIPTION_FORMAT = 1
 _ARRAYS = ("values", "observed", "segments", "first_times", "adjacency")
 
 
@@ -47,6 +49,10 @@ class Dataset:
     ignored: dict[str, str] = field(default_factory=dict)  # what was left out, and why
     repairs: dict[str, int] = field(default_factory=dict)  # what was filled, dropped or merged
     notes: list[str] = field(default_factory=list)  # the same in sentences
+    layout: Layout = field(default_factory=Layout)
+    empty_tail: int = (
+        0  # the steps at the end of every series that had a time and no values, and were left out
+    )
 
     def __repr__(self) -> str:
         return f"<Dataset: {len(self.series)} series, {len(self.values)} rows, {len(self.columns)} columns>"
@@ -93,7 +99,7 @@ class Dataset:
             return dict(zip(self.columns, figures.tolist(), strict=True))
 
         return {
-            "format": FORMAT,
+            "format": _DESCRIPTION_FORMAT,
             "kind": self.kind,
             "series": len(self.series),
             "series_names": self.series,
@@ -201,6 +207,7 @@ class Dataset:
         )
 
     def _take_columns(self, places: np.ndarray) -> "Dataset":
+        names = [self.columns[place] for place in places]
         features, adjacency = narrowed(self.adjacency, self.features, len(self.columns), places)
         return replace(
             self,
@@ -208,6 +215,9 @@ class Dataset:
             observed=None if self.observed is None else self.observed.take(places, axis=1),
             features=features,
             adjacency=adjacency,
+            layout=self.layout.only(dict.fromkeys(names))
+            if {*names} <= {*self.layout.columns}
+            else self.layout,
         )
 
     def save(self, folder: str | Path) -> None:
@@ -220,6 +230,7 @@ class Dataset:
             with replacing(folder / f"{name}.npy", durable=False) as scratch:
                 _link_or_write(array, scratch)
         held |= {"format": FORMAT, "calendar": asdict(self.calendar), "arrays": list(arrays)}
+        held["layout"] = self.layout.to_json()
         write_json(folder / "dataset.json", held)
 
     @classmethod
@@ -237,7 +248,10 @@ class Dataset:
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"{folder} is damaged: {error}. Delete it and read the data again.") from error
         held |= {"calendar": Calendar(**held["calendar"]), "segments": held["segments"].view(np.recarray)}
-        return cls(**held)
+        if "layout" in held:
+            return cls(**held | {"layout": Layout.from_json(held["layout"])})
+        known = {name: held[name] for name in ("columns", "time_column", "series_column", "calendar")}
+        return cls(**held, layout=Layout(**known))
 
 
 def _link_or_write(array: np.ndarray, path: Path) -> None:

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from typing import TypeVar
 
 from instep._base.errors import InputError, listing
 
+T = TypeVar("T")
 UNNAMED = "Unnamed: "  # and its place: what pandas calls a column that has no name
 
 
@@ -21,6 +23,20 @@ def find_name(name: str, among: Sequence[str]) -> int | None:
         return among.index(name)
     alike = [place for place, other in enumerate(among) if plain(other) == plain(name)]
     return alike[0] if len(alike) == 1 else None
+
+
+def matching(facts: Mapping[str, T], name: str) -> T | None:
+    """What is known of the column with this name, however it was spelled."""
+    if name in facts or not facts:
+        return facts.get(name)
+    place = find_name(name, names := list(facts))
+    return None if place is None else facts[names[place]]
+
+
+def present(text: str | None, among: Sequence[str]) -> list[str]:
+    """The names in a flag's value as the data spells them, if it has them all."""
+    places = [find_name(name, among) for name in split_names(text, among)]
+    return [] if None in places else [among[place or 0] for place in places]
 
 
 def split_names(text: str | None, among: Sequence[str]) -> list[str]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from instep._base.errors import listing
 
+NOT_ASKED_FOR = "not among the columns asked for"
+
 # The keys are those of `repairs` in `instep inspect --json`.
 REPAIRS = {
     "rows_not_data": "Dropped {rows} of totals, notes or repeated headers.",
@@ -13,7 +15,7 @@ REPAIRS = {
     "rows_without_values": "Found {rows} with a time but no values, which count as missing.",
     "values_flagged": "Dropped {values} that NOAA flags as suspect or erroneous.",
     "values_infinite": "Took {values} that are infinite for missing.",
-    "values_coded_missing": "Took {values} such as -999, far below the rest of their column, for missing.",
+    "values_coded_missing": "Took {values} that are codes, far beyond the rest of their column, for missing.",
     "midnights": "Began a new day at {rows} where the time of day goes back more than 12 hours.",
     "rows_out_of_order": "Sorted by time: {rows} came after a later one.",
     "exact_repeats": "Dropped {rows} that exactly repeat another (duplicates).",

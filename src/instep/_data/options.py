@@ -3,9 +3,13 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
 
 from instep._base.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from instep._data.layout import Layout
 
 CHOICES = {"date_order": ("dmy", "mdy", "ymd"), "decimal": (".", ","), "cache": ("auto", "always", "never")}
 DEFAULT_MAX_GAP = 6
@@ -34,9 +38,10 @@ class ReadOptions:
     encoding: str | None = None
     sheet: str | None = None
     cache: str | None = None
+    inputs: tuple[str, ...] | None = None  # read beside the signals, whatever they hold; they have no flag
 
     def __post_init__(self) -> None:
-        for name in ("columns", "missing_values"):
+        for name in ("columns", "missing_values", "inputs"):
             given = getattr(self, name)
             if given is not None:
                 words = given.split(",") if isinstance(given, str) else given
@@ -55,6 +60,15 @@ class ReadOptions:
         if self.resample is not None:
             parse_period(self.resample)
 
+    @property
+    def layout(self) -> "Layout | None":
+        """How training's rows were read, if these are new rows."""
+        return None
+
+    def for_any_columns(self) -> "ReadOptions":
+        """For a table that a reader or a graph will give other names to."""
+        return replace(self, columns=None, inputs=None)
+
     def with_means(self, means: Iterable[float]) -> "ModelReadOptions":
         """For a trained model's input. `means` are training's, one for each of `columns`."""
         flags = {flag.name: getattr(self, flag.name) for flag in fields(ReadOptions)}
@@ -66,6 +80,11 @@ class ModelReadOptions(ReadOptions):
     """A series that lacks a column gets `means`, so that it does not depend on those read with it."""
 
     means: tuple[float, ...] = ()
+    trained: "Layout | None" = None
+
+    @property
+    def layout(self) -> "Layout | None":
+        return self.trained
 
 
 def parse_period(text: str) -> tuple[float, int]:

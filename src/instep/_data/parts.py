@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from instep._data.layout import Layout
+
 NO_TIME = np.iinfo(np.int64).min
 NUMBER = "number"
 DATE = "date"
@@ -38,6 +40,7 @@ class Rows:
     stamps: Stamps | None = None
     labels: dict[str, pa.DictionaryArray] = field(default_factory=dict)  # columns that may name series
     repairs: Counter[str] = field(default_factory=Counter)  # counts, by the keys of `notes.REPAIRS`
+    texts: dict[str, pa.DictionaryArray] = field(default_factory=dict)  # inputs, which are NaN in `values`
 
 
 @dataclass
@@ -60,3 +63,5 @@ class Part:
     adjacency: np.ndarray | None = None
     nodes: np.ndarray | None = None  # the number that a graph file gives to each node here
     positions: dict[str, tuple[float, float]] = field(default_factory=dict)  # latitude, longitude
+    guesses: Layout = field(default_factory=Layout)  # those made so far
+    unnamed: bool = False  # an array, whose columns are known by their places

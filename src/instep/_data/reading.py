@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from instep._base.errors import InputError, listing
 from instep._data.dataset import Dataset
+from instep._data.layout import Layout
 from instep._data.options import DEFAULT_MAX_GAP, ReadOptions
 from instep._data.parts import Part
 from instep._data.readers import choose_readers, memory
@@ -28,9 +29,15 @@ from instep._data.storing.store import Store
 logger = logging.getLogger(__name__)
 
 
-def read(source: Any, options: ReadOptions | None = None, *, log_notes: bool = True) -> Dataset:
-    """Read paths, folders or globs, or pandas, Arrow or NumPy data. What was changed is logged."""
+def read(
+    source: Any, options: ReadOptions | None = None, *, layout: Layout | None = None, log_notes: bool = True
+) -> Dataset:
+    """Read paths, folders or globs, or pandas, Arrow or NumPy data. What was changed is logged.
+
+    With the `layout` of earlier data, these rows are read as those were, and have exactly their columns.
+    """
     options = options or ReadOptions()
+    options = layout.as_options(options) if layout else options
     given = list(source) if isinstance(source, list | tuple) else [source]
     if not given:
         raise InputError("No data was given. Name a file or a folder.")
@@ -64,21 +71,19 @@ def _read_files(sources: list[Source], name: str, options: ReadOptions, store: S
 def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions, store: Store) -> Dataset:
     graph = None if options.graph in (None, graphs.NEAREST) else graphs.read_graph(options.graph)
     observations = collect(parts, name, options, store)
-    layout = observations.layout
-    by_station = any(column.rpartition("_")[0] in layout.columns for column in options.columns or ())
+    part = observations.part
+    by_station = any(column.rpartition("_")[0] in part.columns for column in options.columns or ())
     if kind == "noaa" and (options.graph or by_station):
         return _stations_as_nodes(observations, graph, by_station, options, store)
-    if graph is not None and layout.nodes is not None:
+    if graph is not None and part.nodes is not None:
         # The format fixes the nodes, so the graph is fitted to them before any column is left out.
-        if len(graph) != len(layout.nodes) and len(graph) <= layout.nodes.max():
-            raise _misfit(
-                options, graph, name, f"{len(layout.nodes)} nodes, numbered up to {layout.nodes.max()}"
-            )
-        in_order = len(graph) == len(layout.nodes) and len(graph) <= layout.nodes.max()
-        if len(graph) > len(layout.nodes) and kind != "grid":
-            raise _misfit(options, graph, name, f"{len(layout.nodes)} nodes")
-        layout.adjacency, graph = graph if in_order else graphs.among(graph, layout.nodes), None
-    if options.graph == graphs.NEAREST and layout.adjacency is None:
+        if len(graph) != len(part.nodes) and len(graph) <= part.nodes.max():
+            raise _misfit(options, graph, name, f"{len(part.nodes)} nodes, numbered up to {part.nodes.max()}")
+        in_order = len(graph) == len(part.nodes) and len(graph) <= part.nodes.max()
+        if len(graph) > len(part.nodes) and kind != "grid":
+            raise _misfit(options, graph, name, f"{len(part.nodes)} nodes")
+        part.adjacency, graph = graph if in_order else graphs.among(graph, part.nodes), None
+    if options.graph == graphs.NEAREST and part.adjacency is None:
         raise InputError(
             f"--graph nearest needs the stations' positions, which {name} does not give. NOAA files have "
             "them, and climate folders take them from stations.csv. For other data, pass --graph FILE."
@@ -92,18 +97,19 @@ def _stations_as_nodes(
 ) -> Dataset:
     """With `by_station`, the options name columns such as temperature_726430-14920, and not signals."""
     wanted = options.columns or () if by_station else ()
-    dataset = regularise(observations, "noaa", replace(options, columns=None) if wanted else options, store)
+    dataset = regularise(observations, "noaa", options.for_any_columns() if wanted else options, store)
     max_gap = DEFAULT_MAX_GAP if options.max_gap is None else options.max_gap
     dataset, stations = side_by_side(dataset, {name.rpartition("_")[2] for name in wanted}, max_gap, store)
     if options.graph == graphs.NEAREST:
-        positions = observations.layout.positions
+        positions = observations.part.positions
         if unplaced := [station for station in stations if station not in positions]:
             raise InputError(
                 f"{dataset.source} gives no position for {listing(unplaced)}. Pass --graph FILE."
             )
         graph = graphs.nearest_neighbours(np.array([positions[station] for station in stations]))
     dataset = dataset if graph is None else _with_graph(dataset, graph, options)
-    return dataset.with_columns(wanted or dataset.columns)
+    layout = replace(dataset.layout.only([]), columns=dataset.columns, series_column=None)
+    return replace(dataset, layout=layout).with_columns(wanted or dataset.columns)
 
 
 def _with_graph(dataset: Dataset, graph: np.ndarray, options: ReadOptions) -> Dataset:

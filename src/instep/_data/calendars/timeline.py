@@ -10,6 +10,7 @@ from instep._base.errors import InputError
 from instep._data.calendars.calendar import DAY, SECOND, Calendar, civil_days, from_serial_days, zone_named
 from instep._data.calendars.steps import is_regular
 from instep._data.calendars.zones import to_utc, to_wall
+from instep._data.layout import Layout
 from instep._data.names import plain
 from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, NUMBER, Part, Stamps
@@ -32,6 +33,8 @@ class Timeline:
     calendar: Calendar  # with no step yet
     offsets: np.ndarray | None = None
     clock_only: bool = False
+    numbers: str | None = None  # as in the layout
+    date_order: str | None = None
 
     def wall_times(self) -> np.ndarray:
         """What the local clocks showed."""
@@ -75,8 +78,8 @@ class Timeline:
         return Timeline(times, replace(self.calendar, zone=zone))
 
 
-def settle_times(chunks: list[Stamps], layout: Part, source: str, options: ReadOptions) -> Timeline:
-    place = f"{source}: column {layout.time_column!r}"
+def settle_times(chunks: list[Stamps], part: Part, source: str, options: ReadOptions) -> Timeline:
+    place = f"{source}: column {part.time_column!r}"
     if len({(NUMBER in c.readings, c.offsets is not None, c.zone is not None) for c in chunks}) > 1:
         raise InputError(
             f"{place} mixes dates with plain numbers, or times that have a UTC offset with times that have "
@@ -84,21 +87,23 @@ def settle_times(chunks: list[Stamps], layout: Part, source: str, options: ReadO
         )
     if NUMBER in chunks[0].readings:
         numbers = np.concatenate([chunk.readings[NUMBER] for chunk in chunks])
-        return _from_numbers(numbers, layout, place, all(chunk.clock_only for chunk in chunks))
-    times = _choose_order(chunks, layout, place, options)
+        return _from_numbers(numbers, part, place, all(chunk.clock_only for chunk in chunks), options.layout)
+    times, order = _choose_order(chunks, part, place, options)
     if not _FIRST_DAY < times.min() // DAY <= times.max() // DAY < _LAST_DAY:
         raise InputError(f"{place} has a date outside the years 1 to 9999. Correct or remove it.")
     spelling = "date" if all(chunk.days_only for chunk in chunks) else ""
     calendar = Calendar(scale=None, zone=chunks[0].zone, spelling=spelling)
     if chunks[0].offsets is None:
-        return Timeline(times, calendar)
+        return Timeline(times, calendar, date_order=order)
     offsets = np.concatenate([chunk.offsets for chunk in chunks if chunk.offsets is not None])
     latest = int(offsets[times.argmax()])
     zone = f"{'-' if latest < 0 else '+'}{abs(latest) // 3600:02}:{abs(latest) // 60 % 60:02}"
-    return Timeline(times, replace(calendar, zone=zone if latest else "UTC"), offsets)
+    return Timeline(times, replace(calendar, zone=zone if latest else "UTC"), offsets, date_order=order)
 
 
-def _choose_order(chunks: list[Stamps], layout: Part, place: str, options: ReadOptions) -> np.ndarray:
+def _choose_order(
+    chunks: list[Stamps], part: Part, place: str, options: ReadOptions
+) -> tuple[np.ndarray, str | None]:
     unsure = [chunk for chunk in chunks if DATE not in chunk.readings]
     orders = [order for order in _ORDER_NAMES if all(order in chunk.readings for chunk in unsure)]
     if not orders:
@@ -107,13 +112,15 @@ def _choose_order(chunks: list[Stamps], layout: Part, place: str, options: ReadO
             f"{place} mixes date orders: {misfits.get('dmy')!r} cannot be day first, and "
             f"{misfits.get('mdy')!r} cannot be month first. Write all the dates in one way."
         )
+    if options.layout and options.layout.date_order in orders:
+        orders = [str(options.layout.date_order)]
     readings: dict[str, np.ndarray] = {}
     for order in orders if unsure else [DATE]:
         times = np.concatenate([chunk.readings.get(order, chunk.readings.get(DATE, ())) for chunk in chunks])
         if not any(np.array_equal(times, other) for other in readings.values()):
             readings[order] = times
     if len(readings) == 1:
-        return next(iter(readings.values()))
+        return next(iter(readings.values())), orders[0] if unsure and len(orders) == 1 else None
 
     example = next((chunk.example for chunk in unsure if chunk.example), "")
     regular = [order for order, times in readings.items() if is_regular(times)]
@@ -130,29 +137,35 @@ def _choose_order(chunks: list[Stamps], layout: Part, place: str, options: ReadO
             f"{place} has dates such as {example!r}, which are ambiguous. They can be read "
             f"{', or '.join(ways)}. Pass the flag that fits."
         )
-    layout.notes.append(
-        f"Read dates such as {example} {_ORDER_NAMES[order]}: {why}. --date-order settles it."
-    )
-    return readings[order]
+    part.notes.append(f"Read dates such as {example} {_ORDER_NAMES[order]}: {why}. --date-order settles it.")
+    return readings[order], order
 
 
-def _from_numbers(numbers: np.ndarray, layout: Part, place: str, clock_only: bool) -> Timeline:
-    name = plain(layout.time_column or "")
+def _from_numbers(
+    numbers: np.ndarray, part: Part, place: str, clock_only: bool, trained: Layout | None
+) -> Timeline:
+    known = trained.time_numbers if trained else None
+    name = plain(part.time_column or "")
     low, high = numbers.min().item(), numbers.max().item()
     if max(-low, high) >= 2**62:
         raise InputError(f"{place} holds {max(-low, high):g}, too large for a time. Check --time-column.")
     whole = numbers.dtype.kind == "i" or not (numbers % 1).any()
     if whole:
         numbers = numbers.astype(np.int64, copy=False)
-    if not clock_only and not re.fullmatch(r"(time_?)?(step|index|idx)|cycle|sample|frame|tick", name):
+    if (
+        not clock_only
+        and known != "plain"
+        and not re.fullmatch(r"(time_?)?(step|index|idx)|cycle|sample|frame|tick", name)
+    ):
         digits = len(str(int(low)))
         if (
             whole
+            and known in (None, "digits")
             and digits == len(str(int(high)))
             and (times := _from_digits(numbers, digits, name)) is not None
         ):
             spelling = "year" if digits == 4 else "date" if digits <= 8 else ""
-            return Timeline(times, Calendar(scale=None, spelling=spelling))
+            return Timeline(times, Calendar(scale=None, spelling=spelling), numbers="digits")
         for unit, per_second in _EPOCHS.items():
             if 1e8 * per_second <= low <= high < 1e10 * per_second:
                 factor = SECOND / per_second
@@ -164,15 +177,27 @@ def _from_numbers(numbers: np.ndarray, layout: Part, place: str, clock_only: boo
                     else np.rint(numbers * factor)
                 )
                 return Timeline(
-                    times.astype(np.int64, copy=False), Calendar(scale=None, zone="UTC", spelling=unit)
+                    times.astype(np.int64, copy=False),
+                    Calendar(scale=None, zone="UTC", spelling=unit),
+                    numbers="epoch",
                 )
-        if 10_000 < low <= high < 80_000 and _are_serial_days(numbers, name, whole):
-            layout.notes.append(f"Read the numbers in {layout.time_column} as a spreadsheet's dates.")
-            return Timeline(from_serial_days(numbers), Calendar(scale=None, spelling="date" if whole else ""))
+        if 10_000 < low <= high < 80_000 and (known == "serial" or _are_serial_days(numbers, name, whole)):
+            part.notes.append(f"Read the numbers in {part.time_column} as a spreadsheet's dates.")
+            return Timeline(
+                from_serial_days(numbers),
+                Calendar(scale=None, spelling="date" if whole else ""),
+                numbers="serial",
+            )
+    whole = whole and not (trained and trained.calendar.scale not in (None, 1))
     scale = 1 if whole else 10.0 ** min(12, 14 - int(np.log10(max(-low, high, 1))))
     seconds = next((size for pattern, size in _SECONDS_IN.items() if re.fullmatch(pattern, name)), None)
     times = numbers if whole else np.rint(numbers * scale).astype(np.int64)
-    return Timeline(times, Calendar(scale=scale, seconds=1 if clock_only else seconds), clock_only=clock_only)
+    return Timeline(
+        times,
+        Calendar(scale=scale, seconds=1 if clock_only else seconds),
+        clock_only=clock_only,
+        numbers="plain",
+    )
 
 
 def _from_digits(numbers: np.ndarray, digits: int, name: str) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from instep._base.errors import InputError
+from instep._base.errors import InputError, listing
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.limits import check_shape
 from instep._data.names import UNNAMED
@@ -94,17 +94,24 @@ def array_parts(array: np.ndarray, where: str, name: str, options: ReadOptions) 
     matrix = array.reshape(len(array), -1)
     check_shape(where, *matrix.shape)
     names = [str(place) for place in range(matrix.shape[1])]
-    if {options.time_column, options.series_column} & {*names}:
+    said = options.layout or options
+    if {options.time_column, options.series_column, said.time_column, said.series_column} & {*names}:
         yield _from_columns(dict(zip(names, matrix.T, strict=True)), where, name, options)
         return
     # An array has no names of its own, so it takes those of a run that was trained on a table.
     if options.columns and len(options.columns) == len(names) and not {*options.columns} <= {*names}:
         names = list(options.columns)
+    if options.layout and not {*(options.columns or ())} <= {*names}:
+        raise InputError(
+            f"{where} has {len(names)} columns with no names, and the model needs "
+            f"{len(options.layout.columns)}. Give them in the order {listing(options.layout.columns)}."
+        )
     style = Style(missing=MISSING | {*options.missing_values} if options.missing_values else MISSING)
     blocks = (
         np.ma.filled(matrix[block].astype(np.float64), np.nan) for block in row_blocks(0, *matrix.shape)
     )
-    yield Part(where, name, names, (Rows(without_codes(np.asarray(block), style)) for block in blocks))
+    rows = (Rows(without_codes(np.asarray(block), style)) for block in blocks)
+    yield Part(where, name, names, rows, unnamed=True)
 
 
 def _from_columns(columns: dict[str, np.ndarray], where: str, name: str, options: ReadOptions) -> Part:

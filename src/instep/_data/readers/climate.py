@@ -71,7 +71,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
 
 def _read(source: Source, options: ReadOptions) -> tuple[Part, np.ndarray, np.ndarray]:
     part = next(
-        delimited.parts(source, replace(options, columns=None, time_column=None, series_column="none"))
+        delimited.parts(source, replace(options.for_any_columns(), time_column=None, series_column="none"))
     )
     chunks = list(part.rows)
     stamps = [chunk.stamps for chunk in chunks if chunk.stamps and len(chunk.values)]

@@ -25,14 +25,14 @@ def gather(
     for start, stop in pairwise(edges):
         block, where, when = survey.clean(values[rows[start:stop]]), places[start:stop], times[start:stop]
         if (where[1:] == where[:-1]).any():
-            block, where = _merge(block, where, when, counts)
+            block, where = _merge(block, where, when, survey.categories, counts)
         out[where[0] : places[stop] if stop < len(rows) else len(out)] = np.nan
         out[where] = block
     return counts
 
 
 def _merge(
-    block: np.ndarray, where: np.ndarray, when: np.ndarray, counts: Counter[str]
+    block: np.ndarray, where: np.ndarray, when: np.ndarray, categories: list[int], counts: Counter[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     again = np.append(False, (where[1:] == where[:-1]) & (when[1:] == when[:-1]))
     if again.any():
@@ -54,6 +54,9 @@ def _merge(
         means = np.add.reduceat(np.where(seen, block, 0), firsts) / np.add.reduceat(
             seen, firsts, dtype=np.int64
         )
+    for place in categories:  # which have no mean: the last one stands
+        last = np.maximum.reduceat(np.where(seen[:, place], np.arange(len(block)), -1), firsts)
+        means[:, place] = np.where(last >= 0, block[last, place], np.nan)
     return means, where[firsts]
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from instep._base.errors import InputError, listing
 from instep._base.files import natural_key
 from instep._data.arrow_numpy import to_numpy
-from instep._data.names import find_name, plain, split_names
+from instep._data.names import plain, present
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.storing.blocks import row_blocks
@@ -47,44 +47,46 @@ def find_series(
     files: Labels,
     values: np.ndarray,
     times: np.ndarray | None,
-    layout: Part,
+    part: Part,
     source: str,
     options: ReadOptions,
 ) -> SeriesKeys:
     """Series are told apart by the columns that the user or the format names, or else as the data shows."""
-    labels = {name: _unified(chunks) for name, chunks in columns.items()}
-    named = layout.series_column or options.series_column
-    places = [find_name(name, list(labels)) for name in split_names(named, list(labels))]
-    within = files if layout.whole else Labels(np.zeros(len(values), np.uint8), [""])
-    if places and None not in places:
-        chosen = [list(labels)[place or 0] for place in places]
-    elif named == "none":
-        chosen = []
-    else:
-        chosen = _found(labels, within, values, times, layout, options)
+    labels = {name: unified(chunks) for name, chunks in columns.items()}
+    named, trained = part.series_column or options.series_column, options.layout
+    chosen = present(named or (trained.series_column if trained else None), list(labels))
+    within = files if part.whole else Labels(np.zeros(len(values), np.uint8), [""])
+    if trained:
+        labels |= {name: _numbered(labels[name]) for name in present(",".join(trained.numbered_keys), chosen)}
+    if not chosen and named != "none":
+        chosen = _found(labels, within, values, times, part, options)
         if chosen:
-            layout.notes.append(
+            part.notes.append(
                 f"Took {listing(chosen)} to name the series. If that is wrong, pass --series-column none."
             )
     for name in chosen:
-        layout.ignored.pop(name, None)
+        part.ignored.pop(name, None)
         if "" in labels[name].names:
             row = int(np.argmax(labels[name].codes == labels[name].names.index("")))
             raise InputError(
                 f"{source}: column {name!r} names the series, and is empty in data row {row + 1:,}. "
                 "Fill it in, or name another with --series-column."
             )
-    keys = {name: _respelled(labels[name], times, layout) for name in chosen}
+    keys = {name: _respelled(labels[name], times, part) for name in chosen}
     if len(files.names) > 1:
-        several_series = layout.whole and not keys
+        several_series = part.whole and not keys
         # Files that continue each other's series are joined. Files that cover the same times are not.
-        if several_series or (
-            times is not None and not layout.series_column and _overlap(keys, files, times)
-        ):
+        if several_series or (times is not None and not part.series_column and _overlap(keys, files, times)):
             keys = {_FILE + "_" * (_FILE in keys): files} | keys
-        elif not (keys or layout.numbered) and times is not None and _files_disagree(files, times, values):
+        elif not (keys or part.numbered) and times is not None and _files_disagree(files, times, values):
             keys = {_FILE: files}
-            layout.notes.append("Took each file for a series: they have other values at the same times.")
+            part.notes.append("Took each file for a series: they have other values at the same times.")
+    lost = trained.series_column if trained and not (keys or named) else None
+    if lost and times is not None and len(times) > 1.4 * _count_distinct([], times):
+        raise InputError(
+            f"{source} has several rows for each time, and no column {lost!r}, which named the series in "
+            "training. Add it, or name another with --series-column."
+        )
     if not keys:
         return SeriesKeys(np.zeros(len(values), np.uint8), files.names[:1], {}, None)
 
@@ -101,7 +103,7 @@ def _found(
     within: Labels,
     values: np.ndarray,
     times: np.ndarray | None,
-    layout: Part,
+    part: Part,
     options: ReadOptions,
 ) -> list[str]:
     """Add columns to the key, best first, while they tell apart rows that have the same time."""
@@ -112,14 +114,14 @@ def _found(
     if times is not None:
         key, distinct = [within], _count_distinct([within], times)
         if distinct < rows:
-            named = {plain(name) for name in options.columns or ()}
-            numbers = _whole_number_columns(values, layout.columns, most=4 * rows // distinct)
+            named = {plain(name) for name in (*(options.columns or ()), *(options.inputs or ()))}
+            numbers = _whole_number_columns(values, part.columns, most=4 * rows // distinct)
             labels |= {name: column for name, column in numbers.items() if plain(name) not in named}
             likely += [name for name in numbers if name in labels]
         while distinct < rows and likely:
             counts = {name: _count_distinct([*key, labels[name]], times) for name in likely}
             for name in sorted(likely, key=lambda name: (not sounds_like_series(name), -counts[name])):
-                text = name not in layout.columns
+                text = name not in part.columns
                 plainly = sounds_like_series(name) or (text and counts[name] > 1.4 * distinct)
                 # A flag or a state tells a stray repeat apart too, as `dst` does autumn's hour.
                 least = 1 if sounds_like_series(name) else max(2, _LEAST_SHARE * rows)
@@ -137,7 +139,7 @@ def _found(
             others = [labels[other] for other in chosen if other != name]
             if _count_distinct([within, *others], times) == distinct:
                 chosen.remove(name)
-    if chosen:
+    if chosen or options.layout:
         return sorted(chosen, key=list(labels).index)
     # No time is repeated. A column names series if its name says so, unless it is a state of one series.
     for name in filter(sounds_like_series, likely):
@@ -146,7 +148,7 @@ def _found(
             within.names
         )
         by_turns = times is not None and not _evenly_spaced([within], times) and not _on_one_grid(times)
-        if name not in layout.columns and "" not in column.names and (in_blocks or by_turns):
+        if name not in part.columns and "" not in column.names and (in_blocks or by_turns):
             return [name]
     return []
 
@@ -166,19 +168,26 @@ def _whole_number_columns(values: np.ndarray, names: list[str], most: int) -> di
     return found
 
 
-def _unified(chunks: list[pa.DictionaryArray]) -> Labels:
+def unified(chunks: list[pa.DictionaryArray]) -> Labels:
     places: dict[Any, int] = {}
     codes = []
     for chunk in chunks:
         names = [_tidy(name) for name in chunk.dictionary.to_pylist()]
         indices = to_numpy(chunk.indices, null=len(names))
-        present = np.bincount(indices, minlength=len(names) + 1) > 0
+        occur = np.bincount(indices, minlength=len(names) + 1) > 0
         lookup = [
             places.setdefault(n, len(places)) if used else 0
-            for n, used in zip([*names, ""], present, strict=True)
+            for n, used in zip([*names, ""], occur, strict=True)
         ]
         codes.append(np.array(lookup, np.min_scalar_type(len(places)))[indices])
     return Labels(np.concatenate(codes), list(places))
+
+
+def _numbered(column: Labels) -> Labels:
+    names = [
+        int(m[1]) if (m := re.fullmatch(r"(-?\d+)(\.0*)?", str(name))) else name for name in column.names
+    ]
+    return Labels(column.codes, names) if len(set(names)) == len(names) else column
 
 
 def _tidy(name: Any) -> Any:
@@ -189,7 +198,7 @@ def _tidy(name: Any) -> Any:
     return name if type(name) is int else "" if name is None or name != name else str(name)
 
 
-def _respelled(column: Labels, times: np.ndarray | None, layout: Part) -> Labels:
+def _respelled(column: Labels, times: np.ndarray | None, part: Part) -> Labels:
     """Join names that differ only in letter case or the like, unless their rows share times."""
     alike = defaultdict(list)
     for code, name in enumerate(column.names):
@@ -203,7 +212,7 @@ def _respelled(column: Labels, times: np.ndarray | None, layout: Part) -> Labels
     if _count_distinct([joined], times) < _count_distinct([column], times):
         return column
     for code in np.flatnonzero(lookup != np.arange(len(lookup)))[:8]:
-        layout.notes.append(f"Took the series {column.names[code]!r} for {column.names[lookup[code]]!r}.")
+        part.notes.append(f"Took the series {column.names[code]!r} for {column.names[lookup[code]]!r}.")
     return joined
 
 

@@ -10,12 +10,15 @@ import pyarrow as pa
 
 from instep._base.errors import InputError, listing
 from instep._data.calendars.timeline import Timeline, settle_times
+from instep._data.layout import Layout
 from instep._data.limits import check_shape
-from instep._data.names import find_name, plain
+from instep._data.names import find_name, matching, plain
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Stamps
+from instep._data.series.categories import Texts, encode
 from instep._data.series.keys import Labels, SeriesKeys, find_series
 from instep._data.storing.store import Store
+from instep._data.tables.numbers import number_style
 
 
 @dataclass
@@ -26,8 +29,9 @@ class Observations:
     values: np.ndarray
     timeline: Timeline | None
     series: SeriesKeys
-    layout: Part  # the first part, with the others' notes added
+    part: Part  # the first part, with the others' notes added
     repairs: Counter[str]
+    categories: dict[str, list[str]]
 
 
 def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Store) -> Observations:
@@ -35,6 +39,7 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
     stamps: list[Stamps] = []
     labels: dict[str, list[pa.DictionaryArray]] = {}
     repairs: Counter[str] = Counter()
+    texts: dict[str, Texts] = {}
     names, sizes = [], []
     for part in parts:
         if first is None:
@@ -46,6 +51,11 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
             if not len(rows.values):
                 continue
             matrix.append(rows.values if places is None else _arranged(rows.values, places))
+            for name, column in rows.texts.items():
+                known = first.columns[find_name(name, first.columns) or 0]
+                own = texts.setdefault(known, Texts(number_style(part.guesses.decimal, options)))
+                own.chunks.append(column)
+                own.rows.append(np.arange(matrix.rows - len(column), matrix.rows))
             check_shape(source, matrix.rows, len(first.columns))
             stamps += [rows.stamps] if rows.stamps else []
             for name, column in rows.labels.items():
@@ -62,6 +72,12 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
     if first is None or not matrix.rows:
         raise InputError(f"{source} has no rows of data. Check that it was written whole.")
 
+    trained = options.layout
+    if trained and trained.time_column and not (stamps or first.unnamed or options.time_column):
+        raise InputError(
+            f"{source} has no time column, and training had {trained.time_column!r}. Name it with "
+            "--time-column, or pass --time-column none to take the rows in their order."
+        )
     values = matrix.finish()
     timeline = settle_times(stamps, first, source, options) if stamps else None
     del stamps
@@ -75,7 +91,27 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
     if timeline and timeline.clock_only:
         timeline, midnights = timeline.across_midnight(series.codes)
         repairs["midnights"] += midnights
-    return Observations(source, values, timeline, series, first, repairs)
+    observations = Observations(source, values, timeline, series, first, repairs, {})
+    for name, own in texts.items():
+        _encode(observations, name, own, trained)
+    return observations
+
+
+def _encode(observations: Observations, name: str, texts: Texts, trained: Layout | None) -> None:
+    part, series, timeline = observations.part, observations.series, observations.timeline
+    known = matching(trained.categories, name) if trained else None
+    column = observations.values[:, part.columns.index(name)]
+    encoded = encode(column, texts, f"{observations.source}: column {name!r}", known, guess=trained is None)
+    if encoded.categories is not None:
+        observations.categories[name] = encoded.categories
+    for word, row in encoded.unseen.items():
+        when = (
+            f"at {timeline.calendar.labels(timeline.times[[row]])[0]}" if timeline else f"in row {row + 1:,}"
+        )
+        part.notes.append(
+            f"Column {name} has {word!r}, which training never saw: first in the series "
+            f"{series.names[series.codes[row]]!r} {when}. It is taken for none of the known values."
+        )
 
 
 def _match_columns(first: Part, part: Part) -> list[int | None] | None:

@@ -5,28 +5,33 @@ from dataclasses import replace
 import numpy as np
 
 from instep._base.errors import InputError, listing
-from instep._data.calendars.calendar import DAY, HOUR, Calendar
+from instep._data.calendars.calendar import DAY, HOUR, Calendar, zone_named
+from instep._data.calendars.matching import on_calendar, other_step
 from instep._data.calendars.steps import Steps, find_steps, irregular, resample_steps, usual_gap
+from instep._data.calendars.timeline import Timeline
 from instep._data.calendars.weekly import keeps_hours
+from instep._data.calendars.zones import to_wall
 from instep._data.dataset import Dataset, make_segments
+from instep._data.layout import Layout
 from instep._data.notes import sentences
 from instep._data.options import DEFAULT_MAX_GAP, ReadOptions, parse_period
 from instep._data.series.filling import fill, gather
 from instep._data.series.graphs import narrowed
 from instep._data.series.observations import Observations
-from instep._data.series.survey import survey
+from instep._data.series.survey import Survey, survey
 from instep._data.storing.blocks import row_blocks
 from instep._data.storing.store import Store
 
 
 def regularise(observations: Observations, kind: str, options: ReadOptions, store: Store) -> Dataset:
-    layout, repairs, values = observations.layout, observations.repairs, observations.values
-    period = options.resample or layout.resample
+    part, repairs, values = observations.part, observations.repairs, observations.values
+    period = options.resample or part.resample
     columns = survey(observations, options, keep_sparse=kind != "table" or period is not None)
-    order, codes, times, steps = _place_in_time(observations, options.timezone, period)
+    order, codes, times, steps = _place_in_time(observations, options, period)
     counts, placed = steps.counts, steps.times
     repairs["times_moved"] += steps.moved
 
+    empty_tail = 0
     if not columns.complete:
         used = np.empty(len(values), bool)
         for block in row_blocks(0, *values.shape):
@@ -34,7 +39,12 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
         if not used.all():
             keep = np.flatnonzero(used if order is None else used[order])
             repairs["rows_without_values"] += len(used) - len(keep)
-            counts = np.diff(np.append(0, np.cumsum(counts))[keep])
+            ticks = np.append(0, np.cumsum(counts))
+            ends = keep[np.append(codes[keep][1:] != codes[keep][:-1], True)]
+            empty_tail = int(
+                (ticks[np.searchsorted(codes, codes[ends], side="right") - 1] - ticks[ends]).min()
+            )
+            counts = np.diff(ticks[keep])
             order, codes, times, placed = (
                 keep if order is None else order[keep],
                 codes[keep],
@@ -70,12 +80,13 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
     names, keys = observations.series.names, observations.series.keys
     if len(present) < len(names):
         empty = sorted(set(range(len(names))) - set(present.tolist()))
-        layout.notes.append(f"Left out the series {listing(names[code] for code in empty)}: no values.")
-    features, adjacency = narrowed(layout.adjacency, layout.features, len(layout.columns), columns.kept)
+        part.notes.append(f"Left out the series {listing(names[code] for code in empty)}: no values.")
+    features, adjacency = narrowed(part.adjacency, part.features, len(part.columns), columns.kept)
+    layout = _layout(observations, options, columns, steps.calendar, values)
     return Dataset(
         values=values,
         observed=observed if repairs["values_filled"] else None,
-        columns=[layout.columns[place] for place in columns.kept],
+        columns=list(layout.columns),
         series=[names[code] for code in present],
         segments=make_segments(series, starts, stops),
         # Counted back from the end, so that a forecast continues from the last real time.
@@ -83,29 +94,61 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
         calendar=steps.calendar,
         kind=kind,
         source=observations.source,
-        time_column=layout.time_column,
+        time_column=part.time_column,
         series_column=observations.series.column,
         series_keys={name: [labels[code] for code in present] for name, labels in keys.items()},
         adjacency=adjacency,
         features=features,
-        ignored=layout.ignored,
+        ignored=part.ignored,
         repairs=dict(+repairs),
-        notes=sentences(repairs, layout.ignored) + layout.notes,
+        notes=sentences(repairs, {} if options.layout else part.ignored) + part.notes,
+        layout=layout,
+        empty_tail=empty_tail,
+    )
+
+
+def _layout(
+    observations: Observations, options: ReadOptions, columns: Survey, calendar: Calendar, values: np.ndarray
+) -> Layout:
+    if options.layout and options.columns:
+        return options.layout
+    part, timeline, series = observations.part, observations.timeline, observations.series
+    names = [part.columns[place] for place in columns.kept]
+    fillers = values[:: max(1, values.size >> 18)].mean(axis=0)
+    fillers[columns.categories] = 0
+    return replace(
+        part.guesses.with_flags(options),
+        columns=names,
+        inputs=[names[place] for place in columns.inputs],
+        categories=observations.categories,
+        missing_codes={names[place]: codes for place, codes in columns.codes.items()},
+        spans={
+            name: span for name, span in zip(names, columns.spans.tolist(), strict=True) if span[0] <= span[1]
+        },
+        fillers=dict(zip(names, fillers.tolist(), strict=True)),
+        time_column=part.time_column or options.time_column,
+        series_column=series.column or options.series_column,
+        numbered_keys=[name for name, labels in series.keys.items() if isinstance(labels[0], int)],
+        time_numbers=timeline.numbers if timeline else None,
+        date_order=options.date_order or (timeline.date_order if timeline else None),
+        calendar=calendar,
     )
 
 
 def _place_in_time(
-    observations: Observations, zone: str | None, period: str | None
+    observations: Observations, options: ReadOptions, period: str | None
 ) -> tuple[np.ndarray | None, np.ndarray, np.ndarray, Steps]:
     """The order of rows by series and time (None if they have it), their series and times, and the steps."""
     timeline, codes, source = observations.timeline, observations.series.codes, observations.source
-    if timeline and zone:
+    layout = options.layout
+    trained = layout.calendar if layout and layout.time_column not in (None, "none") else None
+    if timeline and (zone := options.timezone or (trained and _training_zone(timeline, trained))):
         timeline = timeline.localised(zone, codes)
     order = np.argsort(codes, kind="stable") if (codes[1:] < codes[:-1]).any() else None
     codes = codes if order is None else codes[order]
     starts = np.append(0, np.flatnonzero(codes[1:] != codes[:-1]) + 1)
     if timeline is None:
-        if period:
+        if period and not (layout and period == layout.resample):
             raise InputError(
                 f"{source} has no time column, which --resample needs. Name it with --time-column."
             )
@@ -125,6 +168,8 @@ def _place_in_time(
         # Daily data keeps to the local clock, on which every day is equally long.
         if period:
             daily = not 0 < parse_period(period)[0] < 86400
+        elif trained and trained.scale is None:
+            daily = trained.wall or (not trained.zone and (trained.unit != "fixed" or trained.step >= DAY))
         else:
             spread = [len(np.unique(clock[:10_000] % DAY)) for clock in (wall, times)]
             gap = usual_gap(times, starts)
@@ -137,11 +182,31 @@ def _place_in_time(
         if period
         else find_steps(times, starts, calendar)
     )
+    if trained:
+        found, own = steps, steps.times if steps and period else times
+        if found and period and (found.calendar.step_seconds or 0) > 1.01 * (trained.step_seconds or np.inf):
+            raise other_step(found, trained, source)
+        calendar = replace(calendar, spelling=found.calendar.spelling) if found else calendar
+        steps = on_calendar(own, starts, calendar, found, trained, dense=not period)
+        if steps is None:
+            raise other_step(found, trained, source)
     if steps is None:
         raise irregular(times, starts, calendar, source)
     if not period and len(starts) > 1:
         _check_one_step(observations, steps, codes, starts)
     return order, codes, times, steps
+
+
+def _training_zone(timeline: Timeline, trained: Calendar) -> str | None:
+    """The zone whose clocks training went by, unless these times have none, or are its summer or winter."""
+    own = timeline.calendar.zone
+    if not (own and trained.zone) or own == trained.zone:
+        return None
+    if zone_named(trained.zone).utcoffset(None) is None:
+        return trained.zone
+    moment = timeline.times[:1]
+    apart = abs(to_wall(moment, own) - to_wall(moment, trained.zone))[0]
+    return trained.zone if apart > HOUR or trained.spelling else None
 
 
 def _check_one_step(observations: Observations, steps: Steps, codes: np.ndarray, starts: np.ndarray) -> None:
@@ -166,7 +231,7 @@ def _explain_repeats(observations: Observations, calendar: Calendar, repeated: n
         and calendar.step <= HOUR
         and (((days + 4) % 7 == 0) & (clock < 4 * HOUR)).all()
     ):
-        observations.layout.notes.append(
+        observations.part.notes.append(
             "The repeated times fall early on a Sunday, as when daylight saving ends. "
             "Pass --timezone, such as Europe/Berlin, to keep both hours."
         )

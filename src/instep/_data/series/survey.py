@@ -5,20 +5,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from instep._base.errors import InputError, listing
+from instep._data.layout import Layout
 from instep._data.limits import MAX_MAGNITUDE
-from instep._data.names import UNNAMED, require_names
+from instep._data.names import UNNAMED, find_name, matching, require_names
+from instep._data.notes import NOT_ASKED_FOR
 from instep._data.options import ModelReadOptions, ReadOptions
+from instep._data.series.missing_codes import find_codes, may_be_code
 from instep._data.series.observations import Observations
 from instep._data.storing.blocks import row_blocks
 
-_MISSING_CODES = (-999, -999.9, -999.25, -9999, -9999.9, -99999, -999999)
 _LEAST_SHARE = 0.25
 
 
 @dataclass
 class Survey:
     kept: np.ndarray  # the places of the columns to keep, in their new order
-    codes: np.ndarray  # for each of them, the number that stands for a missing value, or NaN
+    codes: dict[int, list[float]]  # by place among those, the numbers that stand for a missing value
+    spans: np.ndarray  # (columns, 2): the least and most of each one's values
+    inputs: list[int]  # places among those kept, as are the categories
+    categories: list[int]
     complete: bool  # no value in them is missing
     means: tuple[float, ...] = ()  # for each of them, if known: what a series that lacks it gets
 
@@ -26,61 +31,103 @@ class Survey:
         """A copy of the kept columns, with NaN for each kind of missing value."""
         rows = rows.take(self.kept, axis=1)
         if not self.complete:
-            rows[~np.isfinite(rows) | (rows == self.codes)] = np.nan
+            rows[~np.isfinite(rows)] = np.nan
+            for place, codes in self.codes.items():
+                rows[np.isin(rows[:, place], codes), place] = np.nan
         return rows
 
 
 def survey(observations: Observations, options: ReadOptions, keep_sparse: bool) -> Survey:
-    values, layout, source = observations.values, observations.layout, observations.source
-    names, rows = layout.columns, len(values)
+    values, part, source = observations.values, observations.part, observations.source
+    names, rows = part.columns, len(values)
     low, high, count, infinite = _extremes(values)
-    codes = np.full(len(names), np.nan)
-    for place in np.flatnonzero(np.isin(low, _MISSING_CODES)).tolist():
+    codes = _codes(observations, options, low, high)
+    coded = np.zeros(len(names), np.int64)
+    for place, own in codes.items():
         column = values[:, place]
-        rest = column.min(where=column > low[place], initial=np.inf)
-        if rest >= 0 or rest - low[place] > 3 * (high[place] - rest):
-            codes[place], low[place] = low[place], rest
-    coded = np.array(
-        [0 if np.isnan(code) else np.sum(values[:, at] == code) for at, code in enumerate(codes)]
-    )
+        real = np.isfinite(column) & ~np.isin(column, own)
+        coded[place] = count[place] - np.count_nonzero(real)
+        low[place], high[place] = (
+            column.min(where=real, initial=np.inf),
+            column.max(where=real, initial=-np.inf),
+        )
     count -= coded
 
     place_of = {name: place for place, name in enumerate(names)}
     means = options.means if isinstance(options, ModelReadOptions) and options.columns else ()
+    inputs = [place_of[name] for name in require_names(options.inputs or (), names, "for an input", source)]
+    signals = [p for name, p in place_of.items() if name not in observations.series.keys and p not in inputs]
     if options.columns:
         kept = [place_of[name] for name in require_names(options.columns, names, "to forecast", source)]
-        empty = [names[place] for place in kept if not count[place]]
-        # These rows of a long table may be just the series that lack the column.
-        if empty and not (means and observations.series.column and len(empty) < len(kept)):
-            raise InputError(
-                f"{source} has no values in {listing(empty)}. Give data that has, or other --columns."
-            )
+        for place in sorted(set(signals) - set(kept)):
+            if count[place]:
+                part.ignored.setdefault(names[place], NOT_ASKED_FOR)
     else:
         kept = []
-        signals = [place for name, place in place_of.items() if name not in observations.series.keys]
         least = 0 if keep_sparse else _LEAST_SHARE * count[signals].max(initial=0)
         for place in signals:
             if not count[place] and names[place].startswith(UNNAMED):
                 continue  # a separator at the end of each line
             if not count[place]:
-                layout.ignored.setdefault(names[place], "no values")
+                part.ignored.setdefault(names[place], "no values")
             elif count[place] < least:
-                layout.ignored[names[place]] = "mostly missing (name it in --columns to keep it)"
+                part.ignored[names[place]] = "mostly missing (name it in --columns to keep it)"
             else:
                 kept.append(place)
         if not kept:
-            raise no_numbers(source, layout.ignored)
+            raise no_numbers(source, part.ignored)
+    kept += [place for place in inputs if place not in kept]
+    empty = [names[place] for place in kept if not count[place]]
+    # These rows of a long table may be just the series that lack the column.
+    tolerated = options.layout or (means and observations.series.column)
+    if empty and not (tolerated and len(empty) < len(kept)):
+        raise InputError(f"{source} has no values in {listing(empty)}. Give data that has, or other columns.")
     if huge := [names[place] for place in kept if max(-low[place], high[place]) > MAX_MAGNITUDE]:
         raise InputError(
             f"{source} has values beyond {MAX_MAGNITUDE:g} in {listing(huge)}. "
             "Rescale them, or name them with --missing-values if they stand for missing."
         )
-    if rows > 1 and (constant := [names[place] for place in kept if low[place] == high[place]]):
-        layout.notes.append(f"Kept {listing(constant)}, though constant.")
+    constant = [names[place] for place in kept if low[place] == high[place] and place not in inputs]
+    if rows > 1 and constant and not options.layout:
+        part.notes.append(f"Kept {listing(constant)}, though constant.")
+    if said := [f"{listing(f'{code:g}' for code in codes[p])} in {names[p]}" for p in kept if coded[p]]:
+        part.notes.append(f"The codes for a missing value are {listing(said, most=12)}.")
     observations.repairs.update(
         values_infinite=int(infinite[kept].sum()), values_coded_missing=int(coded[kept].sum())
     )
-    return Survey(np.array(kept), codes[kept], bool((count[kept] == rows).all()), means)
+    return Survey(
+        np.array(kept),
+        {at: codes[place] for at, place in enumerate(kept) if place in codes},
+        np.column_stack([low[kept], high[kept]]),
+        [kept.index(place) for place in inputs],
+        [at for at, place in enumerate(kept) if names[place] in observations.categories],
+        bool((count[kept] == rows).all()),
+        means,
+    )
+
+
+def _codes(
+    observations: Observations, options: ReadOptions, low: np.ndarray, high: np.ndarray
+) -> dict[int, list[float]]:
+    """By column. Training's codes hold, and a new one must lie far beyond training's values too."""
+    names, trained = observations.part.columns, options.layout or Layout()
+    codes = {}
+    for name, known in trained.missing_codes.items():
+        if (place := find_name(name, names)) is not None:
+            codes[place] = known
+    suspects = [
+        p
+        for p in np.flatnonzero(may_be_code(low) | may_be_code(high)).tolist()
+        if names[p] not in observations.categories
+    ]
+    for place in suspects:
+        column, known = observations.values[:, place], codes.get(place, [])
+        rest = column[np.isfinite(column) & ~np.isin(column, known)]
+        if found := find_codes(rest, matching(trained.spans, names[place]) or ()):
+            codes[place] = sorted(known + found)
+    # In a table that uses codes, a column of nothing but 99 is a sensor that is not there.
+    dead = [place for place in suspects if low[place] == high[place] and codes and not options.layout]
+    return codes | {place: [float(low[place])] for place in dead}
 
 
 def no_numbers(source: str, ignored: dict[str, str]) -> InputError:

@@ -75,7 +75,7 @@ class GrowingMatrix:
         if self._path:
             with self._path.open("r+b") as file:
                 self._write_header(file)
-            return np.asarray(np.load(self._path, "r"))
+            return np.asarray(np.load(self._path, "r+"))
         if self._only is not None:
             return self._only
         return np.frombuffer(self._memory.getbuffer()).reshape(self.rows, self._width)

@@ -69,7 +69,7 @@ def table_part(
     """
     check_shape(where, 0, len(head))
     roles = find_roles(head, where, options, separator or "")
-    if not roles.signals:
+    if not (roles.signals or roles.texts):
         if not any(map(len, head.values())):
             raise InputError(f"{where} has no rows of data. Check that it was written whole.")
         raise no_numbers(where, roles.ignored)
@@ -77,12 +77,13 @@ def table_part(
     return Part(
         where,
         name,
-        list(roles.signals),
+        [*roles.signals, *roles.texts],
         _converted((partial(convert, chunk) for chunk in chunks(roles)), roles, where, first_row),
         time_column=",".join(roles.time.names) if roles.time else None,
         blank=frozenset(roles.blank),
         ignored=roles.ignored,
         notes=roles.notes,
+        guesses=roles.guesses,
     )
 
 
@@ -147,7 +148,8 @@ def _convert(
         if stamps:
             stamps.take(kept)
 
-    values = np.empty((len(roles.signals), size if kept is None else len(kept)))
+    values = np.empty((len(roles.signals) + len(roles.texts), size if kept is None else len(kept)))
+    values[len(roles.signals) :] = np.nan
     doubts = {}
     for place, (name, style) in enumerate(roles.signals.items()):
         column = cells[name]
@@ -167,13 +169,14 @@ def _convert(
             if name not in roles.blank:
                 raise doubts[name]
     labels = {name: cells[name].dictionary_encode() for name in roles.labels}
-    return Rows(np.ascontiguousarray(values.T), stamps, labels, repairs), size, doubts
+    texts = {name: cells[name].cast(pa.string()).dictionary_encode() for name in roles.texts}
+    return Rows(np.ascontiguousarray(values.T), stamps, labels, repairs, texts), size, doubts
 
 
 def _wordy_rows(cells: Cells, roles: Roles, size: int) -> np.ndarray:
     """With no time to go by: the rows that are blank, or have a word where the first number should be."""
     columns = [cells[name] for name in roles.signals]
-    if not pa.types.is_string(columns[0].type):
+    if not columns or not pa.types.is_string(columns[0].type):
         return np.zeros(size, bool)
     return to_numpy(pc.match_substring_regex(columns[0], r"^\s*($|[^\s0-9+.(-])"), null=True)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
+from instep._data.options import ReadOptions
 
 MISSING = frozenset(
     {
@@ -68,6 +69,11 @@ class Style:
     decimal: str | None = None  # None: no cell so far has had a mark
     unit: str = ""
     missing: frozenset[str] = MISSING
+
+
+def number_style(decimal: str | None, options: ReadOptions, unit: str = "") -> Style:
+    words = {word.lower() for word in options.missing_values or ()}
+    return Style(decimal, unit, MISSING | words if words else MISSING)
 
 
 class AmbiguousMark(Exception):

@@ -5,15 +5,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from instep._base.errors import InputError
-from instep._data.names import UNNAMED, plain, require_names, split_names
+from instep._data.layout import Layout
+from instep._data.names import UNNAMED, matching, plain, present, require_names, split_names
+from instep._data.notes import NOT_ASKED_FOR
 from instep._data.options import ReadOptions
 from instep._data.series.keys import IDENTIFIER, sounds_like_series
 from instep._data.tables import numbers
 from instep._data.tables.dates import DOTTED_CLOCK, looks_like_clock, looks_like_date
 from instep._data.tables.numbers import MISSING, AmbiguousMark, Style
-from instep._data.tables.time_columns import TimeColumns, find_time_columns
+from instep._data.tables.time_columns import TimeColumns, find_time_columns, trained_time_columns
 from instep._data.tables.time_parts import repeated_parts
 
 _REASONS = {"text": "text", "date": "dates", "clock": "times of day", "truth": "true or false"}
@@ -25,6 +28,8 @@ class Roles:
     time_style: Style
     signals: dict[str, Style] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)  # columns that may name series
+    texts: list[str] = field(default_factory=list)  # inputs that may not be numbers
+    guesses: Layout = field(default_factory=Layout)
     keyed: bool = False  # one of them does, by the user's word or by its name
     blank: set[str] = field(default_factory=set)  # signals with no values yet, which may turn out to be text
     ignored: dict[str, str] = field(default_factory=dict)
@@ -32,19 +37,26 @@ class Roles:
 
     @property
     def needed(self) -> list[str]:
-        return list(dict.fromkeys([*(self.time.names if self.time else []), *self.labels, *self.signals]))
+        return list(
+            dict.fromkeys([*(self.time.names if self.time else []), *self.labels, *self.signals, *self.texts])
+        )
 
 
 def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, separator: str = "") -> Roles:
     names = list(cells)
-    missing = (
-        MISSING | {word.lower() for word in options.missing_values} if options.missing_values else MISSING
-    )
+    missing, trained = numbers.number_style(None, options).missing, options.layout
     samples: dict[str, list[str]] = {}
     kinds = {name: _kind(name, column, missing, samples) for name, column in cells.items()}
-    wanted = require_names(options.columns or (), names, "to forecast", where)
+    use = "which training had" if trained else "for an input"
+    inputs = require_names(options.inputs or (), names, use, where)
+    wanted = require_names(options.columns or (), names, use if trained else "to forecast", where)
+    wanted = [name for name in wanted if name not in inputs]
     keys = require_names(split_names(options.series_column, names), names, "for --series-column", where)
-    time = find_time_columns(cells, kinds, options.time_column, wanted + keys, where)
+    time = None
+    if trained:
+        keys = keys if options.series_column else present(trained.series_column, names)
+        time = None if options.time_column else trained_time_columns(cells, kinds, trained)
+    time = time or find_time_columns(cells, kinds, options.time_column, wanted + inputs + keys, where)
     roles = Roles(time, Style(), labels=list(keys))
     taken = {*keys, *(time.names if time else ())}
     for name in taken.intersection(wanted):
@@ -53,13 +65,14 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
         )
 
     fields = repeated_parts(cells, kinds, time, options) if time else set()
-    signals, asked_for = list(wanted), set(wanted)
+    signals, asked_for = list(wanted), {*wanted, *inputs}
+    guess_keys = options.series_column is None and not keys
     for name in names:
         kind = kinds[name]
         if name in taken or name in asked_for:
             continue
         is_label = kind == "text" or (kind == "number" and _is_identifier(name, cells[name]))
-        if is_label and options.series_column is None:
+        if is_label and guess_keys:
             roles.labels.append(name)
         if name in fields:
             roles.ignored[name] = "part of the time"
@@ -69,11 +82,13 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
             roles.ignored[name] = "an identifier"
         elif kind not in ("number", "empty"):
             roles.ignored[name] = _REASONS.get(kind, kind)
-        elif wanted:
+        elif options.columns:
             # Still read, if it could be what tells series apart.
-            if kind == "number" and options.series_column is None and _are_whole(cells[name]):
+            if kind == "number" and guess_keys and _are_whole(cells[name]):
                 signals.append(name)
                 roles.blank.add(name)
+            elif kind == "number":
+                roles.ignored[name] = NOT_ASKED_FOR
         else:
             signals.append(name)
             roles.blank |= {name} if kind == "empty" else set()
@@ -83,14 +98,44 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
                 f"{where}: column {name!r} holds {cells[name].type}, not numbers. Change --columns."
             )
 
+    for name in inputs:
+        if kinds[name].startswith("of type"):
+            raise InputError(f"{where}: the input {name!r} holds {cells[name].type}. Give numbers or text.")
+        category = trained and matching(trained.categories, name) is not None
+        (roles.texts if category or _may_be_text(cells[name], kinds[name]) else signals).append(name)
+
     roles.keyed = bool(keys) or any(map(sounds_like_series, roles.labels))
     timed = [time.number] if time and time.number else []
-    styles = _styles(
-        {name: cells[name] for name in signals + timed}, samples, where, options, separator, roles.notes
+    written = {
+        name: cells[name] for name in signals + timed + roles.texts if kinds[name] != "text" or name in wanted
+    }
+    styles = _styles(written, samples, where, options, separator, roles.notes)
+    marks = {name: style.decimal or _point_in(cells[name]) for name, style in styles.items()}
+    shown = [mark for mark in marks.values() if mark]
+    usual = max(".,", key=shown.count) if shown else options.decimal
+    roles.guesses = Layout(
+        time_parts=time.parts if time else {},
+        separator=separator or None,
+        decimal=usual,
+        other_decimal=[name for name, mark in marks.items() if mark not in (None, usual)],
     )
     roles.signals = {name: replace(styles[name], missing=missing) for name in signals}
     roles.time_style = styles[timed[0]] if timed else Style()
     return roles
+
+
+def _may_be_text(column: pa.Array, kind: str) -> bool:
+    """Of an input. A few distinct numbers may be followed by letters, as 0 is by a, b and c for holidays."""
+    if not pa.types.is_string(column.type):
+        return kind not in ("number", "truth")
+    distinct = column.unique()[:31].to_pylist()
+    return kind != "number" or (len(distinct) <= 30 and all(re.fullmatch(r"\w*", c or "") for c in distinct))
+
+
+def _point_in(column: pa.Array) -> str | None:
+    return (
+        "." if pa.types.is_string(column.type) and pc.any(pc.match_substring(column, ".")).as_py() else None
+    )
 
 
 def _kind(name: str, column: pa.Array, missing: frozenset[str], samples: dict[str, list[str]]) -> str:
@@ -129,7 +174,11 @@ def _styles(
     """A column's decimal mark is the one that it shows, or else the one that the others show."""
     units = {name: numbers.shared_unit(samples[name]) if name in samples else "" for name in cells}
     with_commas = any("," in cell for name in cells for cell in samples.get(name, ()))
-    if options.decimal or not (with_commas or separator == ";"):
+    trained = options.layout
+    # Where commas now part the cells, training's decimal commas say nothing.
+    known = trained.decimal if trained and (separator != "," or trained.separator == ",") else None
+    others = trained.other_decimal if trained and known else []
+    if options.decimal or not (with_commas or separator == ";" or known == "," or others):
         return {name: Style(options.decimal, units[name]) for name in cells}
     texts = {name: column for name, column in cells.items() if pa.types.is_string(column.type)}
     for most in (40, 5000):
@@ -137,14 +186,15 @@ def _styles(
         marks = {name: numbers.evident_mark(sample) for name, sample in some.items()}
         if any(marks.values()):
             break
-    shown = [mark for mark in marks.values() if mark]
-    usual = max(".,", key=shown.count) if shown else None
+    marks |= {name: marks.get(name) or ("." if known == "," else ",") for name in others}
+    shown = [mark for name, mark in marks.items() if mark and name not in others]
+    usual = max(".,", key=shown.count) if shown else known
     for name in texts if usual is None else ():
         try:
             usual = usual or numbers.assumed_mark(some[name], separator)
         except AmbiguousMark as error:
             raise ambiguous_mark(where, name, error.args[0]) from None
-    if with_commas and not shown and usual:
+    if with_commas and not shown and usual and not known:
         notes.append(f"Took {usual!r} for the decimal mark, by the file's separator. --decimal settles it.")
     return {name: Style(marks.get(name) or usual, units[name]) for name in cells}
 

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from instep._base.errors import InputError, listing
 from instep._data.arrow_numpy import from_texts, to_numpy
 from instep._data.calendars.calendar import DAY, HOUR, SECOND
-from instep._data.names import UNNAMED, plain, require_names, split_names
+from instep._data.layout import Layout
+from instep._data.names import UNNAMED, matching, plain, present, require_names, split_names
 from instep._data.parts import NO_TIME, NUMBER, Stamps
 from instep._data.tables.dates import DOTTED_CLOCK, parse_clock, parse_stamps
 from instep._data.tables.numbers import Style, parse_numbers
@@ -46,6 +47,12 @@ class TimeColumns:
     @property
     def names(self) -> list[str]:
         return [name for name in (self.number, *self.dates, self.clock, *self.units) if name]
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """What each column gives."""
+        singles = {name: part for name, part in ((self.number, "number"), (self.clock, "clock")) if name}
+        return dict.fromkeys(self.dates, "date") | singles | self.units
 
     def read(self, cells: dict[str, pa.Array], style: Style, order: str | None) -> Stamps:
         """Where a row has no time, a reading has NO_TIME, or NaN if it is of floats."""
@@ -96,6 +103,29 @@ def find_time_columns(
         return found
     taken = set(signals)
     return _search({name: column for name, column in cells.items() if name not in taken}, kinds, where)
+
+
+def trained_time_columns(
+    cells: dict[str, pa.Array], kinds: dict[str, str], trained: Layout
+) -> TimeColumns | None:
+    """Those that training had, if these rows have them."""
+    names = present(trained.time_column, list(cells))
+    if (
+        len(names) == 1
+        and names[0].startswith(UNNAMED)
+        and (kinds[names[0]] == "number") != bool(trained.time_numbers)
+    ):
+        return None  # then an index of times, and now one of rows
+    if len(names) < 2:
+        return find_time_columns(cells, kinds, names[0], [], "") if names else None
+    parts = {name: matching(trained.time_parts, name) or "date" for name in names}
+    dates = [name for name in names if parts[name] == "date"]
+    if len(dates) == 1 and kinds[dates[0]] == "date" and _main_date(dates, cells, "")[1]:
+        return TimeColumns(dates)  # now whole timestamps
+    clock = next((name for name in names if parts[name] == "clock"), None)
+    return TimeColumns(
+        dates, clock, {name: part for name, part in parts.items() if part not in ("date", "clock")}
+    )
 
 
 def field_called(name: str) -> str | None:
