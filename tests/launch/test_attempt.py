@@ -12,7 +12,7 @@ from instep._ranks.watchdog.link import Link
 
 
 @pytest.mark.timeout(30)
-def test_a_agent_that_dies_before_its_first_report_is_a_failure_and_no_hang(tmp_path):
+def test_an_agent_that_dies_before_its_first_report_is_a_failure_and_no_hang(tmp_path):
     near, far = (Link(end, end, "beta") for end in map(socket.socket.detach, socket.socketpair()))
 
     def answer(question, kind, **fields):

@@ -32,7 +32,7 @@ def fail(ranks, folder, function, *args):
     failure = json.loads((folder / "failure.json").read_text())
     assert failure == caught.value.failure and failure["message"] == str(caught.value)
     assert str(folder / "logs") in failure["message"]
-    assert not any(psutil.Process(agent.pid).children() for agent, _ in ranks._agents.values())
+    assert not any(psutil.Process(agent.process.pid).children() for agent in ranks._agents)
     return failure
 
 

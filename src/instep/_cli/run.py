@@ -30,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("cpu", "cuda", "auto"), default="cpu", help="the default for instep.init()")
     add("--stall-timeout", type=float, metavar="SECONDS", help="how long a rank may keep others waiting (60)")
     add("--max-restarts", type=int, default=0, metavar="N", help="start again after a failure, up to N times")
+    add("--min-ranks", type=int, metavar="N", help="go on without lost ranks or hosts, while N ranks remain")
     add("--out", type=Path, metavar="DIR", help="for logs and failure.json (default: a new folder in runs/)")
     add("--horovod", action="store_true", help="make `import horovod` give instep's version of its API")
     add("--profile", action="store_true", help="write trace.json, and say where the time went")
@@ -62,6 +63,7 @@ def main(args: argparse.Namespace) -> None:
         hosts=read_hostfile(args.hostfile) if args.hostfile else args.hosts,
         remote_shell=args.remote_shell,
         max_restarts=args.max_restarts,
+        min_ranks=args.min_ranks,
         environment=_with_horovod(variables) if args.horovod else variables,
     )
     ranks.check_command(command)

@@ -39,15 +39,23 @@ class Attempt:
         self._results: dict[int, bytearray] = {}
         self._master: Message | None = None
         self._started: dict[Link, Message] = {}
-        self._ended = 0
+        self.unanswered: set[Link] = (
+            set()
+        )  # Agents that may yet speak of this attempt, and so spoil the next.
         self._signals: list[int] = []
         self._stacks_wanted = False
+
+    @property
+    def started_ranks(self) -> bool:
+        """Whether the job was whole, so that its ranks may have done some of its work."""
+        return len(self._started) == len(self._links)
 
     def run(
         self, job: bytes, began: float, environment: dict[str, str], **order: Any
     ) -> dict[int, bytearray]:
         """Each rank's pickled result. Raises the first failure, once no process of the job is left."""
         spans_hosts = len(self._links) > 1
+        self.unanswered.add(self._links[0])
         self._links[0].send("listen", spans_hosts=spans_hosts, name=self._links[0].name)
         while self._master is None:
             self._supervisor.listen(0.5)
@@ -56,8 +64,10 @@ class Attempt:
         # The ranks have process groups of their own, so the terminal's signals come only here.
         with catching((*_STOPS, signal.SIGUSR1, signal.SIGQUIT), self._note_signal):
             try:
-                for link in self._links:
-                    link.send("start", job, environment=environment, age=time.perf_counter() - began, **order)
+                order |= {"environment": environment, "size": len(self._supervisor.statuses)}
+                for link, ranks in self._ranks_of.items():
+                    self.unanswered.add(link)
+                    link.send("start", job, ranks=ranks, age=time.perf_counter() - began, **order)
                 report = self._watch()
             finally:
                 self._end(local=not spans_hosts and self._links[0].name == "")
@@ -77,7 +87,7 @@ class Attempt:
         while True:
             supervisor.listen(0.1 if stopping_since else 0.3)
             statuses = supervisor.statuses
-            if len(self._started) < len(self._links):
+            if not self.started_ranks:
                 self._check_agents([link for link in self._links if link not in self._started])
                 if self._signals:
                     return None
@@ -133,10 +143,10 @@ class Attempt:
         self._supervisor.tell("end")
         deadline = time.monotonic() + (5.0 if local else 3.0)
         with suppress(InputError):
-            while self._ended < sum(link.open for link in self._links) and time.monotonic() < deadline:
+            while any(link.open for link in self.unanswered) and time.monotonic() < deadline:
                 self._supervisor.listen(0.05)
         self._output.flush()
-        if local and not self._ended:  # The host agent itself was killed or is stuck.
+        if local and self.unanswered:  # The host agent itself was killed or is stuck.
             for started in self._started.values():
                 shutil.rmtree(started["status_folder"], ignore_errors=True)
                 for pid in started["pids"]:
@@ -151,17 +161,18 @@ class Attempt:
                 self._output.take(message["rank"], message["stream"], message["data"])
             case "listening":
                 self._master = message
+                self.unanswered.discard(link)
             case "started":
                 self._started[link] = message
                 self._supervisor.expect(link, self._ranks_of[link])
             case "ended":
-                self._ended += 1
+                self.unanswered.discard(link)
             case "refused":
                 raise InputError(message["text"])
 
     def _check_agents(self, silent: list[Link]) -> None:
         """No rank exists yet for the watchdog to judge, so the wait for the host agents has its own limit."""
-        for link in self._links:
+        for link in silent:
             if not link.open:
                 raise HostAgentLost(link)
         waited = self._supervisor.now

@@ -37,6 +37,7 @@ class HostAgent:
     def __init__(self, link: Link) -> None:
         self._link, self._parent = link, os.getppid()
         self._pending: list[Message] = []
+        self._state: Path | None = None
         self._listener: socket.socket | None = None
         self._wake, wake_writer = os.pipe()
         os.set_blocking(wake_writer, False)
@@ -63,17 +64,21 @@ class HostAgent:
                 except InputError as error:
                     self._link.send("refused", text=str(error))
 
+    def remove_state(self) -> None:
+        if self._state:
+            shutil.rmtree(self._state, ignore_errors=True)
+
     def _wanted(self) -> bool:
         return self._link.open and os.getppid() == self._parent
 
     def _prepare(self, order: Message) -> None:
-        self._ranks, self._size = order["ranks"], order["size"]
-        os.environ.update(order["environment"])
+        self._state = Path(tempfile.gettempdir(), order["state"])
+        os.environ.update(order["environment"], INSTEP_STATE_FOLDER=str(self._state))
         sys.path[:] = order["path"]
-        threads = order["threads"] or thread_budget(len(self._ranks))
+        threads = order["threads"] or thread_budget(order["local_size"])
         os.environ.update(thread_variables(threads), INSTEP_THREADS=str(threads))
         tensorflow = bool({"tensorflow", "keras"} & set(order["preload"]))
-        check_thread_limit(len(self._ranks), threads, tensorflow=tensorflow)
+        check_thread_limit(order["local_size"], threads, tensorflow=tensorflow)
         # Imports make little garbage. Frozen objects are never scanned, so their pages stay shared.
         gc.disable()
         for module in order["preload"]:
@@ -96,6 +101,11 @@ class HostAgent:
                 f"{order['directory']} cannot be entered on {socket.gethostname()}: {error.strerror}. "
                 "Start the job from a folder that every host has."
             ) from error
+        self._ranks, self._size = order["ranks"], order["size"]
+        if not order["restarted"]:
+            self.remove_state()
+        if self._state:
+            rendezvous.private_folder(self._state)
         folder = Path(tempfile.mkdtemp(prefix="instep-", dir=scratch_root()))
         self._outputs = {}
         self._pids: dict[int, int] = {}
@@ -263,5 +273,9 @@ def main() -> None:
     os.dup2(2, 1)
     stdout: Any = sys.stdout
     stdout.reconfigure(line_buffering=True)
-    HostAgent(link).serve()
+    agent = HostAgent(link)
+    try:
+        agent.serve()
+    finally:
+        agent.remove_state()
     exit_now(0)

@@ -3,24 +3,25 @@
 import logging
 import os
 import pickle
+import secrets
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from instep._base.errors import InputError, RankError
+from instep._ranks.launch.agent_process import AgentProcess
 from instep._ranks.launch.attempt import Attempt, HostAgentLost
 from instep._ranks.launch.forked import pack
 from instep._ranks.launch.here import interrupting_on_sigterm
-from instep._ranks.launch.hosts import SSH, Host, deal, remote_command
+from instep._ranks.launch.hosts import Host, deal
 from instep._ranks.launch.output import Echo, Output
 from instep._ranks.watchdog import failure
-from instep._ranks.watchdog.link import Link, python_command
 from instep._ranks.world.devices import check_names
 from instep._ranks.world.environment import stall_timeout_from
 
@@ -45,6 +46,10 @@ class Ranks:
     """`size` ranks, ready to run. `preload` is imported at once, so the caller can work in the meantime.
 
     Ranks are forked from the process that did the importing, so `preload` must not start threads or a GPU.
+
+    After a failure the job starts again, `max_restarts` times as it was. Then, with `min_ranks`, it starts
+    without the ranks at fault for as long as that many remain, and `size` falls. A rank finds the number of
+    earlier starts in INSTEP_RESTART_COUNT, and in INSTEP_STATE_FOLDER a host's folder that outlasts them.
     """
 
     def __init__(
@@ -59,6 +64,7 @@ class Ranks:
         hosts: str | Sequence[str] | None = None,
         remote_shell: str | None = None,
         max_restarts: int = 0,
+        min_ranks: int | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._hosts = deal(size, hosts)
@@ -73,6 +79,11 @@ class Ranks:
             raise InputError(f"threads is {threads!r}. Give a whole number from 1.")
         if max_restarts < 0:
             raise InputError(f"max_restarts is {max_restarts}. Give a whole number from 0.")
+        if min_ranks is not None and (not isinstance(min_ranks, int) or not 1 <= min_ranks <= self.size):
+            raise InputError(
+                f"min_ranks is {min_ranks!r}. Give a whole number from 1 to the number of ranks, {self.size}."
+            )
+        self._min_ranks = min_ranks
         self._stall_timeout, self._max_restarts = stall_timeout_from(stall_timeout), max_restarts
         self._preload, self._threads, self._remote_shell = list(preload), threads, remote_shell
         self._environment = {
@@ -86,16 +97,17 @@ class Ranks:
         }
         if len(self._hosts) == 1:
             self._environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        self._agents: dict[Link, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+        self._agents: list[AgentProcess] = []
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
         self._began: float | None = time.perf_counter()
         with ExitStack() as undo:
             undo.enter_context(interrupting_on_sigterm())
-            undo.callback(self._dismiss_agents)
+            self._agents = []
+            undo.callback(AgentProcess.dismiss, self._agents)
             for host in self._hosts:
-                self._start_agent(host)
+                self._agents.append(self._start_agent(host))
             self._undo = undo.pop_all()
         return self
 
@@ -148,93 +160,72 @@ class Ranks:
         echo: Echo | None,
         environment: Mapping[str, str],
     ) -> dict[int, bytearray]:
-        output, restarts = Output(folder / "logs", self.size, echo), 0
+        output, attempts, restarts = Output(folder / "logs", self.size, echo), 0, 0
         while True:
             (folder / failure.FILE).unlink(missing_ok=True)
             began, self._began = self._began or time.perf_counter(), None
-            variables = {**environment, "TORCHELASTIC_RESTART_COUNT": str(restarts)}
-            ranks_of = {link: host.ranks for link, host in zip(self._agents, self._hosts, strict=True)}
+            counts = dict.fromkeys(("INSTEP_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"), str(attempts))
+            ranks_of = {agent.link: agent.host.ranks for agent in self._agents}
             attempt = Attempt(ranks_of, self._stall_timeout, folder, output)
+            order = {"command": command, "directory": str(Path.cwd()), "restarted": attempts > 0}
             try:
-                return attempt.run(job, began, variables, command=command, directory=str(Path.cwd()))
-            except HostAgentLost as lost:
-                raise self._explain_loss(lost.args[0]) from None
+                return attempt.run(job, began, {**environment, **counts}, **order)
+            except HostAgentLost as loss:
+                (agent,) = (agent for agent in self._agents if agent.link is loss.args[0])
+                if not self._go_on_without(agent.host.ranks, problem := agent.explain_loss()):
+                    raise problem from None
             except RankError as error:
-                if (restarts := restarts + 1) > self._max_restarts:
+                if restarts < self._max_restarts:
+                    restarts += 1
+                    logger.warning("%s\nRestarting (%d of %d).", error, restarts, self._max_restarts)
+                elif not self._go_on_without(self._lost_ranks(error.failure), error):
                     raise
-                logger.warning("%s\nRestarting (%d of %d).", error, restarts, self._max_restarts)
                 with suppress(OSError):
                     failure.set_aside(folder)
-                if error.failure["cause"] == "host":
-                    self._dismiss_agents()
-                    for host in self._hosts:
-                        self._start_agent(host)
+            attempts += attempt.started_ranks
+            for index, agent in enumerate(self._agents):
+                if not agent.link.open or agent.link in attempt.unanswered:
+                    AgentProcess.dismiss([self._agents.pop(index)])
+                    self._agents.insert(index, self._start_agent(agent.host))
 
-    def _start_agent(self, host: Host) -> None:
-        command = python_command("instep._ranks.launch.host_agent")
-        local = host.is_local and not (self._remote_shell and host.name != "localhost")
-        if not local:
-            command = remote_command(self._remote_shell or SSH, host.name, command)
-        (their_input, to_agent), (from_agent, their_output) = os.pipe(), os.pipe()
-        link = Link(from_agent, to_agent, "" if local and len(self._hosts) == 1 else host.name)
-        errors = tempfile.TemporaryFile()  # noqa: SIM115  It is closed with the host agent.
-        outer_job = ("INSTEP_RANK", "INSTEP_TRACE", "INSTEP_THREADS")
-        environment = {name: value for name, value in os.environ.items() if name not in outer_job}
-        try:
-            process = subprocess.Popen(
-                command,
-                stdin=their_input,
-                stdout=their_output,
-                stderr=errors,
-                env=environment,
-                process_group=0,
-            )
-        except OSError as error:
-            link.close()
-            errors.close()
-            raise InputError(f"{command[0]} cannot be run to reach {host.name}: {error.strerror}.") from error
-        finally:
-            os.close(their_input)
-            os.close(their_output)
-        self._agents[link] = process, errors
-        link.send(
+    def _lost_ranks(self, report: Mapping[str, Any]) -> list[int]:
+        if report["cause"] == "host":
+            hosts = [agent.host for agent in self._agents if set(agent.host.ranks) & set(report["ranks"])]
+            return [rank for host in hosts for rank in host.ranks]
+        # Ranks that disagree, or that end at different steps, would do so again with fewer.
+        return [] if report["cause"] in ("mismatch", "exited") else report["ranks"]
+
+    def _go_on_without(self, lost: Sequence[int], cause: Exception) -> bool:
+        """Number the other ranks afresh, on the hosts that they have, if enough of them remain."""
+        remaining = self.size - len(lost)
+        if not lost or self._min_ranks is None:
+            return False
+        if remaining < self._min_ranks:
+            logger.warning("The job needs at least %d ranks, and %d remain.", self._min_ranks, remaining)
+            return False
+        logger.warning("%s\nGoing on with %d of %d ranks.", cause, remaining, self.size)
+        numbers = count()
+        for agent in self._agents:
+            ranks = [next(numbers) for rank in agent.host.ranks if rank not in lost]
+            agent.host = agent.host._replace(ranks=ranks)
+        AgentProcess.dismiss(agent for agent in self._agents if not agent.host.ranks)
+        self._agents[:] = [agent for agent in self._agents if agent.host.ranks]
+        self._hosts, self.size = [agent.host for agent in self._agents], remaining
+        return True
+
+    def _start_agent(self, host: Host) -> AgentProcess:
+        state = f"instep-state-{secrets.token_hex(8)}"
+        agent = AgentProcess(host, self._remote_shell, state, alone=len(self._hosts) == 1)
+        agent.link.send(
             "prepare",
-            ranks=host.ranks,
-            size=self.size,
+            local_size=len(host.ranks),
+            state=state,
             threads=self._threads,
             preload=self._preload,
             path=[str(Path(entry).absolute()) for entry in sys.path],
             environment=self._environment,
         )
-
-    def _explain_loss(self, link: Link) -> InputError | RankError:
-        process, errors = self._agents[link]
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(2)
-        errors.seek(0)
-        said = " ".join(errors.read().decode(errors="replace").strip().splitlines()[-3:])
-        said = said or f"exit status {process.returncode}"
-        if not link.name:
-            return RankError(f"the process that starts the ranks ended early: {said}")
-        return InputError(
-            f"No rank can be started on {link.name}: {said}\nThe host must be reachable without a password, "
-            f"and have {sys.executable} with instep installed."
-        )
-
-    def _dismiss_agents(self) -> None:
-        agents, self._agents = self._agents, {}
-        for link, (process, errors) in agents.items():
-            link.close()
-            errors.close()
-            if not link.name:  # It has no ranks now, and may be deep in an import.
-                process.kill()
-        deadline = time.monotonic() + 1.0
-        for process, _ in agents.values():
-            try:
-                process.wait(max(0.0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        return agent
 
 
 def launch(
@@ -251,12 +242,14 @@ def launch(
     hosts: str | Sequence[str] | None = None,
     remote_shell: str | None = None,
     max_restarts: int = 0,
+    min_ranks: int | None = None,
 ) -> list[Any]:
     """Run `fn(*args, **kwargs)` in `ranks` new processes, and return its results by rank.
 
     `fn` calls `instep.init()`. It may be a closure or come from a notebook. What rank 0 prints is shown, and
     every rank's output is kept in `out`/logs; without `out`, in a temporary folder that stays only after a
     failure. The first failure is raised as RankError, or as InputError if that is what the rank raised.
+    With `min_ranks`, `fn` starts again without ranks that are lost, and there are then fewer results.
     """
     if not callable(fn):
         raise InputError(
@@ -271,6 +264,7 @@ def launch(
         hosts=hosts,
         remote_shell=remote_shell,
         max_restarts=max_restarts,
+        min_ranks=min_ranks,
     )
     folder = Path(out) if out else Path(tempfile.mkdtemp(prefix="instep-logs-"))
     try:
