@@ -17,7 +17,7 @@ from instep._data import read
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
 from instep._data.options import parse_period
 from instep._data.parts import DATE, NO_TIME
-from instep._data.readers.noaa_isd import _parse as parse_isd
+from instep._data.readers.noaa.isd import _parse as parse_isd
 from instep._data.tables import text
 from instep._data.tables.dates import looks_like_date, parse_clock, parse_date, parse_stamps
 from instep._data.tables.numbers import Style, parse_number, parse_numbers
