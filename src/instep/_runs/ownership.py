@@ -21,7 +21,7 @@ _JSON_KEYS = {
     "failure.json": {"kind", "cause", "ranks", "collective", "stacks"},
     "sweep.json": {"directory", "cells", "settings", "network"},
     "summary.json": {"notice", "num_accelerators", "metric"},
-    "results.json": {"notice", "overall", "runs"},
+    "mlperf_storage_report.json": {"notice", "overall", "runs"},
 }
 # Within the first bytes, by name or else by suffix.
 _MARKS = {
