@@ -1,7 +1,7 @@
 """Store a sample of each format, with what it must give, for later releases: python -m tests.release.store
 
-Run it at a release. It uses only public names, adds to that version's folder under `stored`, and never touches
-a sample that is there.
+Run it at a release. It uses only public names, adds to that version's folder under `stored`, and never
+touches a sample that is there.
 """
 
 import contextlib
