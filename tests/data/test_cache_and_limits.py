@@ -98,7 +98,7 @@ def test_pickles_are_never_loaded(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}, 1], object))
     with pytest.raises(InputError, match="pickled"):
         read(tmp_path / "objects.npy")
-    with pytest.raises(InputError, match="not a NumPy file"):
+    with pytest.raises(InputError, match="is a Python pickle"):
         read_text(tmp_path, pickle.dumps([1, 2]), "list.npy")
 
 

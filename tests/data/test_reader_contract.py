@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+import xarray as xr
 from scipy.io import savemat
 
 from instep import InputError
@@ -126,6 +127,45 @@ def ghcnh_parquet(path):
     pq.write_table(pa.table(columns | dict(zip(GHCNH, VALUES.T.astype(str), strict=True))), path)
 
 
+def isd_lite(path):
+    rows = zip(HOURS.tolist(), TENTHS, strict=True)
+    fields = ((hour, (t, d, p, 240, w, -9999, 0, -9999)) for hour, (t, d, p, w) in rows)
+    path.write_text("".join(f"{hour:%Y %m %d %H}{('{:6}' * 8).format(*row)}\n" for hour, row in fields))
+
+
+def field():
+    return xr.Dataset({name: ("time", VALUES[:, n]) for n, name in enumerate("abcd")}, {"time": HOURS})
+
+
+def netcdf3(path):
+    field().to_netcdf(path, engine="scipy")
+
+
+def netcdf4(path):
+    field().to_netcdf(path, engine="netcdf4")
+
+
+def json_lines(path):
+    table().to_pandas().to_json(path, orient="records", lines=True, date_format="iso")
+
+
+def json_columns(path):
+    table().to_pandas().to_json(path, orient="split", date_format="iso")
+
+
+def comtrade(path):
+    channels = [f"{n},{name},,,V,1,0,0,-9999,9999,1,1,P" for n, name in enumerate("abcd", 1)]
+    settings = ["s,d,2013", "4,4A,0D", *channels, "50", "1", f"600,{ROWS}", *["01/01/2020,00:00:00.0"] * 2]
+    samples = [f"{n},," + ",".join(map(str, row)) for n, row in enumerate(VALUES, 1)]
+    sections = ["--- file type: CFG ---", *settings, "ASCII", "1", "--- file type: DAT ASCII ---", *samples]
+    path.write_text("\r\n".join(sections))
+
+
+def tsf(path):
+    series = (f"{name}:{','.join(map(str, column))}" for name, column in zip("abcd", VALUES.T, strict=True))
+    path.write_text("\n".join(["@attribute series_name string", "@data", *series]))
+
+
 WRITERS = [
     csv,
     parquet,
@@ -140,6 +180,12 @@ WRITERS = [
     global_hourly,
     ghcnh,
     ghcnh_parquet,
+    isd_lite,
+    netcdf3,
+    netcdf4,
+    json_lines,
+    json_columns,
+    comtrade,
 ]
 
 
@@ -168,8 +214,10 @@ def copy_changed(sample, folder, change):
     return folder / sample.name
 
 
-def test_every_reader_has_a_sample(written):
-    used = {choose_readers(find_sources([path])[0], "", ReadOptions())[0][0][0] for path in written.values()}
+def test_every_reader_has_a_sample(written, tmp_path):
+    tsf(tmp_path / "one signal")  # which the checks below, of four signals, do not fit
+    paths = [*written.values(), tmp_path / "one signal"]
+    used = {choose_readers(find_sources([path])[0], "", ReadOptions())[0][0][0] for path in paths}
     assert used == set(READERS)
 
 
@@ -216,7 +264,7 @@ def test_a_cut_file_is_named(sample, tmp_path, change):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_damage_gives_finite_data_or_an_input_error(sample, tmp_path, written):
-    if sample in (written[mat73], written[feather]):
+    if sample in (written[mat73], written[feather], written[netcdf4]):
         pytest.skip("these formats' libraries trust their offsets")
     rng = random.Random(0)
 

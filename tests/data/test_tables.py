@@ -178,7 +178,7 @@ def test_a_bad_row_is_named(tmp_path, chunking, row, message):
         (HEAD, "no rows of data"),
         ("time,note\n2024-01-01,a\n2024-01-02,b\n", r"no numeric column.*note \(text\)"),
         ("<!DOCTYPE html><p>Not found", "web page"),
-        ('{"time": [1, 2]}', "JSON"),
+        ('{"error": "quota"}', "JSON"),
         (bytes(range(256)) * 8, "binary data"),
         (timed(range(3), [1, 2, 1e200]), "beyond 1e\\+150 in x"),
         ("time\tx\n1\t1,234\n2\t2,500\n", r"1\.234 with --decimal ',', or 1234 with --decimal '\.'"),

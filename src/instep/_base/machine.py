@@ -58,3 +58,9 @@ def cgroup_folders(controller: str) -> Iterator[Path]:
             if not controllers or controller in controllers.split(","):
                 inner = Path(place.lstrip("/"))
                 yield from (_CGROUPS / controllers / part for part in (inner, *inner.parents))
+
+
+def cache_root() -> Path:
+    """Where instep keeps what it can make again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "instep"
+    return Path(os.environ.get("INSTEP_CACHE") or default)

@@ -7,7 +7,8 @@ from instep._data.options import ReadOptions
 
 if TYPE_CHECKING:
     from instep._data.dataset import Dataset
-    from instep._data.forecasts import forecast_table, write_table
+    from instep._data.fields.field import Field
+    from instep._data.forecasts import forecast_table, write_forecast, write_table
     from instep._data.frames import as_frame
     from instep._data.layout import Layout
     from instep._data.reading import read
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Dataset",
+    "Field",
     "Layout",
     "ReadOptions",
     "Scaling",
@@ -30,12 +32,14 @@ __all__ = [
     "simulate_climate",
     "simulate_grid",
     "split",
+    "write_forecast",
     "write_table",
 ]
 
 # Imported on first use: `instep --help` needs the options without NumPy, and a rank needs no reader.
 _HOMES = {
     "Dataset": "dataset",
+    "Field": "fields.field",
     "Layout": "layout",
     "Scaling": "scaling",
     "Split": "windows",
@@ -47,6 +51,7 @@ _HOMES = {
     "simulate_climate": "simulation.climate",
     "simulate_grid": "simulation.grid",
     "split": "windows",
+    "write_forecast": "forecasts",
     "write_table": "forecasts",
 }
 

@@ -13,6 +13,7 @@ import numpy as np
 from instep._base.errors import InputError, listing
 from instep._base.files import read_json, replacing, write_json
 from instep._data.calendars.calendar import Calendar
+from instep._data.fields.field import Field
 from instep._data.layout import Layout
 from instep._data.names import find_name
 from instep._data.series.graphs import narrowed
@@ -53,6 +54,7 @@ class Dataset:
     empty_tail: int = (
         0  # the steps at the end of every series that had a time and no values, and were left out
     )
+    field: Field | None = None  # of gridded and station data: where each column lies
 
     def __repr__(self) -> str:
         return f"<Dataset: {len(self.series)} series, {len(self.values)} rows, {len(self.columns)} columns>"
@@ -230,7 +232,7 @@ class Dataset:
             with replacing(folder / f"{name}.npy", durable=False) as scratch:
                 _link_or_write(array, scratch)
         held |= {"format": FORMAT, "calendar": asdict(self.calendar), "arrays": list(arrays)}
-        held["layout"] = self.layout.to_json()
+        held |= {"layout": self.layout.to_json(), "field": self.field and self.field.to_json()}
         write_json(folder / "dataset.json", held)
 
     @classmethod
@@ -248,6 +250,7 @@ class Dataset:
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"{folder} is damaged: {error}. Delete it and read the data again.") from error
         held |= {"calendar": Calendar(**held["calendar"]), "segments": held["segments"].view(np.recarray)}
+        held["field"] = Field.from_json(held["field"]) if held.get("field") else None
         if "layout" in held:
             return cls(**held | {"layout": Layout.from_json(held["layout"])})
         known = {name: held[name] for name in ("columns", "time_column", "series_column", "calendar")}

@@ -3,7 +3,8 @@
 import csv
 import gzip
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError
+from instep._base.extras import require
 from instep._base.files import replacing
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.calendars.calendar import DAY, SECOND, Calendar
 from instep._data.calendars.years import REAL
 from instep._data.calendars.zones import to_utc
 from instep._data.dataset import Dataset
+from instep._data.fields.forecast import as_xarray
 from instep._data.names import UNNAMED
 
 _EPOCH_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1e-3}
@@ -89,29 +92,47 @@ def _time_column(calendar: Calendar, times: np.ndarray) -> pa.Array:
     return from_numpy(times, pa.timestamp("us", calendar.zone))
 
 
+def write_forecast(table: pa.Table, dataset: Dataset, path: str | Path) -> None:
+    """As `write_table` does, or as NetCDF if the name ends in .nc and the dataset is a field."""
+    path = Path(path)
+    if path.suffix.lower() != ".nc":
+        return write_table(table, path)
+    forecast = as_xarray(table, dataset)
+    require("netCDF4", extra="netcdf", purpose=f"Writing {path}")
+    with _writing(path) as scratch:
+        forecast.to_netcdf(scratch, engine="netcdf4")
+
+
 def write_table(table: pa.Table, path: str | Path) -> None:
     """Write Parquet, CSV or TSV, as the name says. The last two may end in .gz."""
     path = Path(path)
     name = path.name.lower()
     if not name.endswith((".parquet", ".pq", ".csv", ".tsv", ".csv.gz", ".tsv.gz")):
         raise InputError(
-            f"{path} does not say which format to write. End its name in .csv, .tsv or .parquet."
+            f"{path} does not say which format to write. End its name in .csv, .tsv or .parquet, "
+            "or for a field in .nc."
         )
+    with _writing(path) as scratch:
+        if name.endswith((".parquet", ".pq")):
+            import pyarrow.parquet as pq
+
+            pq.write_table(table, scratch)
+            return
+        opener: Any = gzip.open if name.endswith(".gz") else open
+        with opener(scratch, "wt", encoding="utf-8", newline="") as file:
+            separator = "\t" if name.removesuffix(".gz").endswith(".tsv") else ","
+            writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+            writer.writerow(map(_as_text, table.column_names))
+            for batch in table.to_batches(10_000):
+                writer.writerows(zip(*map(_cells, batch.columns), strict=True))
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
-            if name.endswith((".parquet", ".pq")):
-                import pyarrow.parquet as pq
-
-                pq.write_table(table, scratch)
-                return
-            opener: Any = gzip.open if name.endswith(".gz") else open
-            with opener(scratch, "wt", encoding="utf-8", newline="") as file:
-                separator = "\t" if name.removesuffix(".gz").endswith(".tsv") else ","
-                writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-                writer.writerow(map(_as_text, table.column_names))
-                for batch in table.to_batches(10_000):
-                    writer.writerows(zip(*map(_cells, batch.columns), strict=True))
+            yield scratch
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror or error}. Choose another.") from error
 

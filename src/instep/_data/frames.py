@@ -7,14 +7,22 @@ from typing import Any
 
 import pyarrow as pa
 
+from instep._data.dataset import Dataset
+from instep._data.fields.forecast import as_xarray
 
-def as_frame(table: pa.Table, like: Any) -> Any:
-    """Arrow for Arrow, Polars for Polars, and otherwise pandas.
+_SAMPLE = 100
+
+
+def as_frame(table: pa.Table, like: Any, dataset: Dataset | None = None) -> Any:
+    """Arrow for Arrow, Polars for Polars, xarray for the xarray that `dataset` was read from, or else pandas.
 
     Time and series columns get the types that they have in `like`, so that the two frames join.
     """
     if isinstance(like, list | tuple) and like:
         like = like[0]
+    xarray = sys.modules.get("xarray")
+    if dataset and xarray and isinstance(like, xarray.Dataset | xarray.DataArray):
+        return as_xarray(table, dataset)
     # Forecasts stay floats, whatever the history was.
     keys = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
     if isinstance(like, pa.Table | pa.RecordBatch | pa.RecordBatchReader):
@@ -29,9 +37,6 @@ def as_frame(table: pa.Table, like: Any) -> Any:
             {name: kind for name, kind in own.schema.items() if name in keys and kind in labels}
         )
     return _as_pandas(table, like, keys)
-
-
-_SAMPLE = 100
 
 
 def _as_arrow(table: pa.Table, schema: pa.Schema, keys: list[str]) -> pa.Table:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from instep._data.calendars.years import REAL
+from instep._data.fields.field import Field
 from instep._data.layout import Layout
 
 NO_TIME = np.iinfo(np.int64).min
@@ -26,6 +28,8 @@ class Stamps:
     zone: str | None = None
     days_only: bool = False
     clock_only: bool = False  # the numbers are seconds since midnight
+    years: str = REAL  # or a climate model's
+    seconds: float | None = None  # in 1 of the plain numbers, where the format says
     example: str = ""  # a date whose readings differ
     misfits: dict[str, str] = field(default_factory=dict)  # a date that rules out each other order
 
@@ -64,4 +68,6 @@ class Part:
     nodes: np.ndarray | None = None  # the number that a graph file gives to each node here
     positions: dict[str, tuple[float, float]] = field(default_factory=dict)  # latitude, longitude
     guesses: Layout = field(default_factory=Layout)  # those made so far
+    gridded: Field | None = None
+    size: int = 0  # the bytes that all the parts' values will take, where the format says
     unnamed: bool = False  # an array, whose columns are known by their places

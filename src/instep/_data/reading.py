@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ import pyarrow as pa
 
 from instep._base.errors import InputError, listing
 from instep._data.dataset import Dataset
+from instep._data.fields.conventions import with_cells
 from instep._data.layout import Layout
 from instep._data.options import DEFAULT_MAX_GAP, ReadOptions
 from instep._data.parts import Part
-from instep._data.readers import choose_readers, memory
+from instep._data.readers import choose_readers, memory, parts_of
 from instep._data.series import graphs
 from instep._data.series.observations import Observations, collect
 from instep._data.series.regular import regularise
@@ -32,7 +34,7 @@ logger = logging.getLogger(__name__)
 def read(
     source: Any, options: ReadOptions | None = None, *, layout: Layout | None = None, log_notes: bool = True
 ) -> Dataset:
-    """Read paths, folders or globs, or pandas, Arrow or NumPy data. What was changed is logged.
+    """Read paths, folders, globs, URLs, or data in memory. What was changed is logged.
 
     With the `layout` of earlier data, these rows are read as those were, and have exactly their columns.
     """
@@ -44,14 +46,11 @@ def read(
     if all(isinstance(item, str | os.PathLike) for item in given):
         sources, runs = find_sources(given)
         name = listing(map(os.fspath, given), most=3)
-        if cache.wants_cache(sources, options):
-            dataset = cache.cached(sources, options, lambda store: _read_files(sources, name, options, store))
-        else:
-            dataset = _read_files(sources, name, options, Store())
+        dataset = cache.converted(sources, options, partial(_read_files, sources, name, options))
         if runs:  # outside the cache, which a new run beside the data must not renew
             dataset.notes.append(f"Skipped {listing(runs)}: written by instep train.")
     else:
-        dataset = _assemble(memory.parts(source, options), "table", memory.NAME, options, Store())
+        dataset = cache.converted([], options, partial(_read_memory, source, options))
     if dataset.values.nbytes > 1 << 20:
         pa.default_memory_pool().release_unused()
     for note in dataset.notes if log_notes else ():
@@ -59,10 +58,13 @@ def read(
     return dataset
 
 
+def _read_memory(data: Any, options: ReadOptions, store: Store) -> Dataset:
+    return _assemble(memory.parts(data, options), "table", memory.NAME, options, store)
+
+
 def _read_files(sources: list[Source], name: str, options: ReadOptions, store: Store) -> Dataset:
     chosen, skipped = choose_readers(sources, name, options)
-    parts = (part for reader, source in chosen for part in reader.parts(source, options))
-    dataset = _assemble(parts, chosen[0][0].KIND, name, options, store)
+    dataset = _assemble(parts_of(chosen, options), chosen[0][0].KIND, name, options, store)
     if skipped:
         dataset.notes.append(f"Skipped {listing(skipped)}: not data of the same kind.")
     return dataset
@@ -72,6 +74,8 @@ def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions,
     graph = None if options.graph in (None, graphs.NEAREST) else graphs.read_graph(options.graph)
     observations = collect(parts, name, options, store)
     part = observations.part
+    if part.gridded:  # a variable's name stands for all its cells
+        kind, options = "field", with_cells(options, part.gridded, observations.values, part.columns)
     by_station = any(column.rpartition("_")[0] in part.columns for column in options.columns or ())
     if kind == "noaa" and (options.graph or by_station):
         return _stations_as_nodes(observations, graph, by_station, options, store)

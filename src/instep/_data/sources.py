@@ -18,17 +18,19 @@ from urllib.parse import unquote
 
 from instep._base.errors import InputError, listing
 from instep._base.files import natural_key
+from instep._data import remote
 from instep._data.limits import MAX_FILES, check_expansion
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
 _CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_RECORD = {".cfg": ".dat", ".dat": ".cfg"}  # COMTRADE's two halves
 ZIP = b"PK\x03\x04"
 
 
 @dataclass
 class Source:
-    """One file. `folder` is the folder that the user named, if the file was found in one."""
+    """One file, or one Zarr store. `folder` is the folder that the user named, if it was found in one."""
 
     path: Path
     folder: Path | None = None
@@ -36,9 +38,29 @@ class Source:
     head: bytes = b""  # the first bytes, uncompressed: what readers recognise a file by
     packed: bool = False
     partition: dict[str, str] = field(default_factory=dict)  # from Hive's key=value folders
+    url: str | None = None  # where it was copied from; a store is read from there
+    is_store: bool = False
 
     def __str__(self) -> str:
-        return str(self.path)
+        return self.url or str(self.path)
+
+    def files(self) -> list[Path]:
+        """The local files whose change would change the data. None are known for a pipe or a remote store."""
+        if self.is_store:
+            return [] if self.url else sorted(path for path in self.path.rglob("*") if path.is_file())
+        other = self.beside(_RECORD[self.suffix]) if self.suffix in _RECORD else None
+        return [] if self.piped is not None else [self.path, *([other.path] if other else [])]
+
+    def stored_bytes(self) -> int:
+        return len(self.piped or b"") + sum(path.stat().st_size for path in self.files() if path.exists())
+
+    def beside(self, suffix: str) -> "Source | None":
+        """The file of the same name with this suffix, in either case and perhaps compressed."""
+        stem = self.plain_path.with_suffix("")
+        for ending in (own + packing for packing in ("", *_PACKED) for own in (suffix, suffix.upper())):
+            if (path := stem.with_name(stem.name + ending)).is_file():
+                return Source(path, url=self.url and self.url.removesuffix(self.path.name) + path.name)
+        return None
 
     @property
     def plain_path(self) -> Path:
@@ -50,7 +72,7 @@ class Source:
         return self.plain_path.suffix.lower()
 
     def peek(self) -> "Source":
-        self.head = next(self.blocks(1024), b"")
+        self.head = b"" if self.is_store else next(self.blocks(1024), b"")
         return self
 
     def blocks(self, size: int, first: int | None = None) -> Iterator[bytes]:
@@ -126,10 +148,19 @@ def find_sources(names: Sequence[str | os.PathLike[str]]) -> tuple[list[Source],
     roots: dict[Path, Path] = {}
     runs: list[Path] = []
     for name in names:
-        glob_root, paths = _matches(os.fspath(name))
+        name, mirror = os.fspath(name), None
+        if "://" in name:
+            if not (mirror := remote.fetch(name)):
+                found[Path(name)] = Source(Path(name), url=name, is_store=True)
+                roots[Path(name)] = Path(name).absolute()
+                continue
+            name = str(mirror[0] / mirror[2])
+        glob_root, paths = _matches(name)
         for path in paths:
             if not path.is_dir():
                 sources = [Source(path, piped=None if path.is_file() else _drain(path))]
+            elif _is_store(path):
+                sources = [Source(path, is_store=True)]
             elif glob_root and _is_run(path):
                 runs.append(path)
                 continue
@@ -137,10 +168,11 @@ def find_sources(names: Sequence[str | os.PathLike[str]]) -> tuple[list[Source],
                 files, inner_runs = _walk(path)
                 if not (files or inner_runs):
                     raise InputError(f"{path} is a folder with no files in it. Check the path.")
-                sources = [Source(file, path) for file in files]
+                sources = [Source(file, path, is_store=file.is_dir()) for file in files]
                 runs += inner_runs
             root = _absolute(glob_root or (path if path.is_dir() else path.parent))
             for source in sources:
+                source.url = mirror and f"{mirror[1].rstrip('/')}/{source.path.relative_to(mirror[0])}"
                 found.setdefault(file := _absolute(source.path), source)
                 roots.setdefault(file, root)
     runs = sorted(set(runs), key=natural_key)
@@ -172,8 +204,6 @@ def _partitions(roots: dict[Path, Path]) -> list[dict[str, str]]:
 
 def _matches(name: str) -> tuple[Path | None, list[Path]]:
     """The folder that a glob starts from, if the name is one, and the paths."""
-    if "://" in name:
-        raise InputError(f"{name} is an address. Series are read from files: download it first.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (the method raises for an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110 (the method raises for a name that is too long)
         return None, [path]
@@ -182,6 +212,10 @@ def _matches(name: str) -> tuple[Path | None, list[Path]]:
             return Path(str(path)[: mark.end()]).parent, [Path(match) for match in matches]
         raise InputError(f"{name} does not exist, and no file matches it as a pattern. Check the path.")
     raise InputError(f"{name or repr(name)} does not exist. Check the path.")
+
+
+def _is_store(folder: Path) -> bool:
+    return any((folder / mark).is_file() for mark in remote.STORE_MARKS)
 
 
 def _is_run(folder: Path) -> bool:
@@ -214,7 +248,9 @@ def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
         here = Path(parent)
         is_run = here != folder and "result.json" in names and _is_run(here)
         runs += [here] * is_run
-        if is_run or here.resolve() in visited:
+        is_store = not {*names}.isdisjoint(remote.STORE_MARKS)
+        files += [here] * is_store
+        if is_run or is_store or here.resolve() in visited:
             folders.clear()
             continue
         visited.add(here.resolve())

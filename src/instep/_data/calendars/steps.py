@@ -37,6 +37,15 @@ def find_steps(times: np.ndarray, starts: np.ndarray, calendar: Calendar) -> Ste
     usual = int(sizes[counts.argmax()])
     if len(sizes) > 1 and (working := _working(times, starts, int(np.gcd.reduce(sizes)), usual, calendar)):
         return working
+    # A step such as 1/15360 s is no whole number of the times' units, so its roundings differ by 1.
+    is_rounded = (
+        usual > 20
+        and usual % SECOND
+        and calendar.scale != 1
+        and np.isin(sizes, (usual - 1, usual + 1)).sum() == 1
+    )
+    if is_rounded and (rounded := _jittered(times, gaps, sample, calendar)):
+        return replace(rounded, moved=0)
     for step in dict.fromkeys([usual, int(sizes[0])]):
         if np.mean(sample % step == 0) >= 0.9 and np.mean(sample == step) >= 0.25:
             return _business_days(_fixed(times, starts, gaps, replace(calendar, step=step)), starts)

@@ -9,6 +9,7 @@ import numpy as np
 from instep._base.errors import InputError
 from instep._data.calendars.calendar import DAY, SECOND, Calendar, civil_days, from_serial_days, zone_named
 from instep._data.calendars.steps import is_regular
+from instep._data.calendars.years import REAL
 from instep._data.calendars.zones import to_utc, to_wall
 from instep._data.layout import Layout
 from instep._data.names import plain
@@ -65,7 +66,7 @@ class Timeline:
             zone_named(zone)
         except (ZoneInfoNotFoundError, ValueError, OSError, IndexError) as error:
             raise InputError(f"--timezone {zone!r} is unknown. Give a name such as Europe/Berlin.") from error
-        if self.calendar.scale is not None:
+        if self.calendar.scale is not None or self.calendar.years != REAL:
             return self
         times = self.times
         if self.calendar.zone is None:
@@ -85,14 +86,18 @@ def settle_times(chunks: list[Stamps], part: Part, source: str, options: ReadOpt
             f"{place} mixes dates with plain numbers, or times that have a UTC offset with times that have "
             "none. Write all the times in one way."
         )
+    if len(years := {chunk.years for chunk in chunks}) > 1:
+        raise InputError(f"{place} mixes the calendars {' and '.join(sorted(years))}. Give files of one.")
     if NUMBER in chunks[0].readings:
         numbers = np.concatenate([chunk.readings[NUMBER] for chunk in chunks])
-        return _from_numbers(numbers, part, place, all(chunk.clock_only for chunk in chunks), options.layout)
+        found = _from_numbers(numbers, part, place, all(chunk.clock_only for chunk in chunks), options.layout)
+        found.calendar = replace(found.calendar, seconds=chunks[0].seconds or found.calendar.seconds)
+        return found
     times, order = _choose_order(chunks, part, place, options)
-    if not _FIRST_DAY < times.min() // DAY <= times.max() // DAY < _LAST_DAY:
+    if not _FIRST_DAY <= times.min() // DAY <= times.max() // DAY < _LAST_DAY:
         raise InputError(f"{place} has a date outside the years 1 to 9999. Correct or remove it.")
     spelling = "date" if all(chunk.days_only for chunk in chunks) else ""
-    calendar = Calendar(scale=None, zone=chunks[0].zone, spelling=spelling)
+    calendar = Calendar(scale=None, zone=chunks[0].zone, spelling=spelling, years=chunks[0].years)
     if chunks[0].offsets is None:
         return Timeline(times, calendar, date_order=order)
     offsets = np.concatenate([chunk.offsets for chunk in chunks if chunk.offsets is not None])

@@ -1,7 +1,8 @@
-"""Data that is already in memory: pandas, Arrow, NumPy, and whatever offers itself as one of them."""
+"""Data that is already in memory: pandas, Polars, Arrow, xarray, NumPy, and what offers itself as such."""
 
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError
+from instep._data.fields.conventions import decoded, field_part
 from instep._data.names import UNNAMED
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
@@ -24,19 +26,21 @@ def parts(data: Any, options: ReadOptions) -> Iterator[Part]:
     """A list of tables or arrays is several series."""
     if (
         isinstance(data, list | tuple)
-        and hasattr(data[0], "shape")
-        and (len(data) == 1 or data[0].shape != ())
+        and (hasattr(data[0], "shape") or hasattr(data[0], "data_vars"))
+        and (len(data) == 1 or getattr(data[0], "shape", None) != ())
     ):
         for number, item in enumerate(data):
-            yield from _parts(
-                item, f"Item {number} of the data" if len(data) > 1 else NAME, str(number), options
-            )
+            where = f"Item {number} of the data" if len(data) > 1 else NAME
+            yield from (replace(part, whole=True) for part in _parts(item, where, str(number), options))
     else:
         yield from _parts(data, NAME, "0", options)
 
 
 def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[Part]:
-    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    pandas, polars, xarray = map(sys.modules.get, ("pandas", "polars", "xarray"))
+    if xarray and isinstance(data, xarray.Dataset | xarray.DataArray):
+        yield field_part(decoded(data), where, name, options)
+        return
     try:
         if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
             data = _from_pandas(pandas.DataFrame(data), pandas)
@@ -54,11 +58,15 @@ def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[P
             raise TypeError(f"it is a {type(data).__name__}")
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(
-            f"{where} cannot be read: {error}. Give paths, or pandas, Polars, Arrow or NumPy data."
+            f"{where} cannot be read: {error}. Give paths, or pandas, Polars, Arrow, xarray or NumPy data."
         ) from error
     if isinstance(data, np.ndarray):
         yield from array_parts(data, where, name, options)
         return
+    yield arrow_part(data, where, name, options)
+
+
+def arrow_part(data: pa.Table, where: str, name: str, options: ReadOptions) -> Part:
     if len(set(data.column_names)) < data.num_columns:
         twice = next(column for column in data.column_names if data.column_names.count(column) > 1)
         raise InputError(f"{where} has two columns called {twice!r}. Rename one.")
@@ -71,7 +79,7 @@ def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[P
         size = max(1024, _BATCH_CELLS // needed.num_columns)
         return (partial(cells, needed.slice(start, size)) for start in range(0, len(data), size))
 
-    yield table_part(cells_of(data.slice(0, 4096)), chunks, where, name, options)
+    return table_part(cells_of(data.slice(0, 4096)), chunks, where, name, options)
 
 
 def _from_pandas(frame: Any, pandas: Any) -> pa.Table:

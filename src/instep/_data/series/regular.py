@@ -103,6 +103,7 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
         repairs=dict(+repairs),
         notes=sentences(repairs, {} if options.layout else part.ignored) + part.notes,
         layout=layout,
+        field=part.gridded,
         empty_tail=empty_tail,
     )
 

@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from instep._base.errors import InputError
-from instep._base.machine import usable_memory
+from instep._base.machine import cache_root, usable_memory
 from instep._data.dataset import FORMAT, Dataset
 from instep._data.options import ReadOptions
 from instep._data.sources import Source
-from instep._data.storing.store import Store
+from instep._data.storing.store import BelongsOnDisk, Store
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +27,28 @@ _DENSE = (".csv", ".tsv", ".txt", ".npy", ".mat", "")  # about as large in memor
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "instep"
-    return Path(os.environ.get("INSTEP_CACHE") or default) / "series"
+    return cache_root() / "series"
 
 
-def wants_cache(sources: list[Source], options: ReadOptions) -> bool:
-    if options.cache == "never" or any(source.piped is not None for source in sources):
-        return False
-    size = sum(_stat(s.path)[0] * (1 if s.path.suffix.lower() in _DENSE else 6) for s in sources)
-    return options.cache == "always" or (size > 1 << 24 and size > min(_ALWAYS_ABOVE, usable_memory() // 16))
+def converted(sources: list[Source], options: ReadOptions, convert: Callable[[Store], Dataset]) -> Dataset:
+    """In memory, or on disk if the data is large. Data that is in no file has no `sources`."""
+    if options.cache == "never":
+        return convert(Store())
+    most = max(1 << 24, min(_ALWAYS_ABOVE, usable_memory() // 16))
+    in_files = bool(sources) and all(source.files() for source in sources)
+    size = sum(s.stored_bytes() * (1 if s.path.suffix.lower() in _DENSE else 6) for s in sources)
+    if not in_files or (options.cache != "always" and size <= most):
+        with suppress(BelongsOnDisk):
+            return convert(Store(most=most))
+    if in_files:
+        return cached(sources, options, convert)
+    # Nothing would tell when this data has changed, so its files last only as long as they are mapped.
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=cache_folder()) as scratch:
+            return convert(Store(Path(scratch)))
+    except OSError as error:
+        raise _unwritable(cache_folder(), error) from error
 
 
 def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store], Dataset]) -> Dataset:
@@ -42,7 +56,8 @@ def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store
     from filelock import FileLock
 
     named = sorted({(source.folder or source.path).resolve() for source in sources})
-    files = [source.path for source in sources] + ([Path(options.graph)] if options.graph else [])
+    files = [file for source in sources for file in source.files()]
+    files += [Path(options.graph)] if options.graph else []
     keys = sorted({key for source in sources for key in source.partition})
     entry = cache_folder() / _digest([named, keys, replace(options, cache=None)])
     # The change time catches an edit that keeps the size and puts the modification time back.
@@ -61,10 +76,14 @@ def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store
             _build(version, convert)
             return Dataset.open(version)
     except OSError as error:
-        raise InputError(
-            f"The cache {entry} cannot be written: {error.strerror}. "
-            "Set INSTEP_CACHE to a folder with room, or pass --cache never."
-        ) from error
+        raise _unwritable(entry, error) from error
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(
+        f"The cache {folder} cannot be written: {error.strerror}. "
+        "Set INSTEP_CACHE to a folder with room, or pass --cache never."
+    )
 
 
 def _build(version: Path, convert: Callable[[Store], Dataset]) -> None:

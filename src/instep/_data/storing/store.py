@@ -14,12 +14,21 @@ from instep._base.errors import InputError
 from instep._base.machine import usable_memory
 
 
+class BelongsOnDisk(Exception):
+    """The data has turned out larger than its files let one expect."""
+
+
 class Store:
     """Makes arrays in `folder`, or in memory if that is None."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None = None, most: float = math.inf) -> None:
+        self._folder, self._most = folder, most
         self._numbers = count()
+
+    def expect(self, size: int) -> None:
+        if size > self._most:
+            raise BelongsOnDisk
+        self.check_room(size)
 
     def check_room(self, size: int) -> None:
         if size < 1 << 27:

@@ -29,7 +29,7 @@ def recognises(source: Source) -> bool:
 
 
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
-    yield noaa.station_part(source, _reports(source))
+    yield noaa.station_part(source, _reports(source), options)
 
 
 def _reports(source: Source) -> Iterator[noaa.Reports]:

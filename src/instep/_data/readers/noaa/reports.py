@@ -1,4 +1,4 @@
-"""What NOAA's three hourly formats share: the four signals, their quality codes, and the part they make."""
+"""What NOAA's hourly formats share: the four signals, their quality codes, and the part they make."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from instep._data.arrow_numpy import to_numpy
+from instep._data.options import ReadOptions
 from instep._data.parts import Part, Rows, Stamps
 from instep._data.sources import Source
+from instep._data.tables.numbers import number_style, without_codes
 
 COLUMNS = ["temperature", "dew_point", "pressure", "wind_speed"]
 # The Integrated Surface Database's codes for suspect (2, 6) and erroneous (3, 7) values.
@@ -27,12 +29,14 @@ class Reports:
     position: Callable[[np.ndarray], np.ndarray]  # of these reports: (latitude, longitude), or NaN
 
 
-def station_part(source: Source, chunks: Iterator[Reports]) -> Part:
+def station_part(source: Source, chunks: Iterator[Reports], options: ReadOptions) -> Part:
+    style = number_style(".", options)
     positions: dict[str, tuple[float, float]] = {}
 
     def rows() -> Iterator[Rows]:
         for reports in chunks:
-            flagged = reports.flagged & ~np.isnan(reports.values)
+            values = without_codes(reports.values, style)
+            flagged = reports.flagged & ~np.isnan(values)
             stations = reports.stations.dictionary_encode()
             codes = to_numpy(stations.indices, null=0)
             for code, station in enumerate(stations.dictionary.to_pylist()):
@@ -40,7 +44,7 @@ def station_part(source: Source, chunks: Iterator[Reports]) -> Part:
                 for north, east in places[(np.abs(places) <= (90, 180)).all(axis=1)][-1:].tolist():
                     positions[station] = (north, east)
             yield Rows(
-                np.where(flagged, np.nan, reports.values),
+                np.where(flagged, np.nan, values),
                 replace(reports.stamps, zone="UTC", offsets=None, days_only=False),
                 {"station": stations},
                 Counter(values_flagged=int(flagged.sum())),

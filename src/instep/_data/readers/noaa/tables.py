@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator
 from itertools import chain
-from string import ascii_lowercase
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from instep._base.errors import InputError
-from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
+from instep._data.arrow_numpy import from_numpy, to_numpy
 from instep._data.calendars.calendar import from_serial_days
 from instep._data.names import plain
 from instep._data.options import ReadOptions
@@ -29,8 +28,13 @@ _GHCNH = ("temperature", "dew_point_temperature", "sea_level_pressure", "wind_sp
 _FIELDS = ("year", "month", "day", "hour", "minute")
 _NEEDED = {"station", "station_id", "date", "latitude", "longitude", *_FIELDS, *_PACKED, *_GHCNH}
 _NEEDED |= {f"{name}_{code}_code" for name in _GHCNH for code in ("quality", "source")}
-# GHCNh keeps each source's own codes. For these sources 5 means "removed"; for ISD's it means "passed".
-_FIVE_IS_REMOVED = ("220", "221", "222", "223", "347", "348")
+_GHCNH_MISSING = (999, 999, 9999, 999)  # and beyond: no weather comes near
+# GHCNh's own checks are letters, which its first version wrote in both cases.
+_FAILED_CHECK = "[a-zDEFHKLNSTVW]"
+# It also keeps each source's own codes. C and U are checks too, but in ISD's sources mark a good value.
+_FROM_ISD = "31[345]|322|335|34[346]"
+_REJECTED_BY_SOURCE = {"22[0-3]|34[78]": "[235CU]", "345": "[13CU]", _FROM_ISD: f"[{noaa.REJECTED}]"}
+_REJECTED_BY_OTHERS = f"[{noaa.REJECTED}CU]"
 
 
 def recognises(source: Source) -> bool:
@@ -48,7 +52,7 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
-    yield noaa.station_part(source, _reports(source, options))
+    yield noaa.station_part(source, _reports(source, options), options)
 
 
 def _reports(source: Source, options: ReadOptions) -> Iterator[noaa.Reports]:
@@ -127,13 +131,8 @@ def _parse(cells: Cells, source: Source, options: ReadOptions) -> noaa.Reports:
         if name in cells:
             values[:, place], bad = _numbers(cells[name])
             refuse(bad, name, "a number")
-            # A lower-case letter names one of GHCNh's own checks, which the value failed.
-            flagged[:, place] = _among(
-                cells, f"{name}_quality_code", (*noaa.REJECTED, *ascii_lowercase), len(kept)
-            )
-            flagged[:, place] |= _among(cells, f"{name}_quality_code", ("5",), len(kept)) & _among(
-                cells, f"{name}_source_code", _FIVE_IS_REMOVED, len(kept)
-            )
+            values[np.abs(values[:, place]) >= _GHCNH_MISSING[place], place] = np.nan
+            flagged[:, place] = _failed(cells, name, len(kept))
 
     def position(rows: np.ndarray) -> np.ndarray:
         if not {"latitude", "longitude"} <= {*cells}:
@@ -150,7 +149,15 @@ def _numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return parse_numbers(column, Style(evident_mark(sample) or "."))
 
 
-def _among(cells: Cells, name: str, codes: tuple[str, ...], rows: int) -> np.ndarray:
-    if name not in cells:
-        return np.zeros(rows, bool)
-    return to_numpy(pc.is_in(cells[name].cast(pa.string()), from_texts(codes)), null=False)
+def _failed(cells: Cells, signal: str, rows: int) -> np.ndarray:
+    def matching(kind: str, pattern: str) -> np.ndarray:
+        if (column := cells.get(f"{signal}_{kind}_code")) is None:
+            return np.zeros(rows, bool)
+        return to_numpy(pc.match_substring_regex(column.cast(pa.string()), pattern), null=False)
+
+    rejected = matching("quality", _REJECTED_BY_OTHERS)
+    for sources, codes in _REJECTED_BY_SOURCE.items():
+        rejected = np.where(matching("source", rf"^\s*({sources})\b"), matching("quality", codes), rejected)
+    return (rejected | matching("quality", _FAILED_CHECK)) & ~matching(
+        "quality", r"^\s*(?i:null|nan?|none)\s*$"
+    )

@@ -1,0 +1,1 @@
+"""Gridded and station data by the CF conventions, as NetCDF, Zarr, GRIB and xarray hold it."""
