@@ -1,3 +1,7 @@
+import pickle
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -92,3 +96,21 @@ def test_keras_fits_the_same_weights_as_from_the_batches_one_by_one(tmp_path, fr
     short = Loader(folder, 60, shuffle=True, targets="y", framework=framework)
     fitted.fit(short, epochs=3, verbose=0)
     assert short.state_dict()["epoch"] == 3
+    assert type(short) is type(pickle.loads(pickle.dumps(short))) is Loader
+
+
+@pytest.mark.slow
+def test_keras_takes_a_subclass_that_was_made_before_keras_was_imported():
+    pytest.importorskip("tensorflow")
+    script = """if True:
+        import sys, pyarrow as pa, pytest
+        from instep.loader import Loader
+        class Own(Loader): ...
+        loader = Own(pa.table({"x": [1.0, 2, 3]}), 2).map(lambda inputs, _: (inputs["x"][:, None], None))
+        assert "keras" not in sys.modules
+        pytest.raises(TypeError, lambda: loader[1])
+        import keras
+        double = keras.Sequential([keras.layers.Rescaling(2)])
+        assert double.predict(loader, verbose=0).tolist() == [[2], [4], [6]]
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

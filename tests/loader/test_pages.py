@@ -2,6 +2,8 @@
 
 import datetime
 import decimal
+from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,8 @@ from hypothesis import strategies as st
 from instep.loader._columns import declare, measure
 from instep.loader._sources import thrift
 from instep.loader._sources.opening import open_source
+from tests.loader.layouts import job
+from tests.loader.old_pages.write import COLUMNS
 
 
 def every_kind(rows):
@@ -66,6 +70,7 @@ def some_spans(rows):
         {"data_page_version": "2.0", "compression": "zstd"},
         {"use_dictionary": False, "compression": "lz4", "write_page_checksum": True},
         {"dictionary_pagesize_limit": 300, "compression": "gzip", "use_compliant_nested_type": False},
+        {"compression": "brotli"},
         {"write_page_index": True, "compression": "none"},
     ],
     ids=str,
@@ -75,6 +80,44 @@ def test_pages_of_every_type_and_writer_setting(tmp_path, options):
         every_kind(400), tmp_path / "a.parquet", data_page_size=100, write_batch_size=13, **options
     )
     check_spans(tmp_path / "a.parquet", some_spans)
+
+
+@pytest.mark.parametrize("release", ["1.0.1", "11.0.0"])
+def test_old_version_2_pages_that_split_rows(release, monkeypatch):
+    path = Path(__file__).parent / f"old_pages/pyarrow-{release}.parquet"
+    check_spans(path, lambda rows: [*some_spans(rows), *(range(row, row + 1) for row in range(40, 130))])
+    monkeypatch.setattr("instep.loader._sources.reader._SEEK_ROWS", -1)  # as if the row group were large
+    for ranks in (1, 3, 4):
+        found = []
+        for loader in job(path, ranks, batch_size=16, shuffle=True, window_rows=64, columns=["id", "ragged"]):
+            for batch, _ in loader:
+                lists = (batch["ragged__values"][a:b].tolist() for a, b in pairwise(batch["ragged__offsets"]))
+                found += zip(batch["id"].tolist(), lists, strict=True)
+        assert sorted(found) == [(row, items or []) for row, items in enumerate(COLUMNS["ragged"])]
+
+
+def test_pages_that_split_rows_and_count_those_that_begin_in_them(tmp_path):
+    """As other writers have it. The counts then add up, and only a page's first level tells."""
+
+    def page(repetitions, values):
+        levels = b"".join(bytes([2, level]) for level in repetitions), bytes([2 * len(values), 1])
+        body = b"".join(levels) + np.array(values, "<i8").tobytes()
+        sizes = len(values), 0, repetitions.count(0), 0, len(levels[1]), len(levels[0])
+        header = thrift.struct(*((field, thrift.I32, size) for field, size in enumerate(sizes, 1)))
+        lengths = (2, thrift.I32, len(body)), (3, thrift.I32, len(body))
+        return thrift.struct((1, thrift.I32, 3), *lengths, (8, thrift.STRUCT, header)) + body
+
+    rows, path = [[1, 2], [3, 4, 5], [6] * 12], tmp_path / "a.parquet"
+    schema = pa.schema([pa.field("a", pa.list_(pa.field("item", pa.int64(), False)), False)])
+    options = {"compression": "none", "use_dictionary": False, "data_page_size": 1, "write_batch_size": 1}
+    pq.write_table(pa.table({"a": rows}, schema), path, **options)
+    pages = page([0, 1, 0], [1, 2, 3]) + page([1, 1, 0] + [1] * 11, [4, 5] + [6] * 12)
+    assert len(pages) <= pq.read_metadata(path).row_group(0).column(0).total_compressed_size
+    with path.open("r+b") as file:
+        file.seek(4)
+        file.write(pages)
+    assert pq.read_table(path)["a"].to_pylist() == rows
+    check_spans(path, lambda rows: [range(row, row + 1) for row in range(rows)])
 
 
 def test_pages_of_other_writers(real_data):

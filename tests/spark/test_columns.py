@@ -77,7 +77,10 @@ def test_scalars_and_nested_arrays(values, dtype):
         (pa.array([1e300]), r"1e\+300, which is too large for float32"),
         (pa.array([[1, 2], [1, 2, 3]]), "2 values in one, and 3 in another"),
         (pa.array([vector(np.ones(2), True), vector(np.ones(5), False)], VECTOR), "2 values in one, and 5"),
-        (pa.array([{"type": 0, "size": 2, "indices": [2], "values": [1.0]}], VECTOR), "outside its size, 2"),
+        (
+            pa.array([{"type": 0, "size": 2, "indices": [2], "values": [1.0]}], VECTOR),
+            "index 2 in a vector of 2",
+        ),
     ],
 )
 def test_bad_values_are_named_with_their_column(column, words):

@@ -1,8 +1,10 @@
 """The exceptions that users catch, and the wording that their messages share."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from numbers import Real
+from operator import index
 from typing import Any
 
 
@@ -22,12 +24,15 @@ class RankError(InstepError, RuntimeError):
         self.failure: dict[str, Any] = dict(failure or {})
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    """16384.0 counts as whole, because Spark's and cuML's users write it so."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or value % 1 != 0 or value < least:
-        raise InputError(f"{name} is {value!r}. Give a whole number of at least {least}.")
-    return int(value)
+def whole_number(name: str, value: Any, least: int | None = 1) -> int:
+    """16384.0 counts as whole, as Spark's and cuML's users write it so. So does an integer tensor."""
+    number = int(float(value)) if isinstance(value, Real) and value % 1 == 0 else None
+    with suppress(TypeError):
+        number = index(value)
+    if number is None or isinstance(value, bool) or (least is not None and number < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise InputError(f"{name} is {value!r}. Give a whole number{bound}.")
+    return number
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,9 +1,10 @@
 """What the estimators share: a client that is never copied, and the columns that fit saw."""
 
+from copy import copy
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from instep._base.errors import InputError
@@ -14,11 +15,8 @@ class DaskEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     client: Any
 
     def __sklearn_clone__(self) -> Self:
-        settings = self.get_params(deep=False)
-        twin = type(self)(**{k: v if k == "client" else clone(v, safe=False) for k, v in settings.items()})
-        if hasattr(self, "_sklearn_output_config"):
-            twin._sklearn_output_config = dict(self._sklearn_output_config)
-        return twin
+        twin = BaseEstimator.__sklearn_clone__(copy(self))  # A copy has no client.
+        return twin.set_params(client=self.client)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "client": None}

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instep._base.errors import InputError, suggest
+from instep._base.spark_vectors import BadValue, SparseRows
 from instep.loader._leaves import Leaf, Nest, cast
 
 _SAMPLE_ROWS = 16, 1024
@@ -17,14 +18,6 @@ _SAMPLE_BYTES = 4 << 20
 
 Head = Callable[[list[Leaf], int], list[list[Nest]]]
 """Gives the first rows of some leaves, as pieces that each have a Nest for every leaf."""
-
-
-class BadValue(Exception):
-    """A row, counted within the piece in hand, cannot be converted. The reader adds the file."""
-
-    def __init__(self, row: int, problem: str) -> None:
-        super().__init__(problem)
-        self.row = row
 
 
 @dataclass(frozen=True)
@@ -113,7 +106,6 @@ class Column:
         return pa.FixedSizeListArray.from_arrays(items, size)
 
     def _densify(self, nests: Sequence[Nest]) -> Nest:
-        """Spark's vectors: type 1 is dense; type 0 is sparse, and also has `size` and `indices`."""
         kinds, sizes = (cast(nest.values, pa.int64()).fill_null(-1).to_numpy() for nest in nests[:2])
         indices, values = nests[2:]
         size, lengths = self.lists[0] or 0, np.diff(values.offsets[0])
@@ -122,18 +114,9 @@ class Column:
             raise BadValue(int(wrong[0]), f"is a vector of {found[wrong[0]]}, where {size} is expected.")
         if (kinds == 1).all():
             return values
-        if (wrong := np.flatnonzero(np.diff(indices.offsets[0]) != lengths * (kinds == 0))).size:
-            raise BadValue(int(wrong[0]), "is a vector whose indices and values differ in number.")
-        given = cast(indices.values, pa.int64()).fill_null(-1).to_numpy()
-        if (wrong := np.flatnonzero((given < 0) | (given >= size))).size:
-            raise BadValue(
-                indices.row_of(int(wrong[0])), f"has the index {given[wrong[0]]} in a vector of {size}."
-            )
-        rows = np.repeat(np.arange(len(kinds)), lengths)
-        places = np.arange(len(rows)) - values.offsets[0][rows]
-        places[kinds[rows] == 0] = given
-        dense = np.zeros((len(kinds), size))
-        dense[rows, places] = cast(values.values, pa.float64()).to_numpy(zero_copy_only=False)
+        places = np.diff(indices.offsets[0]), cast(indices.values, pa.int64()).fill_null(-1).to_numpy()
+        numbers = lengths, cast(values.values, pa.float64()).to_numpy(zero_copy_only=False)
+        dense = SparseRows.of_vectors(kinds == 0, places, numbers, size)[:]
         dense[kinds < 0] = np.nan if self.fill is None else self.fill
         return Nest((np.arange(len(kinds) + 1) * size,), pa.array(dense.ravel()))
 

@@ -1,30 +1,49 @@
-"""The loader as a `keras.utils.PyDataset`, which is what lets `fit` take it as it is."""
+"""What lets Keras' `fit` take a loader as it is: the methods of `keras.utils.PyDataset`."""
 
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sized
+from functools import cache
 from threading import RLock
 from typing import Any
 
-from instep._base.extras import require
-from instep.loader._loader import Loader
-from instep.loader._progress import LOOK_BATCHES
-
-keras = require("keras", extra="tensorflow", purpose="framework='tensorflow'")
+from instep.loader._progress import LOOK_BATCHES, Progress
 
 _turn = RLock()  # tf.data fetches ahead on a thread of its own
 
 
-class KerasLoader(Loader, keras.utils.PyDataset):  # type: ignore[name-defined]
+class KerasInput(Iterator[Any], Sized, ABC):
     """Keras asks for batches by number, in an order of its own, and gets the next one whatever the number.
 
     One pass of Keras never asks for a number twice, so a repeat shows that a new pass has begun.
     """
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        Loader.__init__(self, *args, **options)
-        keras.utils.PyDataset.__init__(self)
+    workers, use_multiprocessing, max_queue_size = 1, False, 10
+    _progress: Progress
+
+    def __init__(self) -> None:
         self._asked: set[int] = set()
         self._in_epoch = False
 
+    @abstractmethod
+    def stop(self) -> None: ...
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Keras knows a data set only by `isinstance`, which also asks this.
+
+        To inherit from `PyDataset` would load Keras and its backend in every program that reads Parquet.
+        """
+        keras = sys.modules.get("keras")
+        return _also(type(self), keras.utils.PyDataset) if hasattr(keras, "utils") else type(self)
+
+    @property
+    def num_batches(self) -> int:
+        return len(self)
+
     def __getitem__(self, index: int) -> Any:
+        if not sys.modules.get("keras"):
+            raise TypeError("A loader's batches cannot be taken by number. Iterate over it.")
         with _turn:
             if index in self._asked:
                 self._begin_again()
@@ -38,9 +57,6 @@ class KerasLoader(Loader, keras.utils.PyDataset):  # type: ignore[name-defined]
             elif len(self._asked) == len(self) <= LOOK_BATCHES:
                 self._progress.finished = True  # Keras takes len batches, and never meets StopIteration
         return batch[:1] if isinstance(batch, tuple) and len(batch) == 2 and batch[1] is None else batch
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_asked": set(), "_in_epoch": False})
 
     def on_epoch_begin(self) -> None:
         # Keras looks at the first batches to learn their shapes. They still have to be trained on.
@@ -56,3 +72,8 @@ class KerasLoader(Loader, keras.utils.PyDataset):  # type: ignore[name-defined]
     def _begin_again(self) -> None:
         self.stop()
         self._asked = set()
+
+
+@cache
+def _also(own: type, other: type) -> type:
+    return own if issubclass(own, other) else type(own.__name__, (own, other), {"__module__": own.__module__})

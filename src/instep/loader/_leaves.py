@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+from instep._base.spark_vectors import VECTOR_FIELDS
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _descend(
         yield from _descend(kind.key_type, (*path, "key"), (*lists, None), False)
         yield from _descend(kind.item_type, (*path, "value"), (*lists, None), False)
     elif pa.types.is_struct(kind):
-        vector = not lists and [field.name for field in kind] == _VECTOR_FIELDS
+        vector = not lists and [field.name for field in kind] == VECTOR_FIELDS
         for field in kind:
             yield from _descend(field.type, (*path, field.name), lists, vector)
     elif _is_list(kind):

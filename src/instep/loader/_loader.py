@@ -1,7 +1,6 @@
 """The public loader: its settings, its place in the epoch, and the form of its batches."""
 
 import logging
-import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -11,15 +10,15 @@ from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
 
-from instep._base.errors import InputError
+from instep._base.errors import InputError, whole_number
 from instep._base.files import check_format
-from instep._base.order import BlockOrder
+from instep._base.order import BlockOrder, Schedule
 from instep._base.order.blocks import MOST_STRETCHES
 from instep.loader._batches import budget
-from instep.loader._batches.schedule import Schedule
 from instep.loader._batches.stream import Stream
 from instep.loader._columns import Column, column_name, declare, measure, select
 from instep.loader._frameworks import converter
+from instep.loader._keras import KerasInput
 from instep.loader._progress import LOOK_BATCHES, Place, Progress
 from instep.loader._ranks import check_agreement, default_threads, find_group
 from instep.loader._settings import (
@@ -30,7 +29,6 @@ from instep.loader._settings import (
     names,
     own_rank,
     power_of_two,
-    whole,
 )
 from instep.loader._sources.opening import open_source
 
@@ -42,7 +40,7 @@ _LOOKS_BEFORE_WARNING = 2
 Transform = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-class Loader:
+class Loader(KerasInput):
     """Batches of `(inputs, target)` from Parquet, divided evenly among ranks.
 
     Every rank takes the same number of steps, and each row goes to one rank once an epoch.
@@ -77,14 +75,6 @@ class Loader:
         InputError: The data or the settings cannot be used, or the ranks disagree about them.
     """
 
-    def __new__(cls, *args: Any, **options: Any) -> Any:
-        for_keras = options.get("framework") == "tensorflow" or sys.modules.get("keras")
-        if cls is Loader and for_keras and (args or options):
-            from instep.loader._keras import KerasLoader
-
-            return object.__new__(KerasLoader)
-        return object.__new__(cls)
-
     def __init__(
         self,
         dataset: Any,
@@ -111,16 +101,19 @@ class Loader:
         threads: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        super().__init__()
         group = find_group()
-        self.global_size = group.size if global_size is None else whole("global_size", global_size, 1)
+        self.global_size = group.size if global_size is None else whole_number("global_size", global_size)
         self.global_rank = own_rank(global_rank, self.global_size, group.rank, group.size)
         self.global_batch_size = global_batch(batch_size, global_batch_size, self.global_size)
         self._shuffle = bool(shuffle)
-        self._seed = whole("seed", seed if seed_fn is None else function_of("seed_fn", seed_fn)())
+        self._seed = whole_number(
+            "seed", seed if seed_fn is None else function_of("seed_fn", seed_fn)(), None
+        )
         self._memory = budget.parse_bytes(memory)
-        self._window_rows = None if window_rows is None else whole("window_rows", window_rows, 1)
+        self._window_rows = None if window_rows is None else whole_number("window_rows", window_rows)
         self._stretches = power_of_two("stretches", stretches, MOST_STRETCHES)
-        self._threads = default_threads() if threads is None else whole("threads", threads, 1)
+        self._threads = default_threads() if threads is None else whole_number("threads", threads)
         self._framework, self._device = framework, device
         converter(framework, device)  # fails now, if it is going to
         self._transforms = functions("transforms", transforms)
@@ -137,7 +130,9 @@ class Loader:
         )
         self._declared = declare(source.leaves, source.with_nulls, fill_nulls, mapping("shapes", shapes))
         self._measured: list[Column] | None = None
-        self._schedule = Schedule(source.rows, self.global_batch_size, self.global_size, bool(drop_last))
+        self._schedule = Schedule(
+            source.rows, self.global_batch_size, ranks=self.global_size, drop_last=bool(drop_last)
+        )
         self._maps: list[Callable[..., Any]] = []
         self._epochs = 1
         self._progress = Progress(Place(0, 0))
@@ -188,12 +183,18 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def __getstate__(self) -> dict[str, Any]:
-        progress = Progress(self._progress.next_start)
-        return self.__dict__ | {"_passes": None, "_own_pass": None, "_progress": progress}
+    def __reduce__(self) -> tuple[Any, ...]:
+        between_passes = {
+            "_passes": None,
+            "_own_pass": None,
+            "_progress": Progress(self._progress.next_start),
+        }
+        # The default would name `__class__`.
+        return object.__new__, (type(self),), self.__dict__ | between_passes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _passes=WeakSet())
+        super().__init__()
 
     def stop(self) -> None:
         """End the pass, with its threads and buffers. `state_dict` still tells how far it came."""
@@ -208,10 +209,10 @@ class Loader:
         rest = replace(self._schedule, start=position)
         if not rest.steps:
             raise InputError(
-                f"There is no batch to peek at: {rest.rows - position} rows are left in the epoch."
+                f"There is no batch to peek at: {rest.count - position} rows are left in the epoch."
             )
         batch = rest.batch(0)
-        with closing(self._batches(epoch, replace(rest, rows=batch.stop, batch_size=len(batch)))) as batches:
+        with closing(self._batches(epoch, replace(rest, count=batch.stop, batch_size=len(batch)))) as batches:
             return next(batches)
 
     def map(self, function: Callable[..., Any]) -> Self:
@@ -222,14 +223,16 @@ class Loader:
     def epochs(self, epochs: int = 1) -> Self:
         """A loader like this one whose every pass runs through so many epochs."""
         repeated = copy(self)
-        repeated._epochs = whole("epochs", epochs, 1)
+        repeated._epochs = whole_number("epochs", epochs)
         return repeated
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A state that was loaded for this epoch stays in force."""
         start = self._progress.next_start
         self.stop()
-        self._progress = Progress(start if epoch == start.epoch else Place(whole("epoch", epoch, 0), 0))
+        self._progress = Progress(
+            start if epoch == start.epoch else Place(whole_number("epoch", epoch, 0), 0)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """How far the batches handed out have come. It is plain JSON, and the same on every rank."""
@@ -251,12 +254,12 @@ class Loader:
                     f"The state was saved with {key}={state.get(key)}, and this loader has {key}={own}. "
                     "Resume with the same data and settings, or start a new epoch with set_epoch."
                 )
-        place = Place(*(whole(f"The state's {key}", state.get(key), 0) for key in Place._fields))
+        place = Place(*(whole_number(f"The state's {key}", state.get(key), 0) for key in Place._fields))
         if place.position >= max(1, self._source.rows):
             raise InputError(f"The state is at {place.position}, past the data's {self._source.rows} rows.")
-        seed = whole("The state's seed", state.get("seed"))
+        seed = whole_number("The state's seed", state.get("seed"), None)
         if self._shuffle:
-            self._window_rows = whole("The state's window_rows", state.get("window_rows"), 1)
+            self._window_rows = whole_number("The state's window_rows", state.get("window_rows"))
             self._stretches = power_of_two("The state's stretches", state.get("stretches"), MOST_STRETCHES)
         self.stop()
         self._seed, self._progress = seed, Progress(place)
@@ -334,7 +337,7 @@ class Loader:
         return {"rank": self.global_rank, "settings": settings, **data}
 
     def _warn_if_empty(self, schedule: Schedule) -> None:
-        rows = schedule.rows - schedule.start
+        rows = schedule.count - schedule.start
         has = f"{self._source.description} has {rows} rows" + " left in this epoch" * bool(schedule.start)
         if not schedule.steps:
             cause = f", fewer than the global batch of {schedule.batch_size} that drop_last asks for" * bool(

@@ -1,26 +1,13 @@
 """Checks of the loader's arguments."""
 
-import operator
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
 from typing import Any
 
-from instep._base.errors import InputError
-
-
-def whole(name: str, value: Any, least: int | None = None) -> int:
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = int(float(value)) if isinstance(value, Real) and float(value).is_integer() else None
-    if number is None or (least is not None and number < least):
-        bound = "" if least is None else f" of {least} or more"
-        raise InputError(f"{name} is {value!r}. Give a whole number{bound}.")
-    return number
+from instep._base.errors import InputError, whole_number
 
 
 def power_of_two(name: str, value: Any, most: int) -> int:
-    number = whole(name, value, 1)
+    number = whole_number(name, value)
     if number > most or number.bit_count() != 1:
         raise InputError(f"{name} is {number}. Give a power of two, up to {most}.")
     return number
@@ -66,7 +53,7 @@ def own_rank(given: int | None, size: int, job_rank: int, job_size: int) -> int:
                 f"global_size is {size}, and this job has {job_size} ranks. Give global_rank too."
             )
         return job_rank if size > 1 else 0
-    if whole("global_rank", given, 0) >= size:
+    if whole_number("global_rank", given, 0) >= size:
         raise InputError(
             f"global_rank is {given}, and global_size is {size}. Ranks count from 0 to global_size - 1."
         )
@@ -79,8 +66,8 @@ def global_batch(batch_size: int | None, global_batch_size: int | None, ranks: i
             "Give either batch_size, which is for each rank, or global_batch_size, which is for all."
         )
     if batch_size is not None:
-        return whole("batch_size", batch_size, 1) * ranks
-    size = whole("global_batch_size", global_batch_size, 1)
+        return whole_number("batch_size", batch_size) * ranks
+    size = whole_number("global_batch_size", global_batch_size)
     if size < ranks:
         raise InputError(
             f"global_batch_size is {size}, so some of the {ranks} ranks would get no rows. Raise it."

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,38 +10,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from instep._base.errors import InputError
+from instep._base.spark_vectors import BadValue, SparseRows
 
-VECTOR_FIELDS = ["type", "size", "indices", "values"]
 KEY, MARK = "key", "mark"  # the columns that the driver adds to a fit's rows
-
-
-@dataclass(frozen=True)
-class SparseRows:
-    """Compressed rows. Indexing gives dense ones, so that only a batch is ever dense."""
-
-    ends: NDArray[np.int64]  # of each row's entries, after a first 0
-    indices: NDArray[np.int32]
-    values: NDArray[Any]
-    width: int
-
-    @classmethod
-    def of(cls, dense: NDArray[Any]) -> "SparseRows":
-        rows, indices = dense.nonzero()
-        ends = np.searchsorted(rows, np.arange(len(dense) + 1))
-        return cls(ends, indices.astype(np.int32), dense[rows, indices], dense.shape[1])
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.ends) - 1, self.width
-
-    def __getitem__(self, rows: NDArray[np.int64] | slice) -> NDArray[Any]:
-        starts = self.ends[:-1][rows]
-        counts = self.ends[1:][rows] - starts
-        entries = _runs(starts, counts)
-        dense = np.zeros((len(starts), self.width), self.values.dtype)
-        places = np.repeat(np.arange(len(starts)) * self.width, counts) + self.indices[entries]
-        dense.ravel()[places] = self.values[entries]
-        return dense
 
 
 Rows = NDArray[Any] | SparseRows
@@ -79,7 +49,6 @@ def fitted_shape(name: str, found: Sequence[int], wanted: Sequence[int | None], 
 
 
 def _vectors(name: str, column: pa.StructArray, precision: str) -> Rows:
-    """Spark's layout: type 0 is sparse, and type 1 is dense, with no size and no indices."""
     kinds, sizes, indices, values = column.flatten()
     _refuse_nulls(name, values)
     dense = kinds.to_numpy() == 1
@@ -88,17 +57,11 @@ def _vectors(name: str, column: pa.StructArray, precision: str) -> Rows:
     numbers = _numbers(name, values.flatten(), precision)
     if dense.all():
         return numbers.reshape(len(column), width)
-    places = indices.flatten().to_numpy()
-    if places.size != counts[~dense].sum() or (places.size and not 0 <= places.min() <= places.max() < width):
-        raise InputError(
-            f"Column {name!r} has a sparse vector whose indices do not match its values, or lie outside its "
-            f"size, {width}. Make the vectors again."
-        )
-    if dense.any():
-        given, places = places, _runs(np.zeros_like(counts), counts)
-        places[np.repeat(~dense, counts)] = given
-    ends = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-    return SparseRows(ends, places.astype(np.int32), numbers, width)
+    places = pc.list_value_length(indices).fill_null(0).to_numpy(), indices.flatten().fill_null(-1).to_numpy()
+    try:
+        return SparseRows.of_vectors(~dense, places, (counts, numbers), width)
+    except BadValue as bad:
+        raise InputError(f"Column {name!r} {bad} Make the vectors again.") from None
 
 
 def _numbers(name: str, column: pa.Array, precision: str) -> NDArray[Any]:
@@ -114,11 +77,6 @@ def _numbers(name: str, column: pa.Array, precision: str) -> NDArray[Any]:
             f"Column {name!r} holds {words.replace('nan', 'NaN')}. Drop, fill or scale such values first."
         )
     return numbers
-
-
-def _runs(starts: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.int64]:
-    """The ranges of `counts` numbers from `starts`, end to end."""
-    return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
 
 
 def _refuse_nulls(name: str, column: pa.Array) -> None:

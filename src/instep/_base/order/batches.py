@@ -1,7 +1,7 @@
 """An epoch as a row of positions, cut into global batches, each cut again among the ranks."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +19,42 @@ def share(whole: range, part: int, parts: int) -> range:
 
 
 @dataclass(frozen=True)
-class Order:
+class Schedule:
+    """Positions `start` to `count` in global batches of `batch_size`. Each of `ranks` is to get one."""
+
+    count: int
+    batch_size: int
+    _: KW_ONLY
+    ranks: int = 1
+    drop_last: bool = False
+    start: int = 0
+
+    @cached_property
+    def steps(self) -> int:
+        """The last batch may be short. If it is too short for the ranks, it joins the one before it."""
+        full, rest = divmod(self.count - self.start, self.batch_size)
+        return full + (not self.drop_last and rest > 0 and (rest >= self.ranks or not full))
+
+    def batch(self, step: int) -> range:
+        """The positions of one global batch."""
+        if not 0 <= step < self.steps:
+            raise IndexError(f"step {step} is not among the epoch's {self.steps}")
+        start = self.start + step * self.batch_size
+        takes_the_rest = step == self.steps - 1 and not self.drop_last
+        return range(start, self.count if takes_the_rest else start + self.batch_size)
+
+    def step_at(self, position: int) -> int:
+        """The step that holds this position, or else the nearest."""
+        return max(0, min((position - self.start) // self.batch_size, self.steps - 1))
+
+
+@dataclass(frozen=True)
+class Order(Schedule):
     """The order of `count` samples in every epoch. It does not depend on the number of ranks.
 
     The shuffle moves runs of `run_length` consecutive samples. Where runs begin changes with the epoch.
     """
 
-    count: int
-    batch_size: int
     seed: int = 0
     shuffle: bool = True
     run_length: int = 1
@@ -34,17 +62,6 @@ class Order:
     def __post_init__(self) -> None:
         if self.count < 0 or self.batch_size < 1 or self.run_length < 1:
             raise ValueError(f"{self} needs count >= 0, batch_size >= 1 and run_length >= 1")
-
-    @property
-    def steps(self) -> int:
-        """Batches in an epoch, on every rank. The last may be short."""
-        return -(-self.count // self.batch_size)
-
-    def batch(self, step: int) -> range:
-        """The positions of one global batch."""
-        if not 0 <= step < self.steps:
-            raise IndexError(f"step {step} is not among the epoch's {self.steps}")
-        return range(step * self.batch_size, min((step + 1) * self.batch_size, self.count))
 
     def samples(self, epoch: int, positions: range) -> NDArray[np.int64]:
         """The sample numbers that stand at these positions in this epoch."""

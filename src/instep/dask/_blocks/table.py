@@ -106,7 +106,9 @@ class Table:
         if not self.lazy:
             return apply(self.data, None)
         if self.is_frame:
-            meta = apply(self.data._meta, None)
+            from dask.dataframe.utils import make_meta
+
+            meta = apply(make_meta(self.data), None)
             return self.data.map_partitions(_apply_to_partition, apply, meta=meta)
         chunks = (self.data.chunks[0],) if columns is None else (self.data.chunks[0], (len(columns),))
         return self.data.map_blocks(

@@ -14,12 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from instep._base.order import BlockOrder
+from instep._base.order import BlockOrder, Schedule
 from instep._base.pools import GeneratorPool
 from instep._ranks import world as _world
 from instep.loader._batches.arrays import cut
 from instep.loader._batches.budget import ROOMY_BYTES, spare_bytes
-from instep.loader._batches.schedule import Schedule
 from instep.loader._batches.window_reads import Selection, WindowReads
 from instep.loader._columns import Column
 from instep.loader._sources.opening import Source

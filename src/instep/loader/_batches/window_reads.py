@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from instep._base.order import BlockOrder, share
-from instep.loader._batches.schedule import Schedule
+from instep._base.order import BlockOrder, Schedule, share
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from instep.loader._sources.thrift import BINARY, FALSE, I32, I64, LIST, STRUCT, Cursor, struct
+from instep.loader._sources.thrift import BINARY, I32, I64, LIST, STRUCT, Cursor, struct
 
 _DATA_V1, _DICTIONARY, _DATA_V2 = 0, 2, 3
 _DICTIONARY_ENCODINGS = (2, 8)
@@ -63,7 +63,7 @@ class _Page:
     start: int
     stop: int
     values: int = 0
-    rows: int | None = None
+    rows: int | None = None  # as its header has them, if it begins with a row
     uses_dictionary: bool = False
 
 
@@ -83,14 +83,16 @@ class Chunk:
         chunk, column = metadata.row_group(group).column(leaf), metadata.schema.column(leaf)
         self._schema = schema
         self._codec = _CODECS.get(chunk.compression, _ANY_LZ4)
-        self._dictionary, self._pages = _walk(file, chunk, read_ahead)
-        # Only in lists in version 1 pages can a row run on from one page into the next.
-        self._runs_on = column.max_repetition_level > 0 and any(page.rows is None for page in self._pages)
-        self._lead = _lead_page(column) if self._runs_on else b""
-        self._writer = b"" if self._runs_on else (metadata.created_by or "").encode()
-        rows = metadata.row_group(group).num_rows
+        self._writer = (metadata.created_by or "").encode()  # Arrow makes up for some old writers' faults
+        self._dictionary, self._pages = _walk(file, chunk, column.max_repetition_level, read_ahead)
+        rows, announced = metadata.row_group(group).num_rows, [page.rows for page in self._pages]
+        # In lists, a row may run on from one page into the next. Version 2 pages are meant to hold whole
+        # rows and to count them, but pyarrow 11 and older split rows, and count values.
+        counted = None not in announced and sum(filter(None, announced)) == rows
+        self._runs_on = column.max_repetition_level > 0 and not counted
+        self._lead = _lead_page(column, chunk.compression) if self._runs_on else b""
         if not self._runs_on:
-            counts = (page.values if page.rows is None else page.rows for page in self._pages)
+            counts = (page.rows or 0 if column.max_repetition_level else page.values for page in self._pages)
             self._rows_before = [0, *accumulate(counts)]
         elif chunk.num_values == rows * list_size:
             values_before = [0, *accumulate(page.values for page in self._pages)]
@@ -164,16 +166,18 @@ class Chunk:
         )
 
 
-def _lead_page(column: Any) -> bytes:
+def _lead_page(column: Any, compression: str) -> bytes:
     """A page with one dummy row, which takes up the end of a row that began in an earlier page."""
-    repetition, definition = bytes([2, 0]), bytes([2, column.max_definition_level])  # runs of one
-    body = repetition + definition + bytes(max(16, column.length))
-    sizes = (1, I32, 1), (2, I32, 0), (3, I32, 1), (4, I32, 0), (5, I32, 2), (6, I32, 2)
-    header = struct(*sizes, (7, FALSE, None))  # not compressed
-    return struct((1, I32, _DATA_V2), (2, I32, len(body)), (3, I32, len(body)), (8, STRUCT, header)) + body
+    levels = bytes([2, 0, 2, column.max_definition_level])  # repetition and definition, as runs of one
+    value = bytes(max(16, column.length))
+    codec = "lz4_raw" if compression not in _CODECS else compression.lower()
+    stored = value if codec == "uncompressed" else pa.compress(value, codec, asbytes=True)
+    header = struct((1, I32, 1), (2, I32, 0), (3, I32, 1), (4, I32, 0), (5, I32, 2), (6, I32, 2))
+    sizes = (2, I32, len(levels + value)), (3, I32, len(levels + stored))
+    return struct((1, I32, _DATA_V2), *sizes, (8, STRUCT, header)) + levels + stored
 
 
-def _walk(file: Any, chunk: Any, read_ahead: int) -> tuple[_Page | None, list[_Page]]:
+def _walk(file: Any, chunk: Any, depth: int, read_ahead: int) -> tuple[_Page | None, list[_Page]]:
     """The dictionary page and the data pages, from their headers alone."""
     at = chunk.data_page_offset
     if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < at:
@@ -184,6 +188,8 @@ def _walk(file: Any, chunk: Any, read_ahead: int) -> tuple[_Page | None, list[_P
         cursor = Cursor(block, at - block_start)
         try:
             header = cursor.struct()
+            body = block_start + cursor.at
+            splits_a_row = depth and header[1] == _DATA_V2 and header[8][1] and _first_level(cursor, depth)
         except IndexError:
             had = max(0, block_start + len(block) - at)
             block, block_start = file.read_at(max(read_ahead, 4 * had), at), at
@@ -192,13 +198,20 @@ def _walk(file: Any, chunk: Any, read_ahead: int) -> tuple[_Page | None, list[_P
             continue
         if header[3] < 0:
             raise ValueError("a page has a negative size")
-        start, at = at, block_start + cursor.at + header[3]
+        start, at = at, body + header[3]
         if header[1] == _DICTIONARY:
             dictionary = _Page(start, at)
         elif header[1] in (_DATA_V1, _DATA_V2):
             old = header[1] == _DATA_V1
             about = header[5 if old else 8]
             uses_dictionary = about[2 if old else 4] in _DICTIONARY_ENCODINGS
-            pages.append(_Page(start, at, about[1], None if old else about[3], uses_dictionary))
+            rows = None if old or splits_a_row else about[3]
+            pages.append(_Page(start, at, about[1], rows, uses_dictionary))
             values_left -= about[1]
     return dictionary, pages
+
+
+def _first_level(cursor: Cursor, depth: int) -> int:
+    """Version 2 pages begin with repetition levels, never compressed: a run's length, then its low bits."""
+    cursor.varint()
+    return cursor.byte() & ((1 << depth.bit_length()) - 1)

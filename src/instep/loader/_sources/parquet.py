@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from instep._base.errors import InputError
-from instep.loader._columns import BadValue, Column
+from instep._base.lru_cache import LruCache
+from instep._base.spark_vectors import BadValue
+from instep.loader._columns import Column
 from instep.loader._leaves import Leaf, Nest, split
 from instep.loader._sources.footers import Footer, Summary, common_leaves, reading, summarise
 from instep.loader._sources.listing import File
-from instep.loader._sources.lru_cache import LruCache
 from instep.loader._sources.pages import Chunk
 
 _OPEN_FILES = 48  # two for each stretch of the shuffle, and some to spare

@@ -6,7 +6,8 @@ from hashlib import blake2b
 import pyarrow as pa
 
 from instep._base.errors import InputError
-from instep.loader._columns import BadValue, Column, select
+from instep._base.spark_vectors import BadValue
+from instep.loader._columns import Column, select
 from instep.loader._leaves import Leaf, Nest, leaves_of, split
 
 

@@ -25,12 +25,12 @@ class Cursor:
 
     def value(self, kind: int) -> Any:
         if I16 <= kind <= I64:
-            zigzag = self._varint()
+            zigzag = self.varint()
             return (zigzag >> 1) ^ -(zigzag & 1)
         if kind == STRUCT:
             return self.struct()
         if kind in (BINARY, DOUBLE):
-            size = self._varint() if kind == BINARY else 8
+            size = self.varint() if kind == BINARY else 8
             self.at += size
             if self.at > len(self.data):
                 raise IndexError("the data end inside a string")
@@ -45,13 +45,13 @@ class Cursor:
     def list_head(self) -> tuple[int, int]:
         """The number and the type of a list's items."""
         head = self.byte()
-        return head >> 4 if head >> 4 < 15 else self._varint(), head & 15
+        return head >> 4 if head >> 4 < 15 else self.varint(), head & 15
 
     def byte(self) -> int:
         self.at += 1
         return self.data[self.at - 1]
 
-    def _varint(self) -> int:
+    def varint(self) -> int:
         value = 0
         for shift in range(0, 70, 7):
             byte = self.data[self.at]

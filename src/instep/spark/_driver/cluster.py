@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from instep._base.errors import InputError
@@ -13,9 +14,12 @@ _SECONDS_FOR_NEXT_EXECUTOR = 10.0
 
 def classic_session(session: Any = None) -> Any:
     """This session, or the active one, unless it is of a kind that cannot be used."""
-    session = session or SparkSession.getActiveSession() or SparkSession._instantiatedSession
-    if session is None:
-        raise InputError("There is no Spark session. Start one with SparkSession.builder.getOrCreate().")
+    try:
+        session = session or SparkSession.active()
+    except PySparkRuntimeError:
+        raise InputError(
+            "There is no Spark session. Start one with SparkSession.builder.getOrCreate()."
+        ) from None
     if type(session).__module__.startswith("pyspark.sql.connect"):
         raise InputError(
             "This is a Spark Connect session, and instep.spark needs a classic one. Use spark-submit, "
@@ -27,7 +31,7 @@ def classic_session(session: Any = None) -> Any:
 def rank_count(session: Any, asked: int | None) -> int:
     """`asked`, or the default parallelism. Spark itself would retry an oversized stage for ten minutes."""
     context = session.sparkContext
-    local = context._jsc.sc().isLocal()
+    local = context.master.partition("[")[0] == "local"
     if not local and context.getConf().get("spark.dynamicAllocation.enabled", "").lower() == "true":
         raise InputError(
             "Spark does not run barrier tasks under dynamic allocation. "
@@ -44,6 +48,7 @@ def rank_count(session: Any, asked: int | None) -> int:
 
 
 def _slots(context: Any) -> int:
+    """Spark has no public way to ask. `defaultParallelism` may be set to anything, and knows of no GPUs."""
     scala = context._jsc.sc()
     return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
 

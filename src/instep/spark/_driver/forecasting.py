@@ -16,7 +16,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from instep._base.errors import InputError
 from instep.spark._driver.cluster import classic_session
 from instep.spark._driver.frames import field_of, named
-from instep.spark._executor.model_cache import load_once
+from instep.spark._executor.prediction import MODELS
 
 _ROWS_AT_ONCE = 200_000
 _LABEL, _PLACE = "instep_series", "instep_place"
@@ -89,7 +89,7 @@ class _Forecaster:
             yield from pa.table(columns, [*self.keys, *made.names]).to_batches()
 
     def _predict(self, table: pa.Table) -> tuple[pa.Table, pa.Table]:
-        run = load_once(self.digest, lambda: pickle.loads(self.run))
+        run = MODELS.get(self.digest, lambda: pickle.loads(self.run))
         rows = table.drop_columns([*self.keys, _PLACE])
         result = run.predict(rows, **{**self.options, "output": "arrow", "series_column": _LABEL})
         if _LABEL not in result.column_names:  # One series needs no name.

@@ -6,7 +6,8 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from instep._base.errors import InputError, suggest
-from instep.spark._columns import KEY, MARK, VECTOR_FIELDS
+from instep._base.spark_vectors import VECTOR_FIELDS
+from instep.spark._columns import KEY, MARK
 from instep.spark._settings import Settings
 
 

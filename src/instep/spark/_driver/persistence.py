@@ -43,7 +43,7 @@ class _Writer(MLWriter):
         super().__init__()
         self._instance = instance
         # Frozen now: `overwrite` deletes the earlier model before `saveImpl` runs.
-        given = {param.name: value for param, value in instance._paramMap.items()}
+        given = {name: value for name, value in instance._values().items() if instance.isSet(name)}
         self._plain = {name: value for name, value in given.items() if _is_plain(value)}
         others = {name: value for name, value in given.items() if name not in self._plain}
         self._frozen = freeze(others, given.get("custom_objects"), given.get("model"))

@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from pyspark import TaskContext
 
 from instep._base.errors import InputError
+from instep._base.lru_cache import LruCache
 from instep._ranks.world import Placement, devices
 from instep.spark._columns import decode
-from instep.spark._executor.model_cache import load_once
 from instep.spark._executor.task import device_of
 from instep.spark._freezing import Frozen
 from instep.spark._learners.feed import shaped
 from instep.spark._settings import Shapes
+
+# Spark keeps the process from one task to the next. A pipeline holds several models, a tuning run hundreds.
+MODELS: LruCache[Any] = LruCache(4)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Predictor:
     def __call__(self, batches: Iterator[pa.StructArray]) -> Iterator[pa.StructArray]:
         """From a struct of the features to a struct of the outputs, each an array of doubles."""
         for batch in batches:
-            network = load_once(self.digest, self._load)
+            network = MODELS.get(self.digest, self._load)
             pieces = []
             for start in range(0, len(batch), self.batch_size):
                 # Decoded a piece at a time, the rows are still in the cache when the model reads them.

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from instep.spark._columns import Rows, SparseRows, check_same_shape
+from instep._base.spark_vectors import SparseRows
+from instep.spark._columns import Rows, check_same_shape
 
 
 class Spool:

@@ -52,7 +52,7 @@ class KerasNetwork:
 
     def packed(self, inputs: list[Any]) -> Any:
         """In the structure that the model takes."""
-        structure = getattr(self.model, "_inputs_struct", None)
+        structure = self.model.input if isinstance(self.model, keras.Function) else None
         if isinstance(structure, dict):
             if set(structure) == set(self._columns):
                 return dict(zip(self._columns, inputs, strict=True))
