@@ -1,11 +1,9 @@
 """The kernels, against SciPy's distances."""
 
 import os
-import runpy
 import subprocess
 import sys
 
-import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,7 +11,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
-from instep.dask._clustering.compile import compile_kernel
 from instep.dask._clustering.fused import fused_cluster_sums, fused_nearest
 from instep.dask._clustering.nearest import plain_cluster_sums, plain_nearest
 
@@ -60,44 +57,28 @@ def test_an_exact_tie_goes_to_the_first_centre():
     assert set(fused_nearest(rows, centres)[0]) == {1}
 
 
-def test_an_edit_beside_a_kernel_is_not_hidden_by_the_cache(tmp_path):
-    kernel_file = tmp_path / "kernel.py"
-    kernel_file.write_text("def scaled(x):\n    return FACTOR * x\n")
-
-    def result_and_hits(factor):
-        (tmp_path / "part.py").write_text(f"FACTOR = {factor}")
-        names = {"__name__": "__main__", "FACTOR": runpy.run_path(str(tmp_path / "part.py"))["FACTOR"]}
-        exec(compile(kernel_file.read_text(), kernel_file, "exec"), names)
-        kernel = compile_kernel(names["scaled"], (numba.int64,))
-        return kernel(7), sum(kernel.stats.cache_hits.values())
-
-    assert [result_and_hits(factor) for factor in (2, 2, 3)] == [(14, 0), (14, 1), (21, 0)]
+def test_subnormal_numbers_count():
+    rows = np.array([[1e-40], [3e-40]], np.float32)
+    assert fused_nearest(rows, rows.astype(np.float64))[0].tolist() == [0, 1]
 
 
-KERNEL = """
-import numba, runpy, sys
-def double(x):
-    return 2 * x
-kernel = runpy.run_path(sys.argv[1])["compile_kernel"](double, (numba.int64,))
-print(kernel(21), sum(kernel.stats.cache_hits.values()))
-"""
+def test_rows_in_another_byte_order_or_with_strides():
+    random = np.random.default_rng(0)
+    rows, centres = random.standard_normal((40, 12)).astype(">f4")[::2, ::2], random.standard_normal((6, 5)).T
+    assert_array_equal(fused_nearest(rows, centres)[0], cdist(rows, centres).argmin(axis=1))
 
 
 @pytest.mark.slow
-def test_workers_that_start_together_compile_once_and_none_needs_a_writable_cache(tmp_path):
-    from instep.dask._clustering import compile as _compile
-
-    def start(folder, **environment):
-        (folder / "kernel.py").write_text(KERNEL)
-        command = [sys.executable, folder / "kernel.py", _compile.__file__]
-        inherited = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
-        return command, inherited | environment
-
-    locked = tmp_path / "locked"
-    locked.mkdir()
-    (locked / "__pycache__").touch()  # a file where the folder should be stops even root
-    jobs = [start(tmp_path)] * 2 + [start(locked, HOME="/dev/null", XDG_CACHE_HOME="/dev/null")]
-    workers = [subprocess.Popen(job, env=env, stdout=subprocess.PIPE, text=True) for job, env in jobs]
-    outputs = [worker.communicate()[0].strip() for worker in workers]
-    assert sorted(outputs[:2]) == ["42 0", "42 1"]
-    assert outputs[2] == "42 0"
+def test_threads_that_start_together_share_one_kernel_and_load_no_torch(tmp_path):
+    script = """if True:
+        import sys, numpy as np
+        from concurrent.futures import ThreadPoolExecutor
+        from instep.dask._clustering.fused import fused_nearest
+        found = ThreadPoolExecutor(4).map(fused_nearest, [np.eye(3)] * 4, [np.eye(3)] * 4)
+        assert [labels.tolist() for labels, _ in found] == [[0, 1, 2]] * 4
+        assert not {"torch", "numba"} & sys.modules.keys()
+    """
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"INSTEP_CACHE": str(tmp_path)}, check=True
+    )
+    assert len(list((tmp_path / "kernels").iterdir())) == 1

@@ -39,12 +39,13 @@ DIGEST_BYTES = 32
 
 @cache
 def load(kernel: Kernel, target: Target) -> Any:
-    """An LLVM engine that holds the kernel as the function `run`, which `calls.run` calls."""
+    """An LLVM engine that holds the kernel as the function `run`, which `calls.Entry` calls."""
     try:
         binding.check_jit_execution()
     except OSError as error:
         raise InputError(
-            f"This system forbids the fast engine's compiled code ({error}). Use --engine reference."
+            f"This system forbids compiled kernels ({error}). Allow executable memory, or train a "
+            "forecaster with the engine 'reference'."
         ) from error
     code = _cached_code(kernel, target)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine(target))
@@ -89,8 +90,8 @@ def _write_entry(kernel: Kernel, target: Target) -> None:
     (record,) = (parameter.annotation for parameter in inspect.signature(kernel).parameters.values())
     with function("run", 1) as entry:
         queue = Ints.from_word(entry.args[0])
-        x86 = target.triple.startswith("x86_64")
-        if x86:
+        flushes = target.flushes_subnormals and target.triple.startswith("x86_64")
+        if flushes:
             mode = emit().alloca(LANE)
             intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), emit().bitcast(mode, BYTE.as_pointer()))
             callers_mode = emit().load(mode)
@@ -103,7 +104,7 @@ def _write_entry(kernel: Kernel, target: Target) -> None:
 
         for _ in repeat(take):
             kernel(record.at(queue + 2, job.value))
-        if x86:
+        if flushes:
             _set_x86_mode(mode, callers_mode)
 
 

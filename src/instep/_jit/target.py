@@ -16,6 +16,7 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
+    flushes_subnormals: bool = True
 
     @property
     def real_bytes(self) -> int:

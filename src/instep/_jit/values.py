@@ -11,6 +11,7 @@ from instep._jit.target import Target
 WORD = ir.IntType(64)
 LANE = ir.IntType(32)
 BYTE = ir.IntType(8)
+SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
 
 
 @dataclass
@@ -34,9 +35,10 @@ def emit() -> Any:
     return PROGRAM.get().builder
 
 
-def real_type(width: int = 1) -> ir.Type:
-    real = ir.DoubleType() if target().real_bytes == 8 else ir.FloatType()
-    return real if width == 1 else ir.VectorType(real, width)
+def real_type(width: int = 1, kind: ir.Type | None = None) -> ir.Type:
+    """Of SINGLE or DOUBLE numbers; by default, of the target's."""
+    kind = kind or (DOUBLE if target().real_bytes == 8 else SINGLE)
+    return kind if width == 1 else ir.VectorType(kind, width)
 
 
 def intrinsic(name: str, returns: ir.Type, *arguments: Any) -> Any:
@@ -77,6 +79,7 @@ class Int(Value):
     __sub__ = _integer("sub")
     __floordiv__ = _integer("sdiv")  # operands are never negative, so this is Python's rounding too
     __mod__ = _integer("srem")
+    __rshift__ = _integer("ashr")
     __and__ = _integer("and_")
     __or__ = _integer("or_")
     __lt__ = _integer("icmp_signed", "<")
@@ -94,15 +97,15 @@ class Real(Value):
     """A floating-point number, or a vector of them. A vector may be several registers wide."""
 
     @staticmethod
-    def of(number: float, width: int = 1) -> "Real":
-        return Real(ir.Constant(real_type(width), number if width == 1 else [number] * width))
+    def of(number: float, width: int = 1, kind: ir.Type | None = None) -> "Real":
+        return Real(ir.Constant(real_type(width, kind), number if width == 1 else [number] * width))
 
     @classmethod
     def from_word(cls, word: Any) -> Self:
-        return cls(emit().fptrunc(emit().bitcast(word, ir.DoubleType()), real_type()))
+        return cls(emit().fptrunc(emit().bitcast(word, DOUBLE), real_type()))
 
     def to_word(self) -> Any:
-        return emit().bitcast(emit().fpext(self.llvm, ir.DoubleType()), WORD)
+        return emit().bitcast(emit().fpext(self.llvm, DOUBLE), WORD)
 
     __add__ = _arithmetic("fadd")
     __sub__ = _arithmetic("fsub")
@@ -116,10 +119,32 @@ class Real(Value):
     def width(self) -> int:
         return getattr(self.llvm.type, "count", 1)
 
+    @property
+    def kind(self) -> ir.Type:
+        return getattr(self.llvm.type, "element", self.llvm.type)
+
+    def to(self, kind: ir.Type) -> "Real":
+        convert = emit().fpext if kind == DOUBLE else emit().fptrunc
+        return Real(convert(self.llvm, real_type(self.width, kind)))
+
+    def truncated(self) -> Int:
+        return Int(emit().fptosi(self.llvm, WORD))
+
+    def __lt__(self, other: "Real | float") -> Int:
+        """A bit for each number. It is false for NaN."""
+        return Int(emit().fcmp_ordered("<", self.llvm, self.like(other).llvm))
+
+    def not_above(self, other: "Real") -> Int:
+        """True for NaN."""
+        return Int(emit().fcmp_unordered("<=", self.llvm, other.llvm))
+
+    def where(self, test: Int, otherwise: "Real") -> "Real":
+        return Real(emit().select(test.llvm, self.llvm, otherwise.llvm))
+
     def like(self, other: "Real | float") -> "Real":
         """`other`, repeated to this width."""
         if not isinstance(other, Real):
-            return Real.of(other, self.width)
+            return Real.of(other, self.width, self.kind)
         if other.width == self.width:
             return other
         first = Real(emit().insert_element(ir.Constant(self.llvm.type, ir.Undefined), other.llvm, LANE(0)))
@@ -127,7 +152,7 @@ class Real(Value):
 
     def times_plus(self, factor: "Real | float", addend: "Real | float") -> "Real":
         """self * factor + addend, in one instruction where the CPU has it."""
-        name = f"llvm.fmuladd.{f'v{self.width}' if self.width > 1 else ''}f{8 * target().real_bytes}"
+        name = f"llvm.fmuladd.{f'v{self.width}' if self.width > 1 else ''}{self.kind.intrinsic_name}"
         return Real(
             intrinsic(name, self.llvm.type, self.llvm, self.like(factor).llvm, self.like(addend).llvm)
         )
@@ -186,15 +211,17 @@ class Ints(Address):
 class Reals(Address):
     """`reals[at, width]` reads `width` numbers from `at`. `reals[at] = vector` writes as many as it holds."""
 
+    kind: ir.Type | None = None
+
     @classmethod
     def from_word(cls, word: Any) -> Self:
-        return cls(emit().inttoptr(word, real_type().as_pointer()))
+        return cls(emit().inttoptr(word, real_type(1, cls.kind).as_pointer()))
 
     def __getitem__(self, span: tuple[Int | int, int]) -> Real:
-        return Real(emit().load(self._vector(*span), align=target().real_bytes))
+        return Real(emit().load(self._vector(*span), align=4))
 
     def __setitem__(self, at: Int | int, value: Real) -> None:
-        emit().store(value.llvm, self._vector(at, value.width), align=target().real_bytes)
+        emit().store(value.llvm, self._vector(at, value.width), align=4)
 
     def add(self, at: Int | int, value: Real) -> None:
         self[at] = self[at, value.width] + value
@@ -205,7 +232,17 @@ class Reals(Address):
         intrinsic("llvm.prefetch.p0", ir.VoidType(), byte, LANE(0), LANE(4 - level), LANE(1))
 
     def _vector(self, at: Int | int, width: int) -> Any:
-        return emit().bitcast((self + at).llvm, real_type(width).as_pointer())
+        return emit().bitcast((self + at).llvm, real_type(width, self.kind).as_pointer())
+
+
+class Singles(Reals):
+    """float32, whatever the target's precision."""
+
+    kind = SINGLE
+
+
+class Doubles(Reals):
+    kind = DOUBLE
 
 
 class Flags(Address):

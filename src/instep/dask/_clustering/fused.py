@@ -9,180 +9,208 @@ Centres that score within twice that of the best are compared by their float64 d
 that of a float64 search, at float32's speed, wherever in a block its row falls.
 """
 
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from threading import Lock
 
-import numba
 import numpy as np
-from numba import types
 
-from instep.dask._clustering.compile import compile_kernel
-from instep.dask._clustering.lanes import (
-    LANES,
-    add_four,
-    if_less,
-    load,
-    load_splat,
-    multiply_add,
-    prefetch,
-    shift_and_transpose,
-    splat,
-    store,
-)
+from instep._jit.calls import Entry, Filled, queue_of
+from instep._jit.flow import Record, blocks, either, loop, spans, when
+from instep._jit.target import this_cpu
+from instep._jit.values import DOUBLE, SINGLE, Doubles, Int, Ints, Real, Reals, Singles, Variable
 
-# The parts allocate nothing. Without Numba's reference counts, a call to one costs nothing either.
-_part = numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+PANEL, GROUP = 16, 4  # the rows and the centres that are scored together
+
+_compiling = Lock()  # A worker's threads all start at once.
 
 
 def fused_nearest(rows: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    labels, squared = np.empty(len(rows), np.int32), np.empty(len(rows))
-    _run(rows, np.empty(0), centres, labels, squared, np.empty((0, 0)))
-    return labels, squared
+    labels, squared = np.empty(len(rows), np.int64), np.empty(len(rows))
+    _run(rows, None, centres, labels=labels, squared=squared)
+    return labels.astype(np.int32), squared
 
 
 def fused_cluster_sums(rows: np.ndarray, weights: np.ndarray | None, centres: np.ndarray) -> np.ndarray:
     width = rows.shape[1]
     sums = np.zeros((len(centres), width + 4 - width % 4))  # whole vectors to a row
-    weights = np.empty(0) if weights is None else np.require(weights, np.float64, ["C", "A"])
-    _run(rows, weights, centres, np.empty(0, np.int32), np.empty(0), sums)
+    _run(rows, weights, centres, sums=sums, sums_width=sums.shape[1])
     return np.ascontiguousarray(sums[:, : width + 1])
 
 
-def _run(rows: np.ndarray, weights: np.ndarray, centres: np.ndarray, *results: np.ndarray) -> None:
+def _run(rows: np.ndarray, weights: np.ndarray | None, centres: np.ndarray, **results: object) -> None:
     count, width = centres.shape
-    if rows.shape[1] != width or len(weights) not in (0, len(rows)):  # the kernel checks no bounds
-        raise ValueError(
-            f"Rows {rows.shape}, weights {weights.shape} and centres {centres.shape} do not match."
-        )
+    if rows.shape[1] != width or not (weights is None or weights.shape == rows.shape[:1]):
+        raise ValueError(f"Rows {rows.shape}, their weights and centres {centres.shape} do not match.")
+    precision = {"float32": "fp32", "float64": "fp64"}[rows.dtype.name]
+    centres = np.ascontiguousarray(centres, np.float64)
     origin = centres.mean(axis=0)
     scale = 1 / (np.linalg.norm(centres - origin, axis=1).max() or 1.0)
-    scaled = np.zeros((count + -count % 4, width))
+    scaled = np.zeros((count + -count % GROUP, width))
     scaled[:count] = (centres - origin) * scale
     offsets = (scaled**2).sum(axis=1).astype(np.float32)
     offsets[count:] = np.inf
-    directions = np.ascontiguousarray(-2 * scaled.reshape(-1, 4, width).transpose(0, 2, 1), np.float32)
-    work = _aligned(width), _aligned(len(scaled)), _aligned(3)
-    data = np.require(rows, requirements=["C", "A"]), weights, np.ascontiguousarray(centres)
-    _kernel(rows.dtype)(*data, origin, scale, directions, offsets, *work, *results)
+    directions = np.ascontiguousarray(-2 * scaled.reshape(-1, GROUP, width).transpose(0, 2, 1), np.float32)
+    job = Filled(Sweep, count=len(rows), width=width, clusters=count, groups=len(directions), **results)
+    job.set(rows=np.require(rows, rows.dtype.name, ["C", "A"]), centres=centres)
+    job.set(weights=None if weights is None else np.require(weights, np.float64, ["C", "A"]))
+    job.set(
+        origin=np.append(origin, [0, 0, 0]), scale=np.array([scale]), directions=directions, offsets=offsets
+    )
+    job.set(tolerance=(width + 5) * 2.0**-23)
+    job.set(panel=_aligned(width + 3), scores=_aligned(len(scaled)), ranking=_aligned(3))
+    with _compiling:
+        entry = _entry(precision)
+    entry.run(queue_of([job]))
+
+
+@cache
+def _entry(precision: str) -> Entry:
+    return Entry(sweep, replace(this_cpu(precision), flushes_subnormals=False))
 
 
 def _aligned(vectors: int) -> np.ndarray:
     """Room for vectors, each within one cache line."""
-    room = np.zeros((vectors + 1) * LANES, np.float32)
-    return room[-room.ctypes.data % 64 // 4 :][: vectors * LANES].reshape(vectors, LANES)
+    room = np.zeros((vectors + 1) * PANEL, np.float32)
+    return room[-room.ctypes.data % 64 // 4 :]
 
 
-@cache
-def _kernel(dtype: np.dtype) -> Any:
-    def given(item: Any, dimensions: int) -> Any:
-        return types.Array(item, dimensions, "C", readonly=True)
-
-    f4, f8 = types.float32, types.float64
-    data = given(numba.from_dtype(dtype), 2), given(f8, 1), given(f8, 2)
-    scoring = f8[::1], f8, f4[:, :, ::1], f4[::1], f4[:, ::1], f4[:, ::1], f4[:, ::1]
-    return compile_kernel(_sweep, (*data, *scoring, types.int32[::1], f8[::1], f8[:, ::1]))
-
-
-@numba.njit(_nrt=False, fastmath={"reassoc", "contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-def _squared_distance(rows: Any, row: int, centres: Any, centre: int) -> float:
-    total = 0.0
-    for column in range(rows.shape[1]):
-        difference = rows[np.uintp(row), column] - centres[np.uintp(centre), column]
-        total += difference * difference
-    return total
-
-
-@_part
-def _fill_panel(rows: Any, first: int, origin: Any, scale: float, panel: Any) -> None:
-    """panel[column, lane] = x' of row `first + lane`."""
-    width = rows.shape[1]
-    if width >= 4 and first + LANES <= len(rows):
-        for column in range(0, width, 4):
-            shift_and_transpose(rows, width, first, min(column, width - 4), origin, scale, panel)
-    else:
-        for column in range(width):
-            for lane in range(min(LANES, len(rows) - first)):
-                panel[column, lane] = (rows[first + lane, column] - origin[column]) * scale
+class Sweep(Record):
+    count: Int
+    width: Int
+    clusters: Int
+    groups: Int
+    rows: Reals
+    weights: Doubles
+    centres: Doubles
+    origin: Doubles
+    scale: Doubles
+    directions: Singles  # -2 c', by group, column and centre
+    offsets: Singles  # |c'|^2
+    tolerance: Real
+    panel: Singles  # x', by column and row
+    scores: Singles  # by centre and row
+    ranking: Singles  # each row's winner, its second score, and the limit of a tie
+    labels: Ints
+    squared: Doubles
+    sums: Doubles
+    sums_width: Int
 
 
-@_part
-def _score_panel(
-    rows: Any, first: int, panel: Any, directions: Any, offsets: Any, scores: Any, ranking: Any
-) -> None:
-    """Fill `scores`, and `ranking` with each lane's winner, its second score, and the limit of a tie."""
-    width = len(panel)
+def sweep(job: Sweep) -> None:
+    """Fill `labels` and `squared`, or else add to `sums`."""
+    for first, size in blocks(job.count, PANEL):
+        _fill_panel(job, first, size)
+        _score_panel(job, first)
+        _rank_scores(job)
+        for lane in loop(size):
+            row = job.rows + (first + lane) * job.width
+            label = _settle(job, row, lane)
+            for labelling in either(job.labels.given()):
+                if labelling:
+                    job.labels[first + lane] = label
+                    job.squared[first + lane] = _squared_distance(job, row, label)
+                    continue
+                weight, sums = Variable(Real.of(1, kind=DOUBLE)), job.sums + label * job.sums_width
+                with when(job.weights.given()):
+                    weight.value = job.weights[first + lane, 1]
+                for at, width in spans(job.width, 4):
+                    sums.add(at, row[at, width].to(DOUBLE) * weight.value)
+                sums.add(job.width, weight.value)
+
+
+def _fill_panel(job: Sweep, first: Int, size: Int) -> None:
+    scale = job.scale[0, 1]
+
+    def shifted(lane: Int | int, column: Int, origin: Real) -> Real:
+        values = job.rows[(first + lane) * job.width + column, origin.width]
+        return ((values.to(DOUBLE) - origin) * scale).to(SINGLE)
+
+    # Two 4 x 4 transposes side by side, in the shuffles that cost one instruction each.
+    low, high = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
+    even, odd = [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]
+    # Four columns at a time read up to three numbers past a row, which the last rows cannot afford.
+    for in_fours in either(first + PANEL + 3 <= job.count):
+        if not in_fours:
+            for column in loop(job.width):
+                for lane in loop(size):
+                    job.panel[column * PANEL + lane] = shifted(lane, column, job.origin[column, 1])
+            continue
+        for column in loop(job.width, step=4):
+            origin = job.origin[column, 4]
+            for half in (0, 8):
+                rows = [shifted(half + row, column, origin) for row in range(8)]
+                a, b, c, d = (rows[row].shuffled(rows[row + 4], list(range(8))) for row in range(4))
+                pairs = [(a.shuffled(b, order), c.shuffled(d, order)) for order in (low, high)]
+                columns = [one.shuffled(other, order) for one, other in pairs for order in (even, odd)]
+                for place, values in enumerate(columns):
+                    job.panel[(column + place) * PANEL + half] = values
+
+
+def _score_panel(job: Sweep, first: Int) -> None:
     # The next panel's rows are fetched evenly throughout, so that memory and arithmetic overlap.
-    ahead, pace = (first + LANES) * width * 256, LANES * 256 // len(directions)
-    for group in range(len(directions)):
-        centre = 4 * group
-        a, b = splat(offsets[centre]), splat(offsets[centre + 1])
-        c, d = splat(offsets[centre + 2]), splat(offsets[centre + 3])
-        for column in range(width):
-            prefetch(rows, ahead >> 8)
-            ahead += pace
-            x, at = load(panel, column * LANES), 4 * (group * width + column)
-            a = multiply_add(x, load_splat(directions, at), a)
-            b = multiply_add(x, load_splat(directions, at + 1), b)
-            c = multiply_add(x, load_splat(directions, at + 2), c)
-            d = multiply_add(x, load_splat(directions, at + 3), d)
-        store(scores, centre * LANES, a)
-        store(scores, (centre + 1) * LANES, b)
-        store(scores, (centre + 2) * LANES, c)
-        store(scores, (centre + 3) * LANES, d)
-    best, second, winner = splat(np.inf), splat(np.inf), splat(0)
-    for centre in range(len(scores)):
-        score = load(scores, centre * LANES)
-        loser = if_less(score, best, best, score)
-        second = if_less(loser, second, loser, second)
-        winner = if_less(score, best, splat(centre), winner)
-        best = if_less(score, best, score, best)
-    norm = splat(2)
-    for column in range(width):
-        x = load(panel, column * LANES)
-        norm = multiply_add(x, x, norm)
-    store(ranking, 0, winner)
-    store(ranking, LANES, second)
-    store(ranking, 2 * LANES, multiply_add(norm, splat((width + 5) * 2.0**-23), best))
+    ahead, pace = Variable((first + PANEL) * job.width * 256), Int.of(PANEL * 256) // job.groups
+    zeros = Real.of(0, PANEL, SINGLE)
+    for group in loop(job.groups):
+        totals = [Variable(zeros.like(job.offsets[group * GROUP + place, 1])) for place in range(GROUP)]
+        for column in loop(job.width):
+            job.rows.prefetch(ahead.value >> 8)
+            ahead.value += pace
+            x = job.panel[column * PANEL, PANEL]
+            directions = job.directions + (group * job.width + column) * GROUP
+            for place, total in enumerate(totals):
+                total.value = x.times_plus(directions[place, 1], total.value)
+        for place, total in enumerate(totals):
+            job.scores[(group * GROUP + place) * PANEL] = total.value
 
 
-def _sweep(
-    rows: Any,
-    weights: Any,
-    centres: Any,
-    origin: Any,
-    scale: float,
-    directions: Any,
-    offsets: Any,
-    panel: Any,
-    scores: Any,
-    ranking: Any,
-    labels: Any,
-    squared: Any,
-    sums: Any,
-) -> None:
-    """Fill `labels` and `squared`, or add to `sums`. What is not wanted, or not given, has size 0."""
-    width = rows.shape[1]
-    whole = width - width % 4
-    for first in range(0, len(rows), LANES):
-        _fill_panel(rows, first, origin, scale, panel)
-        _score_panel(rows, first, panel, directions, offsets, scores, ranking)
-        for lane in range(min(LANES, len(rows) - first)):
-            row, label, limit = first + lane, int(ranking[0, lane]), ranking[2, lane]
-            # Written with `not`, so that a score that overflowed to NaN is checked as well.
-            if not ranking[1, lane] > limit:
-                closest, label = np.inf, 0
-                for centre in range(len(centres)):
-                    if not scores[centre, lane] > limit:
-                        distance = _squared_distance(rows, row, centres, centre)
-                        if distance < closest:
-                            closest, label = distance, centre
-            if len(labels):
-                labels[row] = label
-                squared[row] = _squared_distance(rows, row, centres, label)
-                continue
-            weight = weights[row] if len(weights) else 1.0
-            for column in range(0, whole, 4):
-                add_four(sums, label * sums.shape[1] + column, rows, row * width + column, weight)
-            for column in range(whole, width):
-                sums[label, column] += weight * rows[row, column]
-            sums[label, width] += weight
+def _rank_scores(job: Sweep) -> None:
+    best, second, winner, number, norm = (
+        Variable(Real.of(start, PANEL, SINGLE)) for start in (np.inf, np.inf, 0, 0, 2)
+    )
+    for centre in loop(job.clusters):
+        score = job.scores[centre * PANEL, PANEL]
+        wins = score < best.value
+        loser = best.value.where(wins, score)
+        second.value = loser.where(loser < second.value, second.value)
+        winner.value = number.value.where(wins, winner.value)
+        best.value = score.where(wins, best.value)
+        number.value += 1
+    for column in loop(job.width):
+        x = job.panel[column * PANEL, PANEL]
+        norm.value = x.times_plus(x, norm.value)
+    limit = norm.value.times_plus(job.tolerance.to(SINGLE), best.value)
+    for place, values in enumerate((winner.value, second.value, limit)):
+        job.ranking[place * PANEL] = values
+
+
+def _settle(job: Sweep, row: Reals, lane: Int) -> Int:
+    """The row's label. A score that overflowed to NaN is not above the limit, so it is checked as well."""
+    winner, second, limit = (job.ranking[lane + place * PANEL, 1] for place in range(3))
+    label = Variable(winner.truncated())
+    with when(second.not_above(limit)):
+        closest, label.value = Variable(Real.of(np.inf, kind=DOUBLE)), Int.of(0)
+        for centre in loop(job.clusters):
+            with when(job.scores[centre * PANEL + lane, 1].not_above(limit)):
+                distance = _squared_distance(job, row, centre)
+                with when(distance < closest.value):
+                    closest.value, label.value = distance, centre
+    return label.value
+
+
+def _squared_distance(job: Sweep, row: Reals, centre: Int) -> Real:
+    def add_squares(sums: Variable[Real], at: Int) -> None:
+        width = sums.value.width
+        difference = row[at, width].to(DOUBLE) - job.centres[centre * job.width + at, width]
+        sums.value = difference.times_plus(difference, sums.value)
+
+    # Four sums at a time, as long as the row allows, so that no addition waits for the one before it.
+    fours, rest = [Variable(Real.of(0, 4, DOUBLE)) for _ in range(4)], Variable(Real.of(0, 1, DOUBLE))
+    whole = job.width // 16 * 16
+    for at in loop(whole, step=16):
+        for place, sums in enumerate(fours):
+            add_squares(sums, at + 4 * place)
+    for at, width in spans(job.width - whole, 4):
+        add_squares(fours[0] if width == 4 else rest, whole + at)
+    a, b, c, d = (sums.value for sums in fours)
+    return ((a + b) + (c + d)).total() + rest.value
