@@ -112,6 +112,14 @@ def test_weights_depend_on_neither_workers_nor_partitions_nor_row_order(spark):
     assert np.abs(weights(reseeded.getModel()) - weights(first.getModel())).max() > 1e-3
 
 
+def test_a_fit_that_names_no_batch_size_is_the_same_on_any_number_of_workers(spark):
+    rows = frame_of(spark, x=X, y=Y)
+    fits = estimator(num_proc=1, batch_size=32), estimator(num_proc=2), estimator().setBatchSize(32)
+    alone, default, horovods = (weights(fit.fit(rows).getModel()) for fit in fits)
+    np.testing.assert_allclose(default, alone, atol=1e-12)
+    assert np.abs(horovods - alone).max() > 1e-3
+
+
 def test_two_fits_with_one_seed_are_equal_even_with_dropout(spark):
     fit = estimator(nn.Sequential(nn.Dropout(0.3), network()), batch_size=8, random_seed=1).fit
     rows = frame_of(spark, x=X, y=Y)

@@ -34,8 +34,8 @@ class KerasInput(Iterator[Any], Sized, ABC):
 
         To inherit from `PyDataset` would load Keras and its backend in every program that reads Parquet.
         """
-        keras = sys.modules.get("keras")
-        return _also(type(self), keras.utils.PyDataset) if hasattr(keras, "utils") else type(self)
+        utils = getattr(sys.modules.get("keras"), "utils", None)
+        return _also(type(self), utils.PyDataset) if utils else type(self)
 
     @property
     def num_batches(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from instep._base.errors import InputError, whole_number
 
 Shapes = list[list[int]] | None
+DEFAULT_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,10 @@ class Settings:
         """From an estimator's parameters."""
         features, labels = (column_names(name, given[name]) for name in ("feature_cols", "label_cols"))
         whole = {name: optional_count(name, given[name]) for name in _COUNTS}
-        own_batch, passes = whole["batch_size"] or 32, whole["backward_passes_per_step"] or 1
-        batch = whole["global_batch_size"] or own_batch * ranks
+        # Only `batch_size` is for each rank, and scales the learning rate. It has this meaning in Horovod.
+        scale = ranks if whole["batch_size"] and not whole["global_batch_size"] else 1
+        batch = whole["global_batch_size"] or (whole["batch_size"] or DEFAULT_BATCH) * scale
+        passes = whole["backward_passes_per_step"] or 1
         validation, seed = given["validation"], given["random_seed"] or 0
         by_column = isinstance(validation, str)
         is_fraction = isinstance(validation, numbers.Real) and 0 <= float(validation) < 1
@@ -58,7 +61,7 @@ class Settings:
             batch_size=batch * passes,
             val_batch_size=(whole["val_batch_size"] or 0) * ranks or batch,
             passes=passes,
-            lr_scale=1 if whole["global_batch_size"] else ranks,
+            lr_scale=scale,
             epochs=whole["epochs"] or 1,
             train_steps=whole["train_steps_per_epoch"],
             val_steps=whole["validation_steps_per_epoch"],

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from instep._base.parquet_footer import read_footer
 from instep._storage.content import Content
 from instep._storage.source import Damaged, Source, check_sample_count
 
@@ -43,13 +44,9 @@ def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
 
 
 def _metadata(source: Source) -> pq.FileMetaData:
-    """The file ends with its metadata, that metadata's length in four bytes, and PAR1."""
-    end = source.read(max(0, source.size - 8), 8)
-    length = int.from_bytes(end[:4], "little") + 8
-    if end[4:] != b"PAR1" or length > source.size:
+    if (footer := read_footer(source.read, source.size)) is None:
         raise Damaged("is cut short or is not Parquet: it has no footer")
-    footer = source.read(source.size - length, length)
     try:
-        return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
+        return pq.read_metadata(pa.BufferReader(footer))
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise Damaged(f"has a corrupt footer ({error})") from error

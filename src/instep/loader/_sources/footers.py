@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from instep._base.errors import InputError
+from instep._base.parquet_footer import read_footer
 from instep.loader._columns import column_name, select
 from instep.loader._leaves import Leaf, leaves_of, plain_type
 from instep.loader._sources.listing import File
 from instep.loader._sources.pages import LeafSchema, leaf_schemas
 
 _TAIL_BYTES = 1 << 16
-_MOST_FOOTER_BYTES = 1 << 30
 
 
 @contextmanager
@@ -37,16 +37,10 @@ def reading(file: File, part: str) -> Iterator[None]:
 class Footer:
     def __init__(self, file: File) -> None:
         with reading(file, "the footer"), file.open() as opened:
-            tail = opened.read_at(min(file.size, _TAIL_BYTES), max(0, file.size - _TAIL_BYTES))
-            size = int.from_bytes(tail[-8:-4], "little") + 8
-            if not tail.endswith(b"PAR1") or size + 4 > file.size:
+            footer = read_footer(lambda start, count: opened.read_at(count, start), file.size, _TAIL_BYTES)
+            if footer is None:
                 raise InputError(f"{file} {_diagnose(opened.read_at(min(4, file.size), 0))}")
-            if size > _MOST_FOOTER_BYTES:
-                raise InputError(
-                    f"{file} has a footer of over 1 GiB. Write it with fewer, larger row groups."
-                )
-            self._bytes = tail[-size:] if size <= len(tail) else opened.read_at(size, file.size - size)
-            self.metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + self._bytes))
+            self._bytes, self.metadata = footer, pq.read_metadata(pa.BufferReader(footer))
         self.digest = blake2b(self._bytes, digest_size=8).digest()
 
     @cached_property

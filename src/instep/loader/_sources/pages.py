@@ -35,7 +35,7 @@ class LeafSchema:
 
 def leaf_schemas(footer: bytes) -> list[LeafSchema]:
     """Groups keep their repetition and lose their annotations, which may not hold for a single child."""
-    cursor = Cursor(footer)
+    cursor = Cursor(footer, len(b"PAR1"))
     while (kind := cursor.byte() & 15) != LIST:
         cursor.value(kind)
     count, _ = cursor.list_head()

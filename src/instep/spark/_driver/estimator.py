@@ -19,7 +19,7 @@ from instep.spark._driver.params import Declared, declare
 from instep.spark._driver.persistence import Persistent, exists
 from instep.spark._executor.fitting import Fit, Fitted, no_rows
 from instep.spark._freezing import freeze
-from instep.spark._settings import Settings
+from instep.spark._settings import DEFAULT_BATCH, Settings
 from instep.spark._store import Store, is_url
 
 logger = logging.getLogger("instep.spark")
@@ -47,7 +47,10 @@ _UNUSED = None, "Accepted for Horovod's sake. It changes nothing."
     label_shapes=(None, "A shape for each label, with -1 for the rows."),
     transformation_fn=(None, "Changes each row, a dict of NumPy values, in training and validation."),
     validation=(None, "The fraction of rows to hold out, or a column that marks them."),
-    batch_size=(32, "Rows in a batch for each rank. The learning rate is multiplied by num_proc."),
+    batch_size=(
+        DEFAULT_BATCH,
+        "If set, it is for each rank, and num_proc multiplies the learning rate.",
+    ),
     global_batch_size=(None, "Rows in a batch for all ranks together. The result is free of num_proc."),
     val_batch_size=(None, "Rows in a validation batch for each rank."),
     backward_passes_per_step=(1, "Batches whose gradients are averaged for one update."),
@@ -107,7 +110,9 @@ class NetworkEstimator(Declared, Estimator, Persistent):
         backend, store = _backend_of(given), _store_of(given["store"])
         precision = self._model_class._precision(given["model"])
         ranks = rank_count(session, backend._num_proc)
-        settings = Settings.checked(given, ranks)
+        settings = Settings.checked(
+            given if self.isSet("batch_size") else given | {"batch_size": None}, ranks
+        )
         rows = arrange(dataset, settings, ranks)
         framework = self._model_class._framework
         run_id = given["run_id"] or f"{framework}_{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}"

@@ -37,7 +37,8 @@ class KerasLearner(RowLearner):
         self._scale_rate()
         weights = model.trainable_weights
         self.gradient = torch.zeros(sum(map(size_of, weights)), dtype=getattr(torch, self._network.dtype))
-        self._step, self._evaluate = Graph(self._loss_and_gradient), Graph(self._validation_loss)
+        self._step = Graph(self._loss_and_gradient)
+        self._evaluate = Graph(self._validation_loss)
         flat = tf.TensorSpec([len(self.gradient)], self._network.dtype)
         self._apply = tf.function(self._apply_flat, autograph=False).get_concrete_function(flat)
         self._best: list[Any] = []
@@ -88,13 +89,11 @@ class KerasLearner(RowLearner):
         self._average_statistics()
         scores = self._metrics_of_all_ranks()
         if self.val.steps:
-            sums = np.zeros(2)
-            for rows in self.val:
-                with self._network.placed():
-                    sums += float(self._evaluate(*self._arrays(rows))), len(rows)
-                self.world.beat()
-            loss, count = self.world.allreduce_(sums, name="validation").tolist()
-            validated = {"loss": loss / count, **self._metrics_of_all_ranks()}
+            with self._network.placed():
+                (loss,) = self._validation_means(
+                    lambda rows: (float(self._evaluate(*self._arrays(rows))), len(rows))
+                )
+            validated = {"loss": loss, **self._metrics_of_all_ranks()}
             scores |= {f"val_{name}": value for name, value in validated.items()}
         logs = {"loss": totals[0] / totals[1], **scores}
         self._keep_if_best(logs)

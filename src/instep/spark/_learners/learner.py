@@ -1,8 +1,8 @@
 """What the PyTorch and Keras learners share: slices of rows in, and sums over all ranks out."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from instep._base.errors import InputError
 from instep._ranks.world import World
+from instep._training.learner import Learner
 from instep.spark._freezing import Frozen
 from instep.spark._learners.feed import Feed, Slice
 from instep.spark._settings import Settings
@@ -19,11 +20,8 @@ class Stop(Exception):
     """A callback has ended the training, on every rank."""
 
 
-class RowLearner(ABC):
+class RowLearner(Learner):
     """A `Learner` whose slice of a batch is the rows that this rank holds."""
-
-    gradient: torch.Tensor
-    tallies: int
 
     def __init__(
         self, objects: dict[str, Any], settings: Settings, world: World, train: Feed, val: Feed
@@ -54,24 +52,17 @@ class RowLearner(ABC):
     def _note_outputs(self, shapes: Sequence[Sequence[int]], rows: int) -> None:
         self._widths = widths_of(shapes, rows, self.settings.labels)
 
+    def _validation_means(self, sums_of: Callable[[Slice], Sequence[float]]) -> list[float]:
+        """The loss and the other tallies, for a row, over all ranks."""
+        sums = np.zeros(self.tallies)
+        for rows in self.val:
+            sums += sums_of(rows)
+            self.world.beat()
+        return means(self.world.allreduce_(sums, name="validation").tolist())
+
     @abstractmethod
     def prepare(self, row_shapes: Mapping[str, list[int]]) -> None:
         """Set up the model, the optimizer, `gradient` and `tallies`."""
-
-    @abstractmethod
-    def backward(self, samples: list[Slice], scale: float) -> Sequence[float]: ...
-
-    @abstractmethod
-    def update(self, gradient: torch.Tensor, step: int) -> None: ...
-
-    @abstractmethod
-    def end_epoch(self, epoch: int, totals: Sequence[float]) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def state(self) -> dict[str, torch.Tensor]: ...
-
-    @abstractmethod
-    def load_state(self, state: Mapping[str, torch.Tensor]) -> None: ...
 
     @abstractmethod
     def trainable(self) -> dict[str, torch.Tensor]:
@@ -83,6 +74,11 @@ class RowLearner(ABC):
 
     @abstractmethod
     def _traits(self) -> Iterable[object]: ...
+
+
+def means(tallies: Sequence[float]) -> list[float]:
+    loss, count, *others = tallies
+    return [total / count for total in (loss, *others)]
 
 
 def widths_of(shapes: Sequence[Sequence[int]], rows: int, labels: list[str]) -> list[int]:

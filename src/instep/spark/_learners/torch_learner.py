@@ -13,7 +13,7 @@ from torch.nn import functional
 from instep._base.errors import InputError
 from instep.spark._freezing import Frozen, freeze
 from instep.spark._learners.feed import Slice
-from instep.spark._learners.learner import RowLearner
+from instep.spark._learners.learner import RowLearner, means
 from instep.spark._learners.torch_network import TorchNetwork
 from instep.spark._learners.torch_norms import Norms
 from instep.spark._settings import one_each
@@ -68,21 +68,17 @@ class TorchLearner(RowLearner):
 
     def end_epoch(self, epoch: int, totals: Sequence[float]) -> dict[str, Any]:
         self._norms.average(self.world)
-        scores = self._means(totals)
-        del scores["loss"]
+        loss, *metrics = means(totals)
+        scores = dict(zip(self._metrics, metrics, strict=True))
         if self.val.steps:
-            sums = np.zeros(self.tallies)
             self._module.eval()
             with torch.no_grad():
-                for rows in self.val:
-                    sums += self._score(rows)[1]
-                    self.world.beat()
+                validated = self._validation_means(lambda rows: self._score(rows)[1])
             self._module.train()
-            means = self._means(self.world.allreduce_(sums, name="validation").tolist())
-            scores |= {f"val_{name}": value for name, value in means.items()}
+            scores.update(zip([f"val_{name}" for name in ("loss", *self._metrics)], validated, strict=True))
         if self.world.rank == 0:
             for callback in self.objects["callbacks"] or []:
-                callback({"epoch": epoch, "loss": totals[0] / totals[1], **scores})
+                callback({"epoch": epoch, "loss": loss, **scores})
         return scores
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -202,13 +198,6 @@ class TorchLearner(RowLearner):
     def _scale_rates(self, factor: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = group["lr"] * factor
-
-    def _means(self, sums: Sequence[float]) -> dict[str, float]:
-        loss, count, *metrics = sums
-        return {
-            name: total / count
-            for name, total in zip(["loss", *self._metrics], [loss, *metrics], strict=True)
-        }
 
 
 def _check_classes(name: str, label: Any, classes: int, ignored: int) -> None:
