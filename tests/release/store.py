@@ -1,7 +1,6 @@
 """Store a sample of each format, with what it must give, for later releases: python -m tests.release.store
 
-Run it at a release. It uses only public names, adds to that version's folder under `stored`, and never
-touches a sample that is there.
+Run it at a release. It adds to that version's folder under `stored`, and touches no sample that is there.
 """
 
 import contextlib
@@ -21,6 +20,7 @@ import pandas as pd
 
 import instep
 from tests.forecast.signals import waves
+from tests.release import manual, names
 from tests.spark.sessions import session
 
 STORED = Path(__file__).parent / "stored"
@@ -198,6 +198,16 @@ def write_spark():
         checksum.unlink()
 
 
+def write_manual():
+    Path("manual").mkdir()
+    for page in manual.PAGES:
+        if programs := [
+            each.markdown() for each in manual.examples(page) if each.language in manual.PROGRAMS
+        ]:
+            Path("manual", page.name).write_text("\n".join(programs))
+    Path("manual/names.txt").write_text("".join(f"{name}\n" for name in names.shown(manual.PAGES)))
+
+
 def leave_out_this_machine():
     """And all pages but one, which are large and can be made again."""
     for page in set(Path().rglob("*.html")) - {Path("profiled/report.html")}:
@@ -232,6 +242,7 @@ if __name__ == "__main__":
             write_sweep,
             write_storage,
             write_spark,
+            write_manual,
         ):
             write()
         leave_out_this_machine()
