@@ -69,5 +69,5 @@ class Part:
     positions: dict[str, tuple[float, float]] = field(default_factory=dict)  # latitude, longitude
     guesses: Layout = field(default_factory=Layout)  # those made so far
     gridded: Field | None = None
-    size: int = 0  # the bytes that all the parts' values will take, where the format says
+    most_rows: int = 0  # of this part and all that follow, where the format says
     unnamed: bool = False  # an array, whose columns are known by their places

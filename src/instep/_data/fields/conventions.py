@@ -93,7 +93,7 @@ def field_part(data: Any, where: str, name: str, options: ReadOptions) -> Part:
         ignored=ignored,
         notes=notes,
         gridded=field,
-        size=8 * math.prod(shape) * width,
+        most_rows=math.prod(shape),
     )
 
 
@@ -280,12 +280,14 @@ def _series_names(field: Field) -> pa.Array | None:
 def _load(
     data: Any, name: str, field: Field, sizes: dict[str, int], block: slice, invalid: Counter[str]
 ) -> np.ndarray:
-    """A block of one variable as (rows, cells), in float64 and in memory of its own."""
+    """A block of one variable as (rows, cells), in floats and in memory of its own."""
     variable = data.variables[name]
     piece = variable.isel({next(iter(sizes)): block}).load()
     fresh = piece.data.flags.owndata
     piece = piece.set_dims(sizes | {dim: field.sizes[dim] for dim in field.cell_dims(name)})
-    values = piece.values.astype(np.float64, order="C", copy=not fresh or not piece.values.flags.writeable)
+    values = piece.values.astype(
+        np.result_type(piece.dtype, np.float32), order="C", copy=not fresh or not piece.values.flags.writeable
+    )
     values = values.reshape(math.prod(sizes.values()), -1)
     if span := _valid_range(variable):
         outside = (values < span[0]) | (values > span[1])

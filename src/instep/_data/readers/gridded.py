@@ -46,7 +46,7 @@ def joined_parts(sources: Sequence[Source], options: ReadOptions) -> Iterator[Pa
             group.append((source, data))
         made = [(group[0][0], _part(group, options)) for alike in groups.values() for group in alike]
         first = made[0][1]
-        first.size = sum(part.size for _, part in made)
+        first.most_rows = sum(part.most_rows for _, part in made)
         for source, part in made:
             _check_alike(first, part)
             yield replace(part, rows=_guarded(source, part))
@@ -77,17 +77,11 @@ def _open(source: Source) -> Any:
         return _open_grib(source, content, library, raw, xarray)
     if source.head.startswith(_CLASSIC):  # NetCDF's own library reads zeros past the end of a cut file
         return xarray.open_dataset(content, engine="scipy", **raw)
-    file = (
-        library.Dataset(content) if isinstance(content, str) else library.Dataset("-", memory=content.read())
+    if isinstance(content, str):
+        return xarray.open_dataset(content, engine="netcdf4", **raw)
+    return xarray.open_dataset(
+        xarray.backends.NetCDF4DataStore(library.Dataset("-", memory=content.read())), **raw
     )
-    with ExitStack() as stack:
-        stack.callback(file.close)
-        data = xarray.open_dataset(
-            content if isinstance(content, str) else xarray.backends.NetCDF4DataStore(file), **raw
-        )
-        if not isinstance(content, str):
-            stack.pop_all()
-    return data
 
 
 def _open_grib(source: Source, content: Any, cfgrib: Any, raw: dict[str, bool], xarray: Any) -> Any:
@@ -141,7 +135,12 @@ def _part(group: list[tuple[Source, Any]], options: ReadOptions) -> Part:
     with _reading(source):
         part = field_part(data, str(source), str(source.plain_path.with_suffix("")), options)
     if not source.is_store:
-        check_expansion(source, sum(member.stored_bytes() for member, _ in group), part.size, times=16)
+        check_expansion(
+            source,
+            sum(member.stored_bytes() for member, _ in group),
+            8 * part.most_rows * len(part.columns),
+            times=16,
+        )
     return part
 
 

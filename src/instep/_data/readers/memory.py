@@ -31,7 +31,8 @@ def parts(data: Any, options: ReadOptions) -> Iterator[Part]:
     ):
         for number, item in enumerate(data):
             where = f"Item {number} of the data" if len(data) > 1 else NAME
-            yield from (replace(part, whole=True) for part in _parts(item, where, str(number), options))
+            for part in _parts(item, where, str(number), options):
+                yield replace(part, whole=True, most_rows=0)
     else:
         yield from _parts(data, NAME, "0", options)
 

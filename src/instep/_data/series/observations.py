@@ -43,8 +43,7 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
     names, sizes = [], []
     for part in parts:
         if first is None:
-            store.expect(part.size)
-            first, matrix = part, store.growing(len(part.columns))
+            first, matrix = part, store.growing(len(part.columns), part.most_rows)
         places = None if part is first else _match_columns(first, part)
         before = matrix.rows
         for rows in part.rows:

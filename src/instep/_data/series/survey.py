@@ -159,7 +159,7 @@ def _extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, n
 def _reduce(operation: np.ufunc, rows: np.ndarray) -> np.ndarray:
     """`operation.reduce(rows)`. NumPy pays for each row, so 64 rows are first taken as one wide one."""
     folded = len(rows) // 64 * 64
-    if folded:
+    if folded and rows.shape[1] < 256:
         wide = operation.reduce(rows[:folded].reshape(folded // 64, -1))
         rows = np.concatenate([wide.reshape(64, -1), rows[folded:]])
     return operation.reduce(rows)

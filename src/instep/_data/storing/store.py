@@ -25,11 +25,6 @@ class Store:
         self._folder, self._most = folder, most
         self._numbers = count()
 
-    def expect(self, size: int) -> None:
-        if size > self._most:
-            raise BelongsOnDisk
-        self.check_room(size)
-
     def check_room(self, size: int) -> None:
         if size < 1 << 27:
             return
@@ -51,15 +46,20 @@ class Store:
             return np.empty(shape, dtype)
         return np.asarray(npy.open_memmap(self._folder / f"{next(self._numbers)}.npy", "w+", dtype, shape))
 
-    def growing(self, width: int) -> "GrowingMatrix":
-        return GrowingMatrix(width, self._folder and self._folder / f"{next(self._numbers)}.npy")
+    def growing(self, width: int, most_rows: int = 0) -> "GrowingMatrix":
+        """`most_rows` is 0 unless the format says."""
+        if 8 * width * most_rows > self._most:
+            raise BelongsOnDisk
+        self.check_room(8 * width * most_rows)
+        return GrowingMatrix(width, self._folder and self._folder / f"{next(self._numbers)}.npy", most_rows)
 
 
 class GrowingMatrix:
     """Float64 rows, appended. It grows in place, so its peak is its size."""
 
-    def __init__(self, width: int, path: Path | None) -> None:
+    def __init__(self, width: int, path: Path | None, most_rows: int = 0) -> None:
         self.rows, self._width, self._path = 0, width, path
+        self._room = np.empty((0 if path else most_rows, width))  # takes no memory until it is written
         self._only: np.ndarray | None = None  # a single block needs no copy
         self._memory = io.BytesIO()
         if path:
@@ -67,6 +67,11 @@ class GrowingMatrix:
                 self._write_header(file)
 
     def append(self, block: np.ndarray) -> None:
+        if len(self._room) > len(block):
+            self._room[self.rows : self.rows + len(block)] = block
+            self._only = self._room[: self.rows + len(block)]
+            self.rows += len(block)
+            return
         block = np.ascontiguousarray(block, np.float64)
         if self._path:
             with self._path.open("ab") as file:
