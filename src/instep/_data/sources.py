@@ -48,13 +48,13 @@ class Source:
         """The local files whose change would change the data. None are known for a pipe or a remote store."""
         if self.is_store:
             return [] if self.url else sorted(path for path in self.path.rglob("*") if path.is_file())
-        other = self.beside(_RECORD[self.suffix]) if self.suffix in _RECORD else None
+        other = self.sibling(_RECORD[self.suffix]) if self.suffix in _RECORD else None
         return [] if self.piped is not None else [self.path, *([other.path] if other else [])]
 
     def stored_bytes(self) -> int:
         return len(self.piped or b"") + sum(path.stat().st_size for path in self.files() if path.exists())
 
-    def beside(self, suffix: str) -> "Source | None":
+    def sibling(self, suffix: str) -> "Source | None":
         """The file of the same name with this suffix, in either case and perhaps compressed."""
         stem = self.plain_path.with_suffix("")
         for ending in (own + packing for packing in ("", *_PACKED) for own in (suffix, suffix.upper())):

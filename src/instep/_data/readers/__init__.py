@@ -127,7 +127,7 @@ def _preferences(chosen: list[tuple[Reader, Source]]) -> Iterator[Callable[[Read
 
 def _with_settings(source: Source) -> Source:
     """A COMTRADE record may be named by its samples."""
-    settings = source.beside(".cfg") if source.suffix in comtrade.COMPANIONS else None
+    settings = source.sibling(".cfg") if source.suffix in comtrade.COMPANIONS else None
     return settings if settings and comtrade.recognises(settings.peek()) else source
 
 

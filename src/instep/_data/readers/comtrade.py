@@ -73,7 +73,7 @@ def _contents(source: Source, options: ReadOptions) -> tuple[str, bytes, Source]
         if not found or b"CFG" not in sections:
             raise ValueError("it lacks its CFG or its DAT section")
         return _settings(sections[b"CFG"]), content[found.end() :], source
-    samples = source.beside(".dat")
+    samples = source.sibling(".dat")
     if samples is None:
         raise InputError(
             f"{source} describes a COMTRADE record, and its .dat is not beside it. Put it there."
