@@ -71,7 +71,10 @@ def fewer_batches(rank, x, pair):
 
 
 FAULTS = {
-    other_shape: ("mismatch", r'rank 1: "loss", allreduce \(Average\) of float32\[2\]'),
+    other_shape: (
+        "mismatch",
+        r'rank 1: "loss", allreduce \(Average\) of float32\[2\].*at test_failures.py:\d+ in other_shape',
+    ),
     other_kind: ("mismatch", r'rank 1: "unnamed 0", broadcast from rank 0'),
     other_name: (
         "mismatch",

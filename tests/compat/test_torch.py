@@ -20,13 +20,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 
 def test_one_rank_needs_no_launcher():
     with join():
-        assert check_all() == (11, 0, 1, 0, 1)
+        assert check_all() == (13, 0, 1, 0, 1)
 
 
 @pytest.mark.slow
 def test_every_rank_gets_the_answer_of_one_process(tmp_path):
     with Ranks(2, preload=PRELOAD) as ranks:
-        assert ranks.run(check_all, folder=tmp_path) == [(11, 0, 2, 0, 1), (11, 1, 2, 0, 1)]
+        assert ranks.run(check_all, folder=tmp_path) == [(13, 0, 2, 0, 1), (13, 1, 2, 0, 1)]
 
 
 @pytest.mark.slow
@@ -41,7 +41,7 @@ with Ranks(3, preload=sys.argv[2:], hosts="alpha:2,beta:1", remote_shell=sys.arg
     with two_hosts(tmp_path) as cluster:
         command = [*cluster.on("alpha"), sys.executable, "-c", script, cluster.remote_shell, *PRELOAD]
         printed = Job(command, tmp_path).finish().stdout
-    assert printed == "[(11, 0, 2, 0, 2), (11, 1, 2, 0, 1), (11, 0, 1, 1, 2)]\n"
+    assert printed == "[(13, 0, 2, 0, 2), (13, 1, 2, 0, 1), (13, 0, 1, 1, 2)]\n"
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 5, 7, 8])
@@ -69,6 +69,7 @@ def sgd(*parameters):
         (lambda x: hvd.allreduce(x, process_set=hvd.ProcessSet([0])), "add_process_set"),
         (lambda x: hvd.broadcast(x, 1), "root_rank is 1"),
         (lambda x: hvd.alltoall(x, [2]), r"float32\[3\] to 1 ranks in splits of \[2\]"),
+        (lambda x: hvd.alltoall(x, [3.0]), "a whole number of rows"),
         (lambda x: hvd.reducescatter(x, op=hvd.Max), "Average or Sum"),
         (lambda x: hvd.synchronize(x), "not a handle"),
         (lambda x: hvd.add_process_set([0, 1]), "from 0 to 0"),

@@ -89,8 +89,36 @@ def check_any_order(rank, size):
         for i, handle in handles.items():
             expected = [values[:, i].mean(0), values[:, i].flatten(), values[0, i]][i % 3]
             assert_close(hvd.synchronize(handle), expected)
-    twice = [hvd.allreduce_async(values[rank, i], name="one name") for i in range(2)]
-    assert_close([hvd.synchronize(handle) for handle in twice], list(values[:, :2].mean(0)))
+    for _ in range(2):  # A name is free again once it has been waited for.
+        first = hvd.allreduce_async(values[rank, 0], name="one name")
+        for again in (hvd.allreduce_async, hvd.allgather):
+            with pytest.raises(ValueError, match='"one name" is still outstanding'):
+                again(values[rank, 1], name="one name")
+        assert_close(hvd.synchronize(first), values[:, 0].mean(0))
+
+
+def check_the_job_goes_on_after_a_mismatch(rank, size):
+    odd, x = rank == 1, torch.ones(size, 2)
+    faults = [
+        lambda: hvd.allreduce(x.view(-1) if odd else x),
+        lambda: hvd.allreduce(x, op=hvd.Max if odd else hvd.Sum),
+        lambda: hvd.allgather(x[:, odd:]),
+        lambda: hvd.broadcast(x, int(odd)),
+        lambda: hvd.alltoall(x.int() if odd else x),
+        lambda: hvd.reducescatter(x) if odd else hvd.allreduce(x),
+    ]
+    for fault in faults if size > 1 else []:
+        before = hvd.allreduce_async(x, op=hvd.Sum)
+        with pytest.raises(hvd.HorovodInternalError, match=r"The ranks differ in .*; .* on rank 1"):
+            fault()
+        assert_close([hvd.synchronize(before), hvd.allreduce(x, op=hvd.Sum)], [size * x] * 2)
+    if size > 1:
+        model = nn.Linear(2, 1 + odd)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+        model(x).sum().backward()
+        with pytest.raises(hvd.HorovodInternalError, match="bucket 0"):
+            optimizer.step()
+        optimizer.zero_grad()
 
 
 def check_gradients(rank, size):
@@ -141,9 +169,10 @@ def check_join(rank, size):
             sum(r + 1 for r in left) / size
         )
         assert hvd.allreduce(torch.tensor(rank + 1), op=hvd.Min).item() == step + 1
-        assert hvd.allgather(torch.tensor([rank])).tolist() == list(left)
-    last = hvd.join()
-    assert last in range(size) and hvd.allgather_object(last) == [last] * size
+        for needs_all in (hvd.allgather, lambda x: hvd.broadcast(x, size - 1)) if step else ():
+            with pytest.raises(hvd.HorovodInternalError, match=r"but rank.* 0.* had called join"):
+                needs_all(torch.ones(1))
+    assert hvd.join() == size - 1
     assert hvd.allreduce(torch.tensor(1), op=hvd.Sum).item() == size
 
 
@@ -259,6 +288,28 @@ def check_other_optimizers(rank, size):
     assert_close(optimizer.state_dict()["state"], resumed.state_dict()["state"])
     assert optimizer.param_groups[0]["lr"] == 0.02
     assert_close(start.state_dict(), network().state_dict())
+
+
+def check_sparse_adam(rank, size):
+    for sparse_as_dense in (False, True):
+        torch.manual_seed(0)
+        alone = copy.deepcopy(model := nn.Embedding(6, 3, sparse=True))
+        plain, reference = (torch.optim.SparseAdam(list(m.parameters()), 0.1) for m in (model, alone))
+        optimizer = hvd.DistributedOptimizer(plain, sparse_as_dense=sparse_as_dense)
+        for step in range(2):
+            for m, each, rows in ((model, optimizer, [rank]), (alone, reference, range(size))):
+                each.zero_grad()
+                m(step + torch.tensor(rows)).square().mean().backward()
+                each.step()
+        assert_close(model.weight, alone.weight)
+
+    model = nn.Sequential(nn.Embedding(6, 3, sparse=True), nn.Linear(3, 1))
+    hvd.broadcast_optimizer_state(torch.optim.SGD(model.parameters(), 0.1), 0, model)
+    assert [(p.grad.is_sparse, bool(p.grad.to_dense().any())) for p in model.parameters()] == [
+        (True, False),
+        (False, False),
+        (False, False),
+    ]
 
 
 def check_batch_norm(rank, size):

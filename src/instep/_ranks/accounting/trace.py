@@ -50,7 +50,7 @@ class Trace:
             yield
         self._profiles.append((profile, anchor))
 
-    def write(self, account: dict[str, Any]) -> None:
+    def write(self, account: dict[str, Any], path: Path | None = None) -> None:
         operator_events, operators = self._operator_events()
         lanes = {self._thread: 0}
         events = [
@@ -72,8 +72,9 @@ class Trace:
             gap = self._first[-1][2], self._last[0][2]
             events.append(self._span(f"{dropped} spans left out", "gap", *gap, 2))
         about = {"rank": self._rank, "dropped_spans": dropped, "operators": operators, "account": account}
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self._path, durable=False) as scratch:
+        path = path or self._path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, durable=False) as scratch:
             scratch.write_text(
                 json.dumps({"format": FORMAT, **about, "traceEvents": events}, separators=(",", ":"))
             )

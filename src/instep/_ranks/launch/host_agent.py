@@ -129,6 +129,8 @@ class HostAgent:
     def _start_rank(self, rank: int, shared: dict[str, str], order: Message, folder: Path) -> None:
         place = {"INSTEP_RANK": rank, "RANK": rank, "INSTEP_SIZE": self._size, "WORLD_SIZE": self._size}
         place |= {"LOCAL_RANK": self._ranks.index(rank), "LOCAL_WORLD_SIZE": len(self._ranks)}
+        also_named = (pair.split("=") for pair in os.environ.get("INSTEP_ALSO_NAMED", "").split())
+        place |= {other: place[name] for other, name in also_named}
         pipes = {stream: os.pipe() for stream in (1, 2, RESULT_STREAM)}
 
         def become_rank() -> None:

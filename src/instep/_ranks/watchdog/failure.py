@@ -14,9 +14,13 @@ FORMAT = 1
 FILE = "failure.json"
 
 
-def describe(verdict: Verdict, stacks: Mapping[int, str], logs: str | Path | None) -> dict[str, Any]:
-    stacks = dict(stacks)
+def describe(
+    verdict: Verdict, stacks: Mapping[int, str], logs: str | Path | None, raised: Mapping[int, Any] = {}
+) -> dict[str, Any]:
+    """`raised` has the errors of ranks that have since left the place of the failure."""
+    stacks = {**stacks, **{rank: error["traceback"] for rank, error in raised.items()}}
     places = {rank: place_in(frames_in(stacks.get(rank, ""))) for rank in verdict.ranks[:3]}
+    places |= {rank: place_in(raised[rank]["frames"]) for rank in places if rank in raised}
     if verdict.error:
         stacks[verdict.ranks[0]] = verdict.error["traceback"]
         places = {verdict.ranks[0]: place_in(verdict.error["frames"])}

@@ -48,7 +48,8 @@ class Judge:
         self.stall_timeout = max(rank.stall_timeout for rank in ranks) or self.stall_timeout
         if calls := _disagreement(ranks):
             # Whatever else has gone wrong, such as an abort in gloo, follows from this.
-            settled = len(calls) == len(ranks) or self._age("mismatch", 0, True) > _MAJORITY_SECONDS
+            heard = len(calls) == len(ranks) and not _still_unwinding(ranks)
+            settled = heard or self._age("mismatch", 0, True) > _MAJORITY_SECONDS
             return _mismatch(calls, ranks) if settled else None
         failure = self._first_failure(ranks) or _early_exit(ranks) or self._lost_peer(ranks)
         return failure or self._stall(ranks) or self._stall_by_name(ranks)
@@ -259,6 +260,12 @@ def _disagreement(ranks: Sequence[Status]) -> dict[int, str]:
             )
     filed = {rank.error["sequence"] for rank in ranks if rank.error and "calls" in rank.error}
     return next((calls[n] for n in sorted(calls) if n in filed or len(set(calls[n].values())) > 1), {})
+
+
+def _still_unwinding(ranks: Sequence[Status]) -> bool:
+    """A mismatch of named operations is raised on every rank, and their errors say where they were."""
+    filed = [rank.error for rank in ranks if rank.error]
+    return len(filed) < len(ranks) and any(error.get("sequence") == -1 for error in filed)
 
 
 def _mismatch(calls: dict[int, str], ranks: Sequence[Status]) -> Verdict:

@@ -86,7 +86,8 @@ class Reporter:
         status.named = self.page.read(f"named-{rank}")  # After the error, before which it is posted.
         # Under a wrapper script, a Python that failed may be one whose failure the script handles.
         if error and (error["pid"] in (status.pid, self.pids[rank]) or status.exit_code):
-            status.error = error
+            explained = self.page.read(f"explained-{rank}")  # See Group.explain.
+            status.error = error | explained if explained and explained["text"] in error["text"] else error
         return status
 
     def _stacks(self, ranks: list[int], wake: bool) -> dict[int, str]:

@@ -91,7 +91,8 @@ class Supervisor:
         """The contents of failure.json, with the stacks of the ranks at fault and of some others."""
         ranks = list(dict.fromkeys([*verdict.ranks, *range(len(self.statuses))]))[:_MOST_STACKS]
         stacks = self.stacks(ranks, wake=True)
-        return failure.describe(verdict, stacks, logs or self.run_logs)
+        raised = {s.rank: s.error for s in self.statuses if s.error and s.error.get("sequence") == -1}
+        return failure.describe(verdict, stacks, logs or self.run_logs, raised)
 
     def _lost_host(self) -> Verdict | None:
         patience = max(self._judge.stall_timeout, _LEAST_HOST_SILENCE)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn
 
-from instep._base.errors import RankError
 from instep._ranks.collectives.sequencer import Sequencer
 from instep._ranks.collectives.transport import NEVER, TorchTransport
 from instep._ranks.watchdog.status_page import PROGRESS
@@ -57,9 +56,9 @@ class Group:
         self._watchdog.fail(error, **details)
         raise error
 
-    def mismatch(self, name: str, whats: dict[int, str]) -> NoReturn:
-        calls = {rank: f"{what}\t{name}" for rank, what in whats.items()}
-        self.fail(RankError(f"ranks entered different collectives: {calls}"), sequence=-1, calls=calls)
+    def explain(self, error: Exception, **details: Any) -> None:
+        """`error` may be caught. If it, or one that quotes it, ends this rank, the report gets these."""
+        self._watchdog.page.write(f"explained-{self._world.rank}", {"text": str(error), **details})
 
     def close(self) -> None:
         if self._watchdog:

@@ -8,6 +8,7 @@ A thread that waits does this work itself. A worker does it while nobody waits, 
 """
 
 import json
+import logging
 import re
 import threading
 from collections import Counter
@@ -19,10 +20,11 @@ from typing import Any
 import torch
 
 from instep._base.errors import InputError, InstepError, RankError
-from instep._ranks.watchdog.wording import name_ranks
 from instep._ranks.world.groups import Group
+from instep.compat.horovod._errors import RefusedError, after_join, mismatch
 from instep.compat.horovod._operations import Join, Operation, run_all, stand_in
 
+logger = logging.getLogger(__name__)
 _COMPARED = 15  # Operations that a round compares one by one, besides the list and the set as wholes.
 _GLANCE = 0.2
 _POLLING = 1.0  # For this long after a poll, the rank counts as waiting.
@@ -33,6 +35,8 @@ class Channel:
         self.group = group
         self._pending: list[Operation] = []
         self._waiting: list[Operation] = []
+        self._held: dict[str, Operation] = {}
+        self._unseen: set[Operation] = set()  # Refused, and not yet waited for.
         self._polled: tuple[Operation, float] | None = None
         self._lock = threading.Lock()
         self._turn, self._work = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -43,10 +47,17 @@ class Channel:
         self._sums = torch.zeros(2 + _COMPARED, dtype=torch.int64).numpy()
         group.outstanding = self._outstanding
 
-    def start(self, operation: Operation) -> Operation:
-        """Issue `operation`, and let it run in the background."""
+    def start(self, operation: Operation, hold_name: bool = True) -> Operation:
+        """Issue `operation`, and let it run in the background.
+
+        Its name is held until this rank waits or polls and finds it done. Were it freed by the worker, a
+        script that uses a name twice would fail only now and then.
+        """
         with self._lock:
+            named = bool(operation.name)
             self._issue(operation)
+            if named and hold_name:
+                self._held[operation.name] = operation
             self._rouse()
         return operation
 
@@ -57,8 +68,17 @@ class Channel:
         return self.wait(operation)
 
     def wait(self, operation: Operation) -> Any:
-        if operation.done:
-            return operation.result
+        if not operation.done:
+            self._block(operation)
+        if self._held:
+            self._free_names()
+        if operation.refusal:
+            self._unseen.discard(operation)
+            self.group.explain(operation.refusal.error, **operation.refusal.details)
+            raise operation.refusal.error
+        return operation.result
+
+    def _block(self, operation: Operation) -> None:
         began = perf_counter()
         with self._lock:
             self._waiting.append(operation)
@@ -71,13 +91,18 @@ class Channel:
                 self._waiting.remove(operation)
                 self._rouse()
         self.group.book(operation.name, began, operation.agreed)
-        return operation.result
+
+    def _free_names(self) -> None:
+        with self._lock:
+            self._held = {name: operation for name, operation in self._held.items() if not operation.done}
 
     def poll(self, operation: Operation) -> bool:
         self._polled = None if operation.done else (operation, perf_counter())
         if self._error and not operation.done:
             self._fail(operation)
-        return operation.done
+        if done := operation.done:
+            self._free_names()
+        return done
 
     def close(self, finish: bool) -> None:
         """With `finish`, first complete what was issued and never waited for: other ranks may need it."""
@@ -95,10 +120,17 @@ class Channel:
         if self._worker:
             self._worker.join()
         self.group.close()
+        for refusal in filter(None, (operation.refusal for operation in self._unseen)):
+            logger.warning("An operation that was never waited for has not run. %s", refusal.error)
 
     def _issue(self, operation: Operation) -> None:
         if self._closed:
             raise InputError("Horovod has been shut down. Call hvd.init() again.")
+        if operation.name in self._held:
+            raise RefusedError(
+                f'An operation named "{operation.name}" is still outstanding. '
+                "Give each its own name, or call synchronize() on the first."
+            )
         # One count for all kinds, so that ranks which part ways are told so at once.
         operation.issue(self, next(self._serials), operation.name or f"unnamed {next(self._unnamed)}")
         self._threaded |= threading.current_thread() is not threading.main_thread()
@@ -188,21 +220,23 @@ class Channel:
         joined = issuers.pop((Join.NAME, 0), {})
         ready, here, ranks = [], self.group.rank, self.group.ranks
         for (name, _), calls in issuers.items():
-            if len({what for _, what, _ in calls.values()}) > 1:
-                self.group.mismatch(name, {ranks[rank]: what for rank, (_, what, _) in calls.items()})
             if len(calls.keys() | joined.keys()) < len(ranks):
                 continue
             _, what, outline = next(iter(calls.values()))
-            if len(calls) < len(ranks) and not outline:
-                absent = name_ranks(ranks[rank] for rank in joined.keys() - calls.keys())
-                self.group.fail(
-                    InputError(
-                        f'"{name}", {what}, needs every rank, but {absent} had called join(). '
-                        "Only allreduce and allgather can go on without a rank: move this after join()."
-                    )
-                )
-            ready.append(own[calls[here][0]] if here in calls else stand_in(outline))
-        return ready + [own[joined[here][0]]] if len(joined) == len(ranks) else ready  # noqa: RUF005
+            if any(theirs != what for _, theirs, _ in calls.values()):
+                refusal = mismatch(name, {ranks[rank]: theirs for rank, (_, theirs, _) in calls.items()})
+            elif len(calls) < len(ranks) and not outline:
+                refusal = after_join(name, what, [ranks[rank] for rank in joined.keys() - calls.keys()])
+            else:
+                ready.append(own[calls[here][0]] if here in calls else stand_in(outline))
+                continue
+            if here in calls:
+                self._unseen.add(refused := own[calls[here][0]])
+                refused.refusal, refused.done = refusal, True
+        if here in joined and isinstance(join := own[joined[here][0]], Join):
+            join.rounds += 1
+            ready += [join] * (len(joined) == len(ranks))
+        return ready
 
     def _fail(self, operation: Operation) -> None:
         if isinstance(self._error, InstepError):

@@ -37,10 +37,10 @@ def broadcast_object(
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
-    """Every rank's `obj`, by rank. A rank that has joined gives none."""
+    """Every rank's `obj`, by rank."""
     gathering = Allgather([_pickled(obj)], name or "allgather_object")
     (received,) = channel_of(process_set).run(gathering)
-    return [pickle.loads(part.numpy()) for part in received.split(gathering.lengths[0]) if len(part)]
+    return [pickle.loads(part.numpy()) for part in received.split(gathering.lengths[0])]
 
 
 def _pickled(obj: Any) -> torch.Tensor:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from enum import IntEnum
 from hashlib import blake2b
 from itertools import groupby
+from operator import index
 from time import perf_counter
 from typing import Any
 
@@ -16,6 +17,7 @@ from instep._ranks.collectives.transport import gather_uneven
 from instep._ranks.collectives.values import as_bytes, as_real, describe, dtype_name
 from instep._ranks.world.groups import Group
 from instep.compat.horovod._adasum import adasum_
+from instep.compat.horovod._errors import Refusal, RefusedError
 
 _FUSED_BELOW = 64 << 10
 _WIDER = {  # For the dtypes that gloo cannot reduce.
@@ -53,6 +55,7 @@ class Operation:
     fuses_with: object = None
     stream: Any = None
     result: Any = None
+    refusal: Refusal | None = None
     done = False
     agreed = 0.0  # When all ranks were known to have issued it.
     single = False  # The caller gave one tensor, and gets one back in place of a list.
@@ -60,7 +63,7 @@ class Operation:
     def __init__(self, name: str | None, what: str, tensors: Sequence[Tensor] = ()) -> None:
         self.name, self.what = str(name or ""), what
         if tensors and tensors[0].is_cuda:  # The thread that runs this must follow the work that made them.
-            self.stream = torch.cuda.current_stream(tensors[0].device)
+            self.stream, self.what = torch.cuda.current_stream(tensors[0].device), f"{what} on a GPU"
 
     def issue(self, channel: Any, serial: int, name: str) -> None:
         self.channel, self.serial, self.name = channel, serial, name
@@ -158,9 +161,10 @@ class ReduceScatter(Operation):
         self, tensors: list[Tensor], name: str | None, op: ReduceOp, prescale: float, postscale: float
     ) -> None:
         if op > ReduceOp.Sum or any(not tensor.ndim for tensor in tensors):
-            raise InputError("reducescatter takes the Average or Sum of tensors that have a first dimension.")
+            raise RefusedError("reducescatter takes the Average or Sum of tensors with a first dimension.")
         self._whole = Allreduce([copy_of(tensor) for tensor in tensors], None, op, prescale, postscale)
-        super().__init__(name, self._whole.what.replace("allreduce", "reducescatter"), tensors)
+        super().__init__(name, self._whole.what.replace("allreduce", "reducescatter"))
+        self.stream = self._whole.stream
 
     def run(self, group: Group) -> None:
         self._whole.run(group)
@@ -168,12 +172,16 @@ class ReduceScatter(Operation):
 
 
 class Allgather(Operation):
-    """`lengths` then has, for each tensor, every rank's number of rows."""
+    """`lengths` then has, for each tensor, every rank's number of rows.
 
-    def __init__(self, tensors: list[Tensor], name: str | None) -> None:
+    With `summed`, the rows are terms of a sum, so that a rank that has joined may give none.
+    """
+
+    def __init__(self, tensors: list[Tensor], name: str | None, summed: bool = False) -> None:
         self._tensors = tensors = [tensor.detach().reshape(tensor.shape or 1) for tensor in tensors]
         super().__init__(name, f"allgather of {_describe_all(tensors, ragged=True)}", tensors)
-        self.outline = ["allgather", [(dtype_name(t), t.shape[1:], t.device.type) for t in tensors]]
+        if summed:
+            self.outline = ["allgather", [(dtype_name(t), t.shape[1:], t.device.type) for t in tensors]]
 
     def run(self, group: Group) -> None:
         gathered = [
@@ -210,7 +218,10 @@ class Alltoall(Operation):
 
     def __init__(self, tensor: Tensor, splits: Any, name: str | None, size: int) -> None:
         rows = len(tensor) if tensor.ndim else -1
-        sent = [rows // size] * size if splits is None else [int(split) for split in splits]
+        try:
+            sent = [rows // size] * size if splits is None else [index(split) for split in splits]
+        except TypeError:
+            raise InputError(f"splits is {splits!r}. Give a whole number of rows for each rank.") from None
         if len(sent) != size or min(sent) < 0 or sum(sent) != rows:
             raise InputError(
                 f"alltoall cannot deal {describe(tensor)} to {size} ranks in splits of {sent}. "
@@ -246,11 +257,12 @@ class Join(Operation):
 
     def __init__(self) -> None:
         super().__init__(self.NAME, "join")
-        self._began = perf_counter()
+        self._began, self.rounds = perf_counter(), 0
 
     def run(self, group: Group) -> None:
         waits = torch.zeros(group.size, dtype=torch.float64)
-        waits[group.rank] = perf_counter() - self._began
+        # All ranks count the same rounds. Only between those that joined in one round does a clock decide.
+        waits[group.rank] = self.rounds - 1 / (1 + perf_counter() - self._began)
         if group.size > 1:
             group.transport.allreduce(waits, "sum")
         self.result = int(waits.argmin())

@@ -113,7 +113,7 @@ def gather_slices(
 ) -> Any:
     if op > ReduceOp.Sum:
         raise InputError(f"IndexedSlices have no {op.name}. Make them dense, as sparse_as_dense=True does.")
-    values, indices = grouped_allgather([slices.values, slices.indices], name, process_set=process_set)
+    values, indices = _gather([slices.values, slices.indices], name, process_set, summed=True)
     factor = prescale * postscale / (len(process_set.ranks) if op == ReduceOp.Average else 1)
     return tf.IndexedSlices(values if factor == 1 else values * factor, indices, slices.dense_shape)
 
@@ -136,10 +136,14 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
+    return _gather(tensors, name, process_set, summed=False)
+
+
+def _gather(tensors: Sequence[Any], name: str | None, process_set: ProcessSet, summed: bool) -> list[Any]:
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
 
     def run(own: list[torch.Tensor]) -> list[torch.Tensor]:
-        gathered = channel_of(process_set).run(gathering := Allgather(own, name))
+        gathered = channel_of(process_set).run(gathering := Allgather(own, name, summed))
         return [*gathered, torch.tensor(gathering.lengths)]
 
     def backward(back: list[Any], counts: list[Any]) -> list[Any]:

@@ -55,7 +55,7 @@ def reduce_gradients(gradients: Sequence[Any], how: Reduction) -> list[Any]:
 
     def start(number: int, arrays: list[Any]) -> list[Any]:
         _started[ticket := next(_tickets)] = started = bucket(number, arrays)
-        channel_of(how.process_set).start(started)
+        channel_of(how.process_set).start(started, hold_name=False)
         return [np.array(ticket, np.int64)]
 
     def finish(arrays: list[Any]) -> list[Any]:

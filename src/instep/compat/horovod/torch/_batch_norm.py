@@ -6,7 +6,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from instep._base.errors import InputError
 from instep.compat.horovod._queries import size
-from instep.compat.horovod.torch._differentiable import allgather
+from instep.compat.horovod._session import global_process_set
+from instep.compat.horovod.torch._differentiable import gather
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -57,7 +58,7 @@ def _moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     own = torch.var_mean(values, axes, correction=0) if own_count else (values.sum(axes),) * 2
     row = torch.stack([*own, torch.zeros_like(own[0])]).double()
     row[2] = own_count
-    rows = allgather(row[None], "SyncBatchNorm")
+    (rows,) = gather([row[None]], "SyncBatchNorm", global_process_set, summed=True)
     if rows.requires_grad:  # allgather averages its gradient, and each rank's share counts in full here.
         rows.register_hook(lambda gradient: gradient * size())
     variances, means, counts = rows.unbind(1)

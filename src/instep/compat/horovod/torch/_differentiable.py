@@ -101,11 +101,17 @@ def allgather(
 def grouped_allgather(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Tensor]:
+    return gather(tensors, name, process_set, summed=False)
+
+
+def gather(
+    tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet, summed: bool
+) -> list[Tensor]:
     channel = channel_of(process_set)
     places: list[tuple[list[int], torch.Size]] = []
 
     def forward(own: list[Tensor]) -> list[Tensor]:
-        gathered = channel.run(gathering := Allgather(own, name))
+        gathered = channel.run(gathering := Allgather(own, name, summed))
         places[:] = zip(gathering.lengths, (tensor.shape for tensor in own), strict=True)
         return gathered
 

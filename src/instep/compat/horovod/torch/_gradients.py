@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -74,12 +75,12 @@ class GradientBuckets:
 
     def reset(self) -> None:
         """Wait for what has started, and forget the rest."""
-        for bucket in self._buckets:
-            finish, bucket.finish = bucket.finish, None
-            bucket.filled, bucket.passes = 0, [0] * len(bucket.passes)
-            if finish:
-                finish()
         self.dirty = False
+        with ExitStack() as waits:  # For all of them, even if one is refused.
+            for bucket in reversed(self._buckets):
+                if bucket.finish:
+                    waits.callback(bucket.finish)
+                bucket.finish, bucket.filled, bucket.passes = None, 0, [0] * len(bucket.passes)
 
     def _start(self, bucket: _Bucket) -> None:
         how, dense, sparse = self._reduction, [], []
@@ -87,26 +88,28 @@ class GradientBuckets:
             if parameter.grad is None:
                 zeros = torch.zeros_like(parameter)
                 parameter.grad = zeros.to_sparse(1) if place in bucket.sparse else zeros
-            if parameter.grad.is_sparse and how.sparse_as_dense:
-                parameter.grad = parameter.grad.to_dense()
             if parameter.grad.is_sparse:
                 bucket.sparse.add(place)
+            if parameter.grad.is_sparse and not how.sparse_as_dense:
                 name = f"{bucket.name}, sparse {place}"
                 sparse.append(
                     (parameter, sparse_allreduce_async(parameter.grad, name, how.op, how.process_set))
                 )
             else:
-                dense.append((parameter.grad, *how.compression.compress(parameter.grad)))
+                gradient = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+                dense.append((parameter, gradient, *how.compression.compress(gradient)))
         operation = Allreduce(
-            [small for _, small, _ in dense], bucket.name, how.op, *how.factors, bucket.contents
+            [small for *_, small, _ in dense], bucket.name, how.op, *how.factors, bucket.contents
         )
         channel_of(how.process_set).start(operation)
 
         def finish() -> None:
             synchronize(operation)
-            for gradient, small, ctx in dense:
+            for parameter, gradient, small, ctx in dense:
                 if (whole := how.compression.decompress(small, ctx)) is not gradient:
                     gradient.detach().copy_(whole)
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    parameter.grad = gradient.to_sparse(parameter.grad.sparse_dim())
             for parameter, gathered in sparse:
                 parameter.grad = gathered()
 

@@ -120,7 +120,8 @@ def sparse_allreduce_async(
     """Call what this returns, for the Sum or Average of a sparse COO tensor."""
     if reduce_op(op) > ReduceOp.Sum or not tensor.is_sparse:
         raise InputError("Sparse tensors must be COO, and have only a Sum or Average. Use to_dense().")
-    handle = grouped_allgather_async([tensor._indices().T, tensor._values()], name, process_set)
+    terms = Allgather([tensor._indices().T, tensor._values()], name, summed=True)
+    handle = channel_of(process_set).start(terms)
 
     def finish() -> Tensor:
         indices, values = synchronize(handle)

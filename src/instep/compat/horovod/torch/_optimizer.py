@@ -25,6 +25,7 @@ class Distributed(torch.optim.Optimizer):
     _reduction: Reduction
     _gradients: GradientBuckets
     _label: str
+    _parameter_names: dict[Tensor, str]  # Under Horovod's name for it, which libraries read.
     _skipping = _synchronized = False
 
     @property
@@ -53,7 +54,8 @@ class Distributed(torch.optim.Optimizer):
         if closure is None and not self._skipping:
             if self._synchronized and not self._gradients.dirty and self._reduction.op != ReduceOp.Adasum:
                 warnings.warn(
-                    "step() after synchronize() reduces the gradients again. Use skip_synchronize().",
+                    "optimizer.step() called without optimizer.skip_synchronize() after synchronize(), "
+                    "so the gradients are reduced again.",
                     stacklevel=2,
                 )
             self.synchronize()
@@ -142,7 +144,7 @@ def DistributedOptimizer(
     wrapped: Distributed = object.__new__(type(plain.__name__, (Distributed, plain), {"plain_class": plain}))
     # A scheduler leaves a `step` on the instance, which would hide ours.
     vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    names = _names(named_parameters, wrapped._parameters())
+    names = wrapped._parameter_names = _names(named_parameters, wrapped._parameters())
     number = session().number(f"optimizer of set {process_set.process_set_id}")
     wrapped._reduction, wrapped._label = reduction, "gradients" + f" of optimizer {number}" * bool(number)
     wrapped._gradients = GradientBuckets(
@@ -163,7 +165,7 @@ def load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any], plain
 
 def _names(named_parameters: Iterable[Any] | None, parameters: list[Tensor]) -> dict[Tensor, str]:
     if named_parameters is None:
-        return {}
+        return {parameter: f"parameter {place}" for place, parameter in enumerate(parameters)}
     pairs = list(named_parameters)
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise InputError("named_parameters must hold (name, parameter) pairs. Pass model.named_parameters().")

@@ -44,10 +44,16 @@ def broadcast_optimizer_state(
     if state["state"] or isinstance(optimizer, torch.optim.LBFGS):
         return
     # This step moves Adam's count and applies weight decay, so leaving it out would change a script's result.
-    kept = {p: p.grad for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
-    for parameter in kept:
+    sparse = {
+        parameter
+        for module in (model.modules() if model else [])
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+        for parameter in module.parameters()
+    }
+    for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
+        as_sparse = isinstance(optimizer, torch.optim.SparseAdam) or (
+            isinstance(optimizer, torch.optim.SGD) and parameter in sparse
+        )
         zeros = torch.zeros_like(parameter)
-        parameter.grad = zeros.to_sparse(1) if isinstance(optimizer, torch.optim.SparseAdam) else zeros
+        parameter.grad = zeros.to_sparse(1) if as_sparse else zeros
     plain.step(optimizer)
-    for parameter, gradient in kept.items():
-        parameter.grad = gradient
