@@ -1,5 +1,6 @@
 """Horovod's PyTorch API against closed forms and plain PyTorch."""
 
+import os
 import sys
 
 import pytest
@@ -40,7 +41,7 @@ with Ranks(3, preload=sys.argv[2:], hosts="alpha:2,beta:1", remote_shell=sys.arg
 """
     with two_hosts(tmp_path) as cluster:
         command = [*cluster.on("alpha"), sys.executable, "-c", script, cluster.remote_shell, *PRELOAD]
-        printed = Job(command, tmp_path).finish().stdout
+        printed = Job(command, tmp_path, PYTHONPATH=os.pathsep.join(sys.path)).finish().stdout
     assert printed == "[(13, 0, 2, 0, 2), (13, 1, 2, 0, 1), (13, 0, 1, 1, 2)]\n"
 
 
