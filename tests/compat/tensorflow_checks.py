@@ -1,5 +1,7 @@
 """A script for `instep run --horovod`. Each rank checks its results against NumPy and plain Keras."""
 
+from pathlib import Path
+
 import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvd_keras
 import keras
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from horovod.keras.callbacks import MetricAverageCallback
+from horovod.tensorflow.keras import elastic
 from numpy.testing import assert_allclose
 
 hvd.init()
@@ -160,13 +163,72 @@ def check_accumulation_and_broadcast():
     close(model.get_weights(), alone.get_weights())
 
 
+def check_batch_norm(wrap):
+    """Rank r has r + 2 rows, and some of their steps are masked."""
+    lengths = [r + 2 for r in range(size)]
+    values = tf.constant(50 + everyone(size + 2, 3, 2).reshape(-1, 3, 2)[: sum(lengths)], tf.float64)
+    for mask in (None, values[..., 0] > 49.5):
+        layers = (
+            kind(dtype="float64") for kind in (hvd.SyncBatchNormalization, keras.layers.BatchNormalization)
+        )
+        synced, whole = layers
+
+        def results(layer, x, mask):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = tf.exp(output := layer(x, training=True, mask=mask))
+            return output, tape.gradient(loss, x)
+
+        def own(x):
+            return None if x is None else tf.split(x, lengths)[rank]
+
+        synced.build(values.shape)
+        close(wrap(results)(synced, own(values), own(mask)), tuple(map(own, results(whole, values, mask))))
+        close(synced.get_weights(), whole.get_weights())
+
+
+def check_best_checkpoint_and_commits():
+    """The rate grows until the loss does, so the best epoch is not the last."""
+    rows, model = (
+        everyone(4, 3)[rank],
+        network(hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.5))),
+    )
+    best, state = hvd_keras.callbacks.BestModelCheckpoint("loss"), elastic.KerasState(model, epoch=0, batch=0)
+    with pytest.raises(ValueError, match="Set its filepath"):
+        best.on_train_begin()
+    best.filepath, weights = f"best-{rank}.keras", []
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch, _: 0.05 * 5.0**epoch),
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: weights.append(model.get_weights())),
+        elastic.UpdateBatchStateCallback(state),
+        elastic.UpdateEpochStateCallback(state),
+        elastic.CommitStateCallback(state),
+        best,
+    ]
+    history = elastic.run(lambda _: model.fit(rows, rows[:, :1], 2, 4, 0, callbacks))(state).history
+    assert Path(best.filepath).exists() == (rank == 0) and np.argmin(history["loss"]) < 3
+    if rank == 0:
+        close(keras.models.load_model(best.filepath).get_weights(), weights[np.argmin(history["loss"])])
+
+    fresh = network(keras.optimizers.SGD(0.1, 0.5))  # As a rank that has been started again has it.
+    resumed = elastic.KerasState(fresh, epoch=0, batch=0)
+    assert state._commits.read(resumed)
+    resumed.restore()
+    assert (resumed.epoch, resumed.batch, int(fresh.optimizer.iterations)) == (4, 0, 8)
+    close([fresh.get_weights(), fresh.optimizer.momentums], [weights[-1], model.optimizer.momentums])
+
+
 for wrap in (lambda function: function, tf.function):
     check_collectives(wrap)
     check_tape(wrap)
+    check_batch_norm(wrap)
     check_mixed_gradients(wrap)
 check_fit()
+check_best_checkpoint_and_commits()
 check_accumulation_and_broadcast()
 with pytest.raises(ValueError, match="jit_compile=False"):
     tf.function(hvd.allreduce, jit_compile=True)(tf.ones(1))
+with pytest.raises(hvd.HorovodInternalError, match="The ranks differ"):
+    hvd.allreduce(tf.ones(rank + 1))
 print("checked", flush=True)
 tf.function(lambda x: hvd.allreduce(x, name="ragged"))(tf.ones(rank + 1))

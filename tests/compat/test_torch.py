@@ -1,7 +1,9 @@
 """Horovod's PyTorch API against closed forms and plain PyTorch."""
 
+import json
 import os
 import sys
+import time
 
 import pytest
 import torch
@@ -95,5 +97,25 @@ def test_a_wrong_call_says_what_to_do(call, words):
 
 
 def test_what_is_not_supported_names_its_replacement():
-    with pytest.raises(AttributeError, match=r"does not support horovod.torch.elastic.*--max-restarts"):
-        hvd.elastic  # noqa: B018
+    with pytest.raises(AttributeError, match=r"horovod.torch.broadcast_object_fn.*Use broadcast_object"):
+        hvd.broadcast_object_fn  # noqa: B018
+
+
+@pytest.mark.parametrize("profiled", [False, True])
+def test_a_timeline_holds_what_came_between_start_and_stop(profiled, tmp_path):
+    def phases(path):
+        names = {event["name"] for event in json.loads(path.read_bytes())["traceEvents"]}
+        return names & {"compute", "evaluate"}
+
+    with join() as world:
+        hvd.init()
+        if profiled:
+            world.start_trace(tmp_path / "profile")
+        for name, end in (("compute", hvd.stop_timeline), ("evaluate", hvd.shutdown)):
+            hvd.start_timeline(tmp_path / f"{name}.json")
+            with world.phase(name):
+                time.sleep(0.001)
+            end()
+    assert phases(tmp_path / "compute.json") == {"compute"}
+    assert phases(tmp_path / "evaluate.json") == {"evaluate", *["compute"] * profiled}
+    assert [phases(path) for path in tmp_path.rglob("rank-*")] == [{"compute", "evaluate"}] * profiled

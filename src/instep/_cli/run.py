@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from instep._base.errors import InputError
+from instep.compat.horovod import _horovodrun
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-restarts", type=int, default=0, metavar="N", help="start again after a failure, up to N times")
     add("--min-ranks", type=int, metavar="N", help="go on without lost ranks or hosts, while N ranks remain")
     add("--out", type=Path, metavar="DIR", help="for logs and failure.json (default: a new folder in runs/)")
-    add("--horovod", action="store_true", help="make `import horovod` give instep's version of its API")
+    add("--horovod", action="store_true", help="stand in for Horovod, and take horovodrun's flags")
     add("--profile", action="store_true", help="write trace.json, and say where the time went")
     add(
         "--show",
@@ -41,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="what to show besides logging it: every rank's stdout and rank 0's stderr (default), "
         "everything, only rank 0, or nothing",
     )
+    _horovodrun.add_flags(parser)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
 
@@ -49,6 +51,7 @@ def main(args: argparse.Namespace) -> None:
     from instep._ranks.launch.hosts import read_hostfile
     from instep._runs import claim, holds_logs, new_folder
 
+    _horovodrun.translate(args)
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise InputError("There is no command to run. For example: instep run -n 2 -- python train.py")
@@ -64,7 +67,7 @@ def main(args: argparse.Namespace) -> None:
         remote_shell=args.remote_shell,
         max_restarts=args.max_restarts,
         min_ranks=args.min_ranks,
-        environment=_with_horovod(variables) if args.horovod else variables,
+        environment=_horovodrun.environment(variables) if args.horovod else variables,
     )
     ranks.check_command(command)
     folder = args.out or new_folder("runs", "run", date_first=False)
@@ -75,14 +78,14 @@ def main(args: argparse.Namespace) -> None:
             raise InputError(f"{folder} already holds a run. Choose another --out, or remove it.")
         traces = held.scratch / "traces"
         environment = held.environment | ({"INSTEP_TRACE": str(traces)} if args.profile else {})
+        echo = _horovodrun.echo(args, ranks.size, partial(_show, args.show))
         try:
             with ranks:
-                ranks.run_command(
-                    command, folder=folder, echo=partial(_show, args.show), environment=environment
-                )
+                ranks.run_command(command, folder=folder, echo=echo, environment=environment)
         finally:
             if args.profile:
                 _report_profile(folder, traces)
+                _horovodrun.deliver_timeline(args, folder / "trace.json")
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -90,13 +93,6 @@ def _variable(text: str) -> tuple[str, str]:
     if not name or not (given or name in os.environ):
         raise InputError(f"--env {text}: no such variable is set here. Write NAME=VALUE, or export it first.")
     return name, value if given else os.environ[name]
-
-
-def _with_horovod(variables: dict[str, str]) -> dict[str, str]:
-    """On the path, the alias also reaches the processes that a rank starts."""
-    alias = str(Path(__file__).parents[1] / "compat/horovod/_alias")
-    rest = variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [alias, rest]))}
 
 
 def _show(what: str, rank: int, stream: int, line: str) -> None:

@@ -32,6 +32,8 @@ from instep.compat.horovod._session import (
     is_initialized,
     remove_process_set,
     shutdown,
+    start_timeline,
+    stop_timeline,
 )
 
 __all__ = [
@@ -71,6 +73,8 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]
 
 Average, Sum, Adasum, Min, Max, Product = ReduceOp

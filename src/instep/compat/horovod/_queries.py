@@ -24,11 +24,11 @@ def local_size() -> int:
 
 def cross_rank() -> int:
     """This rank's place among those that have its local rank, one on each host."""
-    return sum(theirs == local_rank() for theirs, _ in session().places[: rank()])
+    return session().across_hosts[0]
 
 
 def cross_size() -> int:
-    return sum(theirs == local_rank() for theirs, _ in session().places)
+    return session().across_hosts[1]
 
 
 def is_homogeneous() -> bool:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
@@ -13,6 +14,7 @@ from instep._ranks import world as _world
 from instep._ranks.world.groups import open_group
 from instep.compat.horovod._channel import Channel
 from instep.compat.horovod._operations import Barrier
+from instep.compat.horovod._timeline import Timeline
 
 
 class ProcessSet:
@@ -61,6 +63,13 @@ class Session:
     sets: dict[int, ProcessSet] = field(default_factory=dict)
     channels: dict[int, Channel] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
+    timeline: Timeline | None = None
+
+    @property
+    def across_hosts(self) -> tuple[int, int]:
+        """This rank's place among those that have its local rank, one on each host, and their number."""
+        alike = [rank for rank, (local, _) in enumerate(self.places) if local == self.world.local_rank]
+        return alike.index(self.world.rank), len(alike)
 
     def number(self, kind: str) -> int:
         """0, 1, 2 and so on, for things that every rank makes in the same order."""
@@ -86,6 +95,9 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         raise InputError("init(comm=...) with only some of the ranks is not supported. Use a ProcessSet.")
     places = world.gather_values([world.local_rank, world.local_size], "hvd.init")
     _session = Session(world, places)
+    _set_variables(_session)
+    if (path := os.environ.get("HOROVOD_TIMELINE")) and path != "DYNAMIC":
+        start_timeline(path)
     global_process_set.ranks = everyone
     _open(global_process_set)
     atexit.unregister(_end_at_exit)
@@ -108,6 +120,20 @@ def session() -> Session:
     if _session is None or _session.world is not _world.current():
         raise InputError("Horovod has not been initialized; call hvd.init() first.")
     return _session
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Record rank 0's collectives, for a trace that `stop_timeline` or `shutdown` writes."""
+    now = session()
+    if now.world.rank == 0 and not (now.timeline and now.timeline.path == Path(file_path).absolute()):
+        stop_timeline()
+        now.timeline = Timeline(now.world, file_path)
+
+
+def stop_timeline() -> None:
+    timeline, session().timeline = session().timeline, None
+    if timeline:
+        timeline.finish()
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -164,6 +190,14 @@ def _find(process_set: ProcessSet) -> ProcessSet | None:
     return next((known for known in session().sets.values() if known.ranks == process_set.ranks), None)
 
 
+def _set_variables(now: Session) -> None:
+    """`instep run --horovod` has set the first four already. Other launchers have not."""
+    world, names = now.world, ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
+    place = world.rank, world.size, world.local_rank, world.local_size, *now.across_hosts
+    os.environ.update({f"HOROVOD_{name}": str(number) for name, number in zip(names, place, strict=True)})
+    os.environ["HOROVOD_HOSTNAME"] = world.host
+
+
 def _open(process_set: ProcessSet) -> None:
     now = session()
     number = process_set.process_set_id = now.number("process set")
@@ -180,6 +214,8 @@ def _end(finish: bool) -> None:
             channel.close(finish)
         for number, process_set in ending.sets.items():
             process_set.process_set_id = None if number else 0
+        if ending.timeline:
+            ending.timeline.finish()
 
 
 def _end_at_exit() -> None:

@@ -4,7 +4,7 @@ from functools import partial as _partial
 
 from instep.compat.horovod import _basics, _unsupported
 from instep.compat.horovod._basics import *  # noqa: F403
-from instep.compat.horovod.keras import callbacks
+from instep.compat.horovod.keras import callbacks, elastic
 from instep.compat.horovod.keras._functions import (
     DistributedOptimizer,
     allgather,
@@ -13,15 +13,18 @@ from instep.compat.horovod.keras._functions import (
     load_model,
     reducescatter,
 )
+from instep.compat.horovod.tensorflow._batch_norm import SyncBatchNormalization
 from instep.compat.horovod.tensorflow._collectives import broadcast_variables
 
 __all__ = [
     "DistributedOptimizer",
+    "SyncBatchNormalization",
     "allgather",
     "allreduce",
     "broadcast",
     "broadcast_variables",
     "callbacks",
+    "elastic",
     "load_model",
     "reducescatter",
 ]

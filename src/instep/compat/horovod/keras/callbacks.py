@@ -11,11 +11,12 @@ from instep._base.errors import InputError
 from instep.compat.horovod import _unsupported
 from instep.compat.horovod._operations import Allreduce, ReduceOp
 from instep.compat.horovod._queries import rank, size
-from instep.compat.horovod._session import channel_of, global_process_set
+from instep.compat.horovod._session import channel_of, global_process_set, is_initialized
 from instep.compat.horovod.tensorflow._collectives import broadcast_variables
 from instep.compat.horovod.tensorflow._optimizer import keras
 
 __all__ = [
+    "BestModelCheckpoint",
     "BroadcastGlobalVariablesCallback",
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
@@ -23,6 +24,7 @@ __all__ = [
 ]
 __getattr__ = partial(_unsupported.missing, __name__)
 _Callback: Any = object if TYPE_CHECKING else keras.callbacks.Callback
+_ModelCheckpoint: Any = object if TYPE_CHECKING else keras.callbacks.ModelCheckpoint
 
 
 class BroadcastGlobalVariablesCallback(_Callback):
@@ -55,6 +57,37 @@ class MetricAverageCallback(_Callback):
         averaging = Allreduce(values, "metrics", ReduceOp.Average, contents=f" for {', '.join(names)}")
         for name, mean in zip(names, channel_of(global_process_set).run(averaging), strict=True):
             logs[name] = mean.numpy() if mean.ndim else mean.item()
+
+
+class BestModelCheckpoint(_ModelCheckpoint):
+    """Chooses the best epoch, as KerasEstimator's `checkpoint_callback`.
+
+    To use it in `fit`, set its `filepath` first. Only rank 0 then saves.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        ending = ".weights.h5" if save_weights_only else ".keras"  # Keras checks this much of a path.
+        super().__init__(ending, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath: Any = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.filepath is None:
+            raise InputError(
+                "BestModelCheckpoint has no file. Set its filepath, or give it to KerasEstimator as "
+                "checkpoint_callback."
+            )
+        self.filepath = str(self.filepath)
+
+    def _save_model(self, *args: Any, **kwargs: Any) -> None:
+        if not is_initialized() or rank() == 0:
+            super()._save_model(*args, **kwargs)
 
 
 class LearningRateScheduleCallback(_Callback):

@@ -5,6 +5,8 @@ from functools import partial as _partial
 from instep.compat.horovod import _basics, _unsupported
 from instep.compat.horovod._basics import *  # noqa: F403
 from instep.compat.horovod._compression import Compressor
+from instep.compat.horovod.tensorflow import elastic
+from instep.compat.horovod.tensorflow._batch_norm import SyncBatchNormalization
 from instep.compat.horovod.tensorflow._collectives import (  # type: ignore[assignment]
     allgather,
     allreduce,
@@ -30,12 +32,14 @@ __all__ = [
     "Compressor",
     "DistributedGradientTape",
     "DistributedOptimizer",
+    "SyncBatchNormalization",
     "allgather",
     "allreduce",
     "alltoall",
     "broadcast",
     "broadcast_",
     "broadcast_variables",
+    "elastic",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",

@@ -5,6 +5,7 @@ from functools import partial as _partial
 from instep.compat.horovod import _basics, _unsupported
 from instep.compat.horovod._basics import *  # noqa: F403
 from instep.compat.horovod._compression import Compressor
+from instep.compat.horovod.torch import elastic
 from instep.compat.horovod.torch._batch_norm import SyncBatchNorm
 from instep.compat.horovod.torch._differentiable import (
     allgather,
@@ -56,6 +57,7 @@ __all__ = [
     "broadcast_async_",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

@@ -19,6 +19,8 @@ _SAME = {
     "horovod.keras.callbacks": "keras.callbacks",
     "horovod.tensorflow.keras": "keras",
     "horovod.tensorflow.keras.callbacks": "keras.callbacks",
+    **{f"horovod.{top}.elastic": f"{top}.elastic" for top in ("torch", "tensorflow", "keras")},
+    "horovod.tensorflow.keras.elastic": "keras.elastic",
 }
 # Horovod's inner modules. The names that scripts take from them are all in the module given.
 _INNER = {
@@ -28,8 +30,12 @@ _INNER = {
         for top in ("torch", "tensorflow")
         for part in ("compression", "functions")
     },
-    "horovod.tensorflow.mpi_ops": "tensorflow",
-    **{f"horovod.common{part}": "torch" for part in ("", ".exceptions", ".process_sets")},
+    **{f"horovod.tensorflow.{part}": "tensorflow" for part in ("mpi_ops", "sync_batch_norm")},
+    **{f"horovod.torch.elastic.{part}": "torch.elastic" for part in ("state", "sampler")},
+    **{f"horovod.common{part}": "torch" for part in ("", ".process_sets")},
+    **{f"horovod.common.{part}": "_elastic" for part in ("elastic", "exceptions")},
+    **{f"horovod.runner{part}": "_inner" for part in ("", ".util", ".util.threads")},
+    "horovod.common.util": "_inner",
 }
 _SPARK = ("", ".torch", ".keras", ".common", ".common.store", ".common.backend")
 _HOMES = {name: f"instep.compat.horovod.{home}" for name, home in (_SAME | _INNER).items()}
