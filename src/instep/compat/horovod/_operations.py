@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from enum import IntEnum
+from functools import lru_cache
 from hashlib import blake2b
 from itertools import groupby
 from operator import index
@@ -31,18 +32,22 @@ class ReduceOp(IntEnum):
     Average, Sum, Adasum, Min, Max, Product = range(6)
 
 
+_AVERAGE = ReduceOp.Average  # Looking up a member is slow beside the rest of a small call.
+
+
 def reduce_op(op: Any, average: bool | None = None) -> ReduceOp:
     if op is None:
-        return ReduceOp.Average if average or average is None else ReduceOp.Sum
+        return _AVERAGE if average or average is None else ReduceOp.Sum
     if average is not None:
         raise InputError("Both op and average are given. Give only op: hvd.Average or hvd.Sum.")
     try:
-        return ReduceOp(op)
+        return op if type(op) is ReduceOp else ReduceOp(op)
     except ValueError:
         known = ", ".join(f"hvd.{known.name}" for known in ReduceOp)
         raise InputError(f"op is {op!r}. Choose from {known}.") from None
 
 
+@lru_cache(maxsize=4096)
 def digest(text: str) -> int:
     return int.from_bytes(blake2b(text.encode(), digest_size=6).digest()) >> 1
 
@@ -116,17 +121,12 @@ class Allreduce(Operation):
         contents: str = "",
     ) -> None:
         self.result, self._op, self._factors = tensors, op, (float(prescale), float(postscale))
-        self._tensors = tensors = tensors if isinstance(tensors, list) else [tensors]
-        how = op.name if self._factors == (1, 1) else f"{op.name}, scaled by {prescale:g} and {postscale:g}"
-        super().__init__(name, f"allreduce ({how}) of {_describe_all(tensors)}{contents}", tensors)
-        for tensor in tensors:
-            if (op == ReduceOp.Adasum and not tensor.is_floating_point()) or (
-                op > ReduceOp.Adasum and tensor.is_complex()
-            ):
-                raise InputError(f"There is no {op.name} of {dtype_name(tensor)} values.")
-        alone = self.result is not tensors
-        if alone and tensors[0].nbytes < _FUSED_BELOW and op != ReduceOp.Adasum:
-            self.fuses_with = op, self._factors, tensors[0].dtype, tensors[0].device.type
+        self._tensors = listed = tensors if isinstance(tensors, list) else [tensors]
+        kinds = tuple([(tensor.dtype, tensor.shape) for tensor in listed])
+        what, fusable = _describe_reduction(op, self._factors, kinds)
+        super().__init__(name, what + contents, listed)
+        if fusable and listed is not tensors:
+            self.fuses_with = op, self._factors, kinds[0][0], self.stream is None
 
     @property
     def outline(self) -> list[Any]:  # type: ignore[override]
@@ -339,6 +339,22 @@ def _scale_(flat: Tensor, factor: float, divisor: int = 1) -> None:
         flat.div_(divisor, rounding_mode="trunc")
     else:
         flat.copy_(flat.double() * factor / divisor)
+
+
+@lru_cache(maxsize=4096)
+def _describe_reduction(
+    op: ReduceOp, factors: tuple[float, float], kinds: tuple[tuple[torch.dtype, torch.Size], ...]
+) -> tuple[str, bool]:
+    """In words, and whether it is small enough to fuse. A script repeats its reductions, so this is kept."""
+    tensors = [torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in kinds]
+    for tensor in tensors:
+        if (op == ReduceOp.Adasum and not tensor.is_floating_point()) or (
+            op > ReduceOp.Adasum and tensor.is_complex()
+        ):
+            raise InputError(f"There is no {op.name} of {dtype_name(tensor)} values.")
+    how = op.name if factors == (1, 1) else f"{op.name}, scaled by {factors[0]:g} and {factors[1]:g}"
+    fusable = op != ReduceOp.Adasum and sum(tensor.nbytes for tensor in tensors) < _FUSED_BELOW
+    return f"allreduce ({how}) of {_describe_all(tensors)}", fusable
 
 
 def _describe_all(tensors: list[Tensor], ragged: bool = False) -> str:
