@@ -92,6 +92,17 @@ def test_weights_depend_on_neither_workers_nor_partitions(spark, keras):
     np.testing.assert_allclose(weights(other.getModel()), weights(first.getModel()), atol=1e-5)
 
 
+def test_by_default_dropout_and_norms_give_the_same_on_any_number_of_workers(spark, keras):
+    model = keras.Sequential(
+        [keras.Input((3,)), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3), network(keras)]
+    )
+    alone, shared = (
+        estimator(keras, model=model, num_proc=ranks, epochs=2).fit(frame_of(spark, x=X, y=Y))
+        for ranks in (1, 2)
+    )
+    np.testing.assert_allclose(weights(shared.getModel()), weights(alone.getModel()), atol=1e-5)
+
+
 def test_a_resumed_fit_equals_kerass_own(spark, keras, tmp_path):
     held_out, share = np.arange(len(X)) % 4 == 0, np.linspace(0.5, 1.5, len(X))
     rows = frame_of(spark, x=X, y=Y, held_out=held_out, share=share)

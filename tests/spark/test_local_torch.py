@@ -112,12 +112,29 @@ def test_weights_depend_on_neither_workers_nor_partitions_nor_row_order(spark):
     assert np.abs(weights(reseeded.getModel()) - weights(first.getModel())).max() > 1e-3
 
 
-def test_a_fit_that_names_no_batch_size_is_the_same_on_any_number_of_workers(spark):
+def test_only_a_named_batch_size_is_for_each_worker(spark):
     rows = frame_of(spark, x=X, y=Y)
-    fits = estimator(num_proc=1, batch_size=32), estimator(num_proc=2), estimator().setBatchSize(32)
-    alone, default, horovods = (weights(fit.fit(rows).getModel()) for fit in fits)
-    np.testing.assert_allclose(default, alone, atol=1e-12)
-    assert np.abs(horovods - alone).max() > 1e-3
+    fits = estimator(num_proc=1, batch_size=32), estimator(), estimator().setBatchSize(32)
+    alone, default, horovods = (fit.fit(rows) for fit in fits)
+    np.testing.assert_allclose(weights(default.getModel()), weights(alone.getModel()), atol=1e-12)
+    assert all(rank["rows"] for rank in default.getRanks())
+    assert np.abs(weights(horovods.getModel()) - weights(alone.getModel())).max() > 1e-3
+
+
+class DropsByFunction(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x, 0.3, self.training)
+
+
+@pytest.mark.parametrize(
+    ("layer", "count"), [(DropsByFunction(), 101), (nn.BatchNorm1d(3), 97), (nn.Dropout(), 1)]
+)
+def test_by_default_dropout_and_norms_give_the_same_on_any_number_of_workers(spark, layer, count):
+    net, rows = nn.Sequential(layer, network()).double(), frame_of(spark, x=X[:count], y=Y[:count])
+    for buffer in net.buffers():
+        buffer += 5  # as a trained model has them
+    alone, shared = (estimator(net, num_proc=ranks, epochs=2).fit(rows).getModel() for ranks in (1, 2))
+    torch.testing.assert_close(shared.state_dict(), alone.state_dict(), rtol=0, atol=1e-12)
 
 
 def test_two_fits_with_one_seed_are_equal_even_with_dropout(spark):

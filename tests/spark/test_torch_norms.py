@@ -23,7 +23,7 @@ def learner_of(net):
     objects |= {"model": net, "optimizer": torch.optim.SGD(net.parameters(), 0.1), "loss": nn.MSELoss()}
     settings = SimpleNamespace(labels=["y"], input_shapes=None, label_shapes=None, lr_scale=1, weight=None)
     world = SimpleNamespace(device="cpu", rank=0, size=1)
-    learner = TorchLearner(objects, settings, world, None, SimpleNamespace(steps=0))
+    learner = TorchLearner(objects, settings, world, SimpleNamespace(pooled=False), SimpleNamespace(steps=0))
     learner.prepare({})
     return learner
 

@@ -110,15 +110,16 @@ class NetworkEstimator(Declared, Estimator, Persistent):
         backend, store = _backend_of(given), _store_of(given["store"])
         precision = self._model_class._precision(given["model"])
         ranks = rank_count(session, backend._num_proc)
-        settings = Settings.checked(
-            given if self.isSet("batch_size") else given | {"batch_size": None}, ranks
-        )
+        if not self.isSet("batch_size"):
+            given["batch_size"] = None
+        settings = Settings.checked(given, ranks)
         rows = arrange(dataset, settings, ranks)
         framework = self._model_class._framework
         run_id = given["run_id"] or f"{framework}_{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}"
         objects = freeze(self._objects(given, settings), given.get("custom_objects"))
         checkpoints = store.get_checkpoint_path(run_id) if store else None
-        fit = Fit(framework, precision, settings, objects, checkpoints)
+        default_batch = given["batch_size"] is given["global_batch_size"] is None
+        fit = Fit(framework, precision, settings, objects, checkpoints, default_batch)
         logs = store.get_logs_path(run_id) if store else None
         options = {name: given[name] for name in ("use_gpu", "verbose", "stall_timeout")}
         options["logs"] = None if logs is None or is_url(logs) else logs

@@ -54,6 +54,7 @@ class Fit:
     settings: Settings
     objects: Frozen  # the model, optimizer, losses and the user's other code, by parameter name
     checkpoints: str | None
+    default_batch: bool  # then the weights must not depend on the number of ranks, whatever the model
 
     def read(self, batches: Iterator[pa.RecordBatch], undo: ExitStack) -> Holding:
         started, held, spools = perf_counter(), Holding(), dict[str, Spool]()
@@ -95,6 +96,8 @@ class Fit:
             )
             learner = kind(objects, settings, world, *feeds)
             learner.prepare(row_shapes)
+            if self.default_batch:
+                learner.keep_batches_whole_if_needed()
         plan = Plan(settings.epochs, learner.train.steps, learner.train.positions, settings.seed)
         loop = Loop(learner, plan, world, self._checkpoints(learner, sum(key_sums)))
         with suppress(Stop):

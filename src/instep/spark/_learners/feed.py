@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from instep._base.errors import InputError
 from instep._base.order import DealtOrder
+from instep._ranks.world import World
 from instep.spark._columns import Rows, fitted_shape
 from instep.spark._learners.subsets import Subset
 from instep.spark._settings import Settings
@@ -47,6 +48,16 @@ class Feed:
         self._passes = passes
         self.steps = (steps or self._order.steps) if subset.count else 0
         self._ahead = -1, range(0), np.empty(0, np.int64)
+        self._pooling: tuple[World, dict[str, Any]] | None = None
+
+    @property
+    def pooled(self) -> bool:
+        return self._pooling is not None
+
+    def pool_on_first_rank(self, world: World) -> None:
+        """From now on `slices` is a collective, which gives each batch whole to rank 0."""
+        own = {name: (rows.shape[1:], rows[:0].dtype.name) for name, rows in self._columns.items()}
+        self._pooling = world, next(filter(None, world.gather_values(own, name="row types")))
 
     def positions(self, step: int) -> range:
         """What the loop knows a step by. Epochs need not line up with passes over the rows."""
@@ -58,8 +69,9 @@ class Feed:
         lap, step = divmod(step, self._order.steps)
         batch = self._order.batch(step)
         rows = self._own_rows(lap, batch)
+        columns, rows = self._pool(rows) if self._pooling else (self._columns, rows[rows >= 0])
         pieces = np.array_split(rows, self._passes) if self._passes > 1 else [rows]
-        return [self._gather(piece, len(batch)) for piece in pieces if piece.size]
+        return [self._gather(columns, piece, len(batch)) for piece in pieces if piece.size]
 
     def __iter__(self) -> Iterator[Slice]:
         """The first epoch's slices, with no row twice."""
@@ -67,17 +79,28 @@ class Feed:
             yield from self.slices(0, self.positions(step))
 
     def _own_rows(self, lap: int, batch: range) -> NDArray[np.int64]:
+        """Where this rank keeps each of the batch's rows, or -1."""
         known_lap, known, rows = self._ahead
         if lap != known_lap or batch.start < known.start or batch.stop > known.stop:
             known = range(batch.start, min(batch.stop + _POSITIONS_AT_ONCE, self._order.count))
             rows = self._subset.local_rows(self._order.samples(lap, known))
             self._ahead = lap, known, rows
-        rows = rows[batch.start - known.start : batch.stop - known.start]
-        return rows[rows >= 0]
+        return rows[batch.start - known.start : batch.stop - known.start]
 
-    def _gather(self, rows: NDArray[np.int64], batch_rows: int) -> Slice:
+    def _pool(self, rows: NDArray[np.int64]) -> tuple[Mapping[str, Rows], NDArray[np.int64]]:
+        """Each rank puts its own rows among zeros, and so their sum is the batch."""
+        assert self._pooling
+        (world, kinds), own = self._pooling, rows >= 0
+        batch = {name: np.zeros((len(rows), *shape), dtype) for name, (shape, dtype) in kinds.items()}
+        for name, array in batch.items():
+            if own.any():
+                array[own] = self._columns[name][rows[own]]
+            world.allreduce_(array, name="rows of the batch")
+        return batch, np.arange(0 if world.rank else len(rows))
+
+    def _gather(self, columns: Mapping[str, Rows], rows: NDArray[np.int64], batch_rows: int) -> Slice:
         settings = self._settings
-        arrays = {name: column[rows] for name, column in self._columns.items()}
+        arrays = {name: column[rows] for name, column in columns.items()}
         if self._transform:
             arrays = _transformed(self._transform, arrays)
         return Slice(

@@ -121,6 +121,16 @@ class KerasLearner(RowLearner):
             self._model.set_weights(self._best)
         return freeze({"model": self._model}, self.objects["custom_objects"])
 
+    def _depends_on_batch(self) -> bool:
+        return bool(self._seed_states() or self._running_statistics())
+
+    def _seed_states(self) -> list[Any]:
+        return [state for state in self._model.non_trainable_variables if "seed_generator" in state.path]
+
+    def _running_statistics(self) -> list[Any]:
+        layers = [layer for layer in self._model._flatten_layers() if hasattr(layer, "moving_variance")]
+        return [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
+
     def _traits(self) -> Iterable[object]:
         layers = [
             (type(layer).__name__, getattr(layer, "rate", None)) for layer in self._model._flatten_layers()
@@ -217,8 +227,7 @@ class KerasLearner(RowLearner):
     def _begin_epoch(self, epoch: int) -> None:
         if self.world.allreduce(int(self._model.stop_training), name="stop", op="max"):
             raise Stop
-        generators = [v for v in self._model.non_trainable_variables if "seed_generator" in v.path]
-        for place, state in enumerate(generators):
+        for place, state in enumerate(self._seed_states()):
             seed = derive_seed(self.settings.seed, epoch, self.world.rank, place) % 2**31
             state.assign(np.array([seed, 0], state.dtype))
         self._callbacks.on_epoch_begin(epoch)
@@ -233,8 +242,7 @@ class KerasLearner(RowLearner):
         return {name: np.asarray(value).tolist() for name, value in results.items() if name != "loss"}
 
     def _average_statistics(self) -> None:
-        layers = [layer for layer in self._model._flatten_layers() if hasattr(layer, "moving_variance")]
-        variables = [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
+        variables = self._running_statistics()
         if variables and self.world.size > 1:
             weighted = np.append(self._flat(variables), 1) * self._rows_seen
             sums = self.world.allreduce_(weighted, name="running statistics")

@@ -1,5 +1,6 @@
 """What the PyTorch and Keras learners share: slices of rows in, and sums over all ranks out."""
 
+import logging
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,8 @@ from instep._training.learner import Learner
 from instep.spark._freezing import Frozen
 from instep.spark._learners.feed import Feed, Slice
 from instep.spark._settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 class Stop(Exception):
@@ -31,6 +34,17 @@ class RowLearner(Learner):
 
     def load(self, epoch: int, batch: range, part: int, parts: int) -> list[Slice] | None:
         return self.train.slices(epoch, batch) or None
+
+    def keep_batches_whole_if_needed(self) -> None:
+        """For the default batch, which is so small that sharing statistics would cost more than it saves."""
+        world = self.world
+        if world.size > 1 and world.allreduce(int(self._depends_on_batch()), name="model kind", op="max"):
+            self.train.pool_on_first_rank(world)
+            if world.rank == 0:
+                logger.info(
+                    "The model draws random numbers or takes statistics of a batch. So that the weights do "
+                    "not depend on num_proc, one rank computes each batch. Set a batch size to share it."
+                )
 
     def output_widths(self) -> list[int]:
         """How many numbers each output has for a row. A rank without rows has not seen any."""
@@ -71,6 +85,10 @@ class RowLearner(Learner):
     @abstractmethod
     def finish(self) -> Frozen | None:
         """On rank 0, the parameters of the fitted model."""
+
+    @abstractmethod
+    def _depends_on_batch(self) -> bool:
+        """Whether a row's gradient depends on the rows beside it, or on its place among them."""
 
     @abstractmethod
     def _traits(self) -> Iterable[object]: ...

@@ -67,7 +67,7 @@ class TorchLearner(RowLearner):
         self._optimizer.step()
 
     def end_epoch(self, epoch: int, totals: Sequence[float]) -> dict[str, Any]:
-        self._norms.average(self.world)
+        self._norms.average(self.world, idle=self.train.pooled and self.world.rank > 0)
         loss, *metrics = means(totals)
         scores = dict(zip(self._metrics, metrics, strict=True))
         if self.val.steps:
@@ -110,6 +110,19 @@ class TorchLearner(RowLearner):
         self._scale_rates(1 / self.settings.lr_scale)
         self._module.eval()
         return freeze({"model": self._module, "optimizer": self._optimizer})
+
+    def _depends_on_batch(self) -> bool:
+        if self._norms or any(getattr(loss, "weight", None) is not None for loss in self._losses):
+            return True
+        # Dropout may be a function, or lie inside another layer. Only a trial shows it.
+        device = self._network.device
+        generator = torch.get_rng_state if device == "cpu" else lambda: torch.cuda.get_rng_state(device)
+        trial = TorchNetwork(freeze(self._module).thaw(), device, bool(self.settings.input_shapes))
+        first_rows, before = self.train.slices(0, self.train.positions(0))[:1], generator()
+        with torch.no_grad():
+            for rows in first_rows:
+                trial(rows.features)
+        return not torch.equal(before, generator())
 
     def _traits(self) -> Iterable[object]:
         code = [getattr(getattr(loss, "__code__", None), "co_names", loss) for loss in self._losses]

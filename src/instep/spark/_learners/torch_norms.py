@@ -16,6 +16,9 @@ class Norms:
     def __init__(self, module: torch.nn.Module) -> None:
         self._norms = [part for part in module.modules() if isinstance(part, _BatchNorm) and part.training]
 
+    def __bool__(self) -> bool:
+        return bool(self._norms)
+
     @contextmanager
     def allowing_single_values(self) -> Iterator[None]:
         """One value for each channel has no statistics of its own, so the running ones normalise it."""
@@ -38,10 +41,10 @@ class Norms:
                 hooks.enter_context(norm.register_forward_hook(resume, always_call=True))
             yield
 
-    def average(self, world: World) -> None:
+    def average(self, world: World, *, idle: bool = False) -> None:
         """Running statistics differ by rank. Each rank's count by the batches that the norm has seen."""
         tracked = [
-            (buffer, float(norm.num_batches_tracked or 0))
+            (buffer, 0.0 if idle else float(norm.num_batches_tracked or 0))
             for norm in self._norms
             for buffer in (norm.running_mean, norm.running_var)
             if buffer is not None
