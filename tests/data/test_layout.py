@@ -146,6 +146,14 @@ def test_rows_at_the_end_with_only_inputs_are_kept_and_those_with_nothing_are_co
     )
 
 
+def test_an_input_names_the_series_only_by_the_users_word():
+    rows = shops().drop(columns="other")
+    with pytest.raises(InputError, match=r"differ in the input 'shop'.*--series-column"):
+        read(rows, ReadOptions(columns=("y",), inputs=("shop",)))
+    dataset = read(rows, ReadOptions(columns=("y",), inputs=("shop",), series_column="shop"))
+    assert (dataset.series, dataset.values[::60, 1].tolist()) == (["1", "2"], [1, 2])
+
+
 def test_categories_are_never_averaged():
     dataset = read(shops(), ReadOptions(columns=("y",), inputs=("sky",), resample="2h"))
     assert dataset.values[:3].tolist() == [[1, 1], [3, 2], [5, 0]]

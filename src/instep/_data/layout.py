@@ -30,6 +30,8 @@ class Layout:
     date_order: str | None = None
     calendar: Calendar = field(default_factory=Calendar)
     numbered_keys: list[str] = field(default_factory=list)  # series columns whose labels are whole numbers
+    last_year: int | None = None  # of dates whose years have two digits
+    unfolded: bool = False  # time also ran along the header
 
     separator: str | None = None
     decimal: str | None = None

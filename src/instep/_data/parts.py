@@ -30,6 +30,7 @@ class Stamps:
     clock_only: bool = False  # the numbers are seconds since midnight
     years: str = REAL  # or a climate model's
     seconds: float | None = None  # in 1 of the plain numbers, where the format says
+    short_years: bool = False  # of two digits, taken for 1969 to 2068 until all have been seen
     example: str = ""  # a date whose readings differ
     misfits: dict[str, str] = field(default_factory=dict)  # a date that rules out each other order
 

@@ -65,6 +65,7 @@ def _read_memory(data: Any, options: ReadOptions, store: Store) -> Dataset:
 def _read_files(sources: list[Source], name: str, options: ReadOptions, store: Store) -> Dataset:
     chosen, skipped = choose_readers(sources, name, options)
     dataset = _assemble(parts_of(chosen, options), chosen[0][0].KIND, name, options, store)
+    skipped += [name for _, source in chosen for name in source.papers]
     if skipped:
         dataset.notes.append(f"Skipped {listing(skipped)}: not data of the same kind.")
     return dataset

@@ -25,6 +25,10 @@ _CODECS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstd"
 _CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _RECORD = {".cfg": ".dat", ".dat": ".cfg"}  # COMTRADE's two halves
+_PAPERS = re.compile(
+    r"(?i)^(read_?me|licen[cs]e|meta_?dat|notes?\b|legend|descri|codebook|terms|copyright)|"
+    r"(meta_?data|dictionary|_notes)\.\w+$|\.(md|rst|pdf|html?|docx?|rtf|png|jpe?g|names)$"
+)
 ZIP = b"PK\x03\x04"
 
 
@@ -40,6 +44,7 @@ class Source:
     partition: dict[str, str] = field(default_factory=dict)  # from Hive's key=value folders
     url: str | None = None  # where it was copied from; a store is read from there
     is_store: bool = False
+    papers: list[str] = field(default_factory=list)  # the notes in its archive
 
     def __str__(self) -> str:
         return self.url or str(self.path)
@@ -133,9 +138,14 @@ class Source:
         files = [
             m for m in archive.infolist() if not m.is_dir() and not Path(m.filename).name.startswith(".")
         ]
+        for is_paper in (_PAPERS.search, lambda name: name.lower().endswith(".txt")):
+            files = [m for m in files if not is_paper(Path(m.filename).name)] or files
+        self.papers = [m.filename for m in archive.infolist() if not (m in files or m.is_dir())]
         if len(files) != 1 or files[0].flag_bits & 1:
             names = listing(member.filename for member in files)
-            raise InputError(f"{self} is not an archive of one unencrypted file: it holds {names}. Unzip it.")
+            raise InputError(
+                f"{self} is not an archive of one unencrypted table: it holds {names}. Unzip it."
+            )
         return archive.open(files[0])
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from datetime import date
 from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
@@ -96,6 +97,8 @@ def settle_times(chunks: list[Stamps], part: Part, source: str, options: ReadOpt
     times, order = _choose_order(chunks, part, place, options)
     if not _FIRST_DAY <= times.min() // DAY <= times.max() // DAY < _LAST_DAY:
         raise InputError(f"{place} has a date outside the years 1 to 9999. Correct or remove it.")
+    if all(chunk.short_years for chunk in chunks):
+        times = _with_centuries(times, part, options.layout)
     spelling = "date" if all(chunk.days_only for chunk in chunks) else ""
     calendar = Calendar(scale=None, zone=chunks[0].zone, spelling=spelling, years=chunks[0].years)
     if chunks[0].offsets is None:
@@ -144,6 +147,24 @@ def _choose_order(
         )
     part.notes.append(f"Read dates such as {example} {_ORDER_NAMES[order]}: {why}. --date-order settles it.")
     return readings[order], order
+
+
+def _with_centuries(times: np.ndarray, part: Part, trained: Layout | None) -> np.ndarray:
+    """Years of two digits, as one run that ends near training's end, or else not long after today."""
+    months = (times // DAY).astype("M8[D]").astype("M8[M]")
+    years = months.astype(np.int64) // 12 + 1970
+    distinct = np.unique(years)
+    gaps = np.diff(distinct, append=distinct[0] + 100)
+    if gaps.max() > 1:
+        run = np.where(years > distinct[gaps.argmax()], years - 100, years)
+    else:  # a century or more, which only the rows' order tells apart
+        run = np.rint(np.unwrap(years, period=100)).astype(np.int64)
+    latest = trained.last_year + 49 if trained and trained.last_year else date.today().year + 10
+    run += (latest - run.max()) // 100 * 100
+    part.guesses = replace(part.guesses, last_year=int(run.max()))
+    part.notes.append(f"Took the years of two digits for {run.min()} to {run.max()}.")
+    moved = months + ((run - years) * 12).astype("m8[M]")
+    return times + (moved.astype("M8[D]") - months.astype("M8[D]")).astype(np.int64) * DAY
 
 
 def _from_numbers(
@@ -207,6 +228,11 @@ def _from_numbers(
 
 def _from_digits(numbers: np.ndarray, digits: int, name: str) -> np.ndarray | None:
     """Times written as 2024, 202403, 20240311 and so on down to seconds, if every one can be."""
+    if (
+        digits == 7 and 1500 <= numbers[0] // 1000 < 2200 and re.search("date|doy|yyyy|jul", name)
+    ):  # year and day
+        first, day = civil_days(numbers // 1000, *np.ones((2, 1), np.int64)), numbers % 1000
+        return (first + day - 1) * DAY if 1 <= day.min() <= day.max() <= 366 else None
     if digits not in (4, 6, 8, 10, 12, 14) or not 1500 <= int(str(numbers[0])[:4]) < 2200:
         return None
     if digits <= 6 and not re.search(r"year|yr|jahr|date|month|period|yyyy|^ds$", name):

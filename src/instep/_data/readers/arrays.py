@@ -126,4 +126,4 @@ def _from_columns(columns: dict[str, np.ndarray], where: str, name: str, options
             cells[key] = from_texts(
                 [str(cell.decode(errors="replace") if isinstance(cell, bytes) else cell) for cell in column]
             )
-    return table_part(cells, lambda _: [lambda: (cells, 0)], where, name, options)
+    return table_part(cells, lambda _: [lambda: (cells, {})], where, name, options)

@@ -1,6 +1,7 @@
 """Excel workbooks. Cells become text, and then go the way of a CSV file's."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime, time, timedelta
 from itertools import islice
@@ -14,11 +15,12 @@ from instep._data.names import find_name
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.sources import ZIP, Source
-from instep._data.tables.conversion import NO_ROW, Cells, Chunk, table_part
+from instep._data.tables.cells import Ragged
+from instep._data.tables.conversion import table_part
 from instep._data.tables.header import SEARCHED_ROWS, find_header, kind_of
-from instep._data.tables.roles import Roles
 
 KIND = "table"
+_FAR = 20  # empty columns
 _OLD_OR_ENCRYPTED = b"\xd0\xcf\x11\xe0"
 
 
@@ -48,28 +50,34 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
             sheet = _choose_sheet(book, source, options.sheet)
             where = f"{source}, sheet {sheet.title!r}" if len(book.worksheets) > 1 else str(source)
             rows = list(_text_rows(sheet, where))
-    width = max(map(len, rows), default=0)
-    _check_cells(where, width * len(rows))
-    rows = [row + [""] * (width - len(row)) for row in rows]
+    rows, notes = _without_empty_columns(rows, where)
     header = find_header(rows[:SEARCHED_ROWS], where)
     body = rows[header.first_row :]
     while body and not any(body[-1]):
         body.pop()
-
-    def as_cells(rows: list[list[str]]) -> Cells:
-        return {name: from_texts([row[place] for row in rows]) for place, name in enumerate(header.names)}
-
-    def chunks(roles: Roles) -> list[Chunk]:
-        if roles.time or all(map(any, body)):
-            return [lambda: (cells, 0)]
-        # A sheet's empty row is its blank line.
-        return [lambda: (as_cells([row if any(row) else [NO_ROW] * width for row in body]), 0)]
-
-    cells = as_cells(body)
+    cells = {name: from_texts([row[place] for row in body]) for place, name in enumerate(header.names)}
+    blank: Ragged = {number: [] for number, row in enumerate(body) if not any(row)}
     name, first = str(source.plain_path.with_suffix("")), header.first_row + 1
-    part = table_part(cells, chunks, where, name, options, first_row=first, separator="")
-    part.notes += header.notes
+    part = table_part(
+        cells, lambda _: [lambda: (cells, blank)], where, name, options, first_row=first, separator=""
+    )
+    part.notes += notes + header.notes
     yield part
+
+
+def _without_empty_columns(rows: list[dict[int, str]], where: str) -> tuple[list[list[str]], list[str]]:
+    """The rows at one width, which a stray cell far to the right does not set."""
+    counts = Counter(place for row in rows for place in row)
+    width = 0
+    for place in sorted(counts):
+        if counts[place] > 2 or not width or place < width + _FAR:
+            width = place + 1
+    places = [place for place in sorted(counts) if place < width]
+    _check_cells(where, len(places) * len(rows))
+    stray = sum(count for place, count in counts.items() if place >= width)
+    notes = [f"Skipped {stray} stray cell{'s' * (stray > 1)}, far to the right of the table."] * bool(stray)
+    empty = [""] * len(places)
+    return [[row.get(place, "") for place in places] if row else empty for row in rows], notes
 
 
 def _choose_sheet(book: Any, source: Source, wanted: str | None) -> Any:
@@ -82,7 +90,10 @@ def _choose_sheet(book: Any, source: Source, wanted: str | None) -> Any:
     if len(sheets) == 1:
         return sheets[0]
     sizes = [
-        sum("number" in map(kind_of, row) for row in islice(_text_rows(sheet, str(source)), SEARCHED_ROWS))
+        sum(
+            "number" in map(kind_of, row.values())
+            for row in islice(_text_rows(sheet, str(source)), SEARCHED_ROWS)
+        )
         for sheet in sheets
     ]
     tables = [sheet for sheet, size in zip(sheets, sizes, strict=True) if size >= max(sizes) / 5]
@@ -92,16 +103,15 @@ def _choose_sheet(book: Any, source: Source, wanted: str | None) -> Any:
     return tables[0]
 
 
-def _text_rows(sheet: Any, where: str) -> Iterator[list[str]]:
+def _text_rows(sheet: Any, where: str) -> Iterator[dict[int, str]]:
     sheet.reset_dimensions()  # what a file claims its size to be is often wrong
     count = 0
     for row in sheet.iter_rows(values_only=True):
         count += len(row) + 1
         _check_cells(where, count)
-        cells = [_as_text(value) for value in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        yield cells
+        yield {
+            place: text for place, value in enumerate(row) if value is not None and (text := _as_text(value))
+        }
 
 
 def _as_text(value: Any) -> str:
@@ -111,7 +121,7 @@ def _as_text(value: Any) -> str:
         return str(value).replace("1 day, 0:", "24:")
     if isinstance(value, float) and len((text := repr(value)).partition(".")[2]) == 3 and "e" not in text:
         return text + "0"  # a real 1.234 must not look like a thousand
-    return "" if value is None else str(value)
+    return str(value)
 
 
 def _check_cells(where: str, count: int) -> None:

@@ -15,7 +15,8 @@ from instep._data.names import UNNAMED
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.readers.arrays import array_parts
-from instep._data.tables.conversion import Cells, Chunk, cells_of, table_part
+from instep._data.tables.cells import Cells, Chunk, Ragged, cells_of
+from instep._data.tables.conversion import table_part
 from instep._data.tables.roles import Roles
 
 NAME = "The data"
@@ -72,8 +73,8 @@ def arrow_part(data: pa.Table, where: str, name: str, options: ReadOptions) -> P
         twice = next(column for column in data.column_names if data.column_names.count(column) > 1)
         raise InputError(f"{where} has two columns called {twice!r}. Rename one.")
 
-    def cells(table: pa.Table) -> tuple[Cells, int]:
-        return cells_of(table), 0
+    def cells(table: pa.Table) -> tuple[Cells, Ragged]:
+        return cells_of(table), {}
 
     def chunks(roles: Roles) -> Iterator[Chunk]:
         needed = data.select(roles.needed)

@@ -14,7 +14,8 @@ from instep._data.limits import check_expansion, check_shape
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.sources import Source
-from instep._data.tables.conversion import Cells, Chunk, cells_of, table_part
+from instep._data.tables.cells import Cells, Chunk, Ragged, cells_of
+from instep._data.tables.conversion import table_part
 from instep._data.tables.roles import Roles
 
 KIND = "table"
@@ -33,9 +34,9 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
     numbered = bool(_PART_NAME.match(source.path.name))
     whole = source.folder is None and not numbered
 
-    def with_keys(batch: pa.RecordBatch) -> tuple[Cells, int]:
+    def with_keys(batch: pa.RecordBatch) -> tuple[Cells, Ragged]:
         each = from_numpy(np.zeros(batch.num_rows, np.int8))
-        return {key: from_texts([value]).take(each) for key, value in keys.items()} | cells_of(batch), 0
+        return {key: from_texts([value]).take(each) for key, value in keys.items()} | cells_of(batch), {}
 
     head = next(batches(source, rows=4096), None)
     if head is None:

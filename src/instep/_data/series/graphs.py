@@ -142,10 +142,10 @@ def _from_text(source: Source) -> np.ndarray:
 
 def _text_lines(source: Source) -> list[list[str]]:
     """Each line's cells, without comments, or the empty columns at either side."""
-    from instep._data.tables.text import decoded, utf8_blocks
+    from instep._data.tables.text import decoded, find_separator, utf8_blocks
 
     text = decoded(b"".join(utf8_blocks(source, None)))
-    separator = max(";\t|,", key=lambda mark: text.count(mark) * (1 + (mark != ",") * 2))
+    separator = find_separator(text.splitlines()[:400]).replace(" ", ";")
     with source.failing_as("graph", csv.Error):
         lines = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))
     lines = [line[0].split() if len(line) == 1 else [cell.strip() for cell in line] for line in lines]

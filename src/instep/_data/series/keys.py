@@ -18,11 +18,14 @@ from instep._data.parts import Part
 from instep._data.storing.blocks import row_blocks
 
 # A column of whole numbers with the first kind of name is never a signal. One with the second may be.
-IDENTIFIER = re.compile(r"(.*_)?id|(station|store|item|sensor|site|series|device)id|station|series")
+IDENTIFIER = re.compile(
+    r"(.*_)?id|(stations?|store|item|sensor|site|series|device|logger|meter)_?(id|no|nr|nbr|number|code)|"
+    r"station|series|stn|wmo|wban|usaf"
+)
 _SERIES_WORD = re.compile(
     r"(store|item|sku|product|sensor|device|meter|site|location|origin|airport|city|country|region|zone|"
     r"symbol|ticker|node|bus|host|server|machine|unit|engine|turbine|plant|building|scenario|run|group|key|"
-    r"station|series|variable|metric)(_(name|code|no|nbr|number))?"
+    r"station|series|variable|metric|parameter|element)(_(name|code|no|nbr|number))?"
 )
 _FILE = "file"
 _LEAST_SHARE = 0.1  # of the rows, that a column with an ordinary name must tell apart to name the series

@@ -67,6 +67,7 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
         values = store.empty((int(stops[-1]), len(columns.kept)), np.float64)
         rows = np.arange(len(codes)) if order is None else order
         repairs.update(gather(observations.values, rows, times, places, columns, values))
+        _check_inputs_agree(observations, columns, rows, counts, times)
         _explain_repeats(observations, steps.calendar, times[1:][counts == 0])
     starts = np.append(0, stops[:-1])
     present, firsts, series = np.unique(codes[lasts], return_index=True, return_inverse=True)
@@ -221,6 +222,21 @@ def _check_one_step(observations: Observations, steps: Steps, codes: np.ndarray,
             f"series {observations.series.names[codes[starts[series]]]!r} are so close. "
             "Pass --resample with the longest step, or train on the series apart."
         )
+
+
+def _check_inputs_agree(
+    observations: Observations, columns: Survey, rows: np.ndarray, counts: np.ndarray, times: np.ndarray
+) -> None:
+    """An input is never guessed to name the series, but nor are series averaged for want of that guess."""
+    again = np.flatnonzero((counts == 0) & (times[1:] == times[:-1]))
+    for place in columns.kept[columns.inputs] if len(again) > 0.4 * len(rows) else ():
+        name, column = observations.part.columns[place], observations.values[:, place]
+        one, other = column[rows[again]], column[rows[again + 1]]
+        if not (one % 1).any() and np.mean(one != other) > 0.9:
+            raise InputError(
+                f"{observations.source} has rows of one time that differ in the input {name!r}. "
+                "If that tells series apart, name it with --series-column too."
+            )
 
 
 def _explain_repeats(observations: Observations, calendar: Calendar, repeated: np.ndarray) -> None:

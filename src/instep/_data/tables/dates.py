@@ -1,12 +1,14 @@
 """Dates and clock times as people write them.
 
-Arrow parses ISO 8601. Other text is cut into a date and a clock, and each distinct one is parsed once here.
+Arrow parses ISO 8601. Other text is cut into a date and a clock, and each distinct one is parsed once.
+A date's shape chooses its format: parsers that guess take Mar-24 for a day, and 13/01 beside 01/02 for mixed.
 """
 
 import re
 import unicodedata
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +19,7 @@ from instep._data.calendars.calendar import DAY, SECOND
 from instep._data.parts import DATE, NO_TIME, Stamps
 
 DOTTED_CLOCK = r"^\s*([01]?\d|2[0-4])\.([0-5]\d)\.([0-5]\d)\s*$"
+CLOCK_END = r"^(\s*\d{1,2}:\d\d)\s*-\s*\d{1,2}:\d\d\s*$"  # of a period such as 00:00-01:00
 ORDERS = ("dmy", "mdy", "ymd")
 _MONTHS = (
     "january januar janvier enero gennaio janeiro januari janner",
@@ -32,7 +35,7 @@ _MONTHS = (
     "november novembre noviembre novembro",
     "december dezember decembre diciembre dicembre dezembro",
 )
-_MONTH_OF = {
+MONTH_OF = {
     name[:size]: number
     for number, names in enumerate(_MONTHS, 1)
     for name in names.split()
@@ -54,50 +57,67 @@ _CLOCK = re.compile(
     re.ASCII,
 )
 _EPOCH = date(1970, 1, 1).toordinal()
+# By shape, and by order where it matters. Y is four digits, n one or two, j three, C eight and b a month.
+_FORMATS: dict[str, str | dict[str, str]] = {
+    "Ynn": "%Y %m %d", "Ybn": "%Y %m %d", "C": "%Y%m%d", "Yj": "%Y %j",
+    "Ywn": "%G %V %u", "Ywnn": "%G %V %u",
+    "nbY": "%d %m %Y", "bnY": "%m %d %Y", "nbn": "%d %m %y", "bnn": "%m %d %y",
+    "Yn": "%Y %m", "Yb": "%Y %m", "Ymn": "%Y %m", "Yqn": "%Y %m", "nb": "%y %m", "nqn": "%y %m",
+    "nY": "%m %Y", "bY": "%m %Y", "qnY": "%m %Y", "nqY": "%m %Y", "bn": "%m %y", "qnn": "%m %y",
+    "nnY": {"dmy": "%d %m %Y", "mdy": "%m %d %Y"},
+    "nnn": {"dmy": "%d %m %y", "mdy": "%m %d %y", "ymd": "%y %m %d"},
+}  # fmt: skip
+_TO = "\\s+(?:[-\u2013]|to|bis)\\s+"
+# Of a period, the start is kept. A packed time gets ISO's T.
+_REWRITES = {
+    rf"^(.{{6,}}?){_TO}[^:]{{6}}.*$": r"\1",
+    rf"^(.*\d:\d\d(?:\s?[AaPp][Mm])?){_TO}\d.*$": r"\1",
+    r"^(\d{4}-\d\d[^/]*)/(?:\d{4}-\d\d|PT?\d).*$": r"\1",
+    r"^\s*(\d{8}|\d{4}-\d\d-\d\d)[:_ -](\d\d|\d{4}|\d{6})\s*$": r"\1T\2",
+    r"^\s*(\d{8})(\d\d:\d\d)\s*$": r"\1T\2",
+}
 
 
+@lru_cache(4096)
 def parse_date(text: str) -> dict[str, int]:
     """Days from 1970, for each order in which the text is a date."""
-    text = "".join(
-        c for c in unicodedata.normalize("NFKD", text[:60].lower()) if not unicodedata.combining(c)
-    )
-    text = text.strip()
-    if match := re.fullmatch(r"(\d{4})[-/ ]?([qmw])(\d\d?)|(?:(q)(\d)[-/ ]?(\d{4}))", text):
-        year, letter, count = match.group(1, 2, 3) if match[1] else match.group(6, 4, 5)
+    text = unicodedata.normalize("NFKD", text[:60].lower()).strip()
+    text = "".join(letter for letter in text if not unicodedata.combining(letter))
+    if not re.fullmatch(r"[0-9a-z][-0-9a-z\s/.,'年月日\u1100-\u11ff]*", text):
+        return {}
+    tokens = [token for token in re.findall(r"[0-9]+|[a-z]+", text) if not _FILLER.fullmatch(token)]
+    shape = "".join(map(_shape, tokens))
+    if shape.strip("Ynj") == "" and re.search(r"\d,\d" if len(shape) > 2 else r"[.,]|\s\d{3}$", text):
+        return {}  # a number
+    fields = [str(MONTH_OF.get(token, token)) for token in tokens if token not in ("q", "w", "m")]
+    if shape not in _FORMATS:
+        return {}
+    weeks = 0
+    if "q" in shape:
+        at = int(shape in ("Yqn", "nqn"))
+        fields[at] = str(int(fields[at]) * 3 - 2)
+    elif "w" in shape:  # counted from week 1, since other calendars have a week 0 or 53 where ISO's has none
+        weeks = int(fields[1]) - 1
+        fields = [fields[0], "1" if weeks < 53 else "", [*fields, "1"][2]]
+    formats, days = _FORMATS[shape], {}
+    for order, pattern in (
+        dict.fromkeys(ORDERS[:1], formats) if isinstance(formats, str) else formats
+    ).items():
         with suppress(ValueError):
-            if letter == "w":
-                return dict.fromkeys(
-                    ORDERS, date.fromisocalendar(int(year), int(count), 1).toordinal() - _EPOCH
-                )
-        text = "" if letter == "w" else f"{year}-{int(count) * 3 - 2 if letter == 'q' else count}"
-    if match := re.fullmatch(r"(\d{4})(\d\d)(\d\d)", text):
-        text = "-".join(match.groups())
-    if not re.fullmatch(r"[0-9a-z][-0-9a-z\s/.,'年月日년월일\u1100-\u11ff]*", text):
-        return {}
-    numbers = re.findall(r"[0-9]+", text)
-    words = [word for word in re.findall(r"[a-z]+", text) if not _FILLER.fullmatch(word)]
-    long_first = bool(numbers) and len(numbers[0]) == 4
-    if words:
-        if len(words) > 1 or words[0] not in _MONTH_OF or len(numbers) not in (1, 2):
-            return {}
-        day, year = ["1", *numbers] if len(numbers) == 1 else numbers[::-1] if long_first else numbers
-        fields = dict.fromkeys(ORDERS, (year, str(_MONTH_OF[words[0]]), day))
-    elif len(numbers) == 2 and 4 in map(len, numbers) and not re.search("[.,]", text):
-        year, month = numbers if long_first else numbers[::-1]
-        fields = dict.fromkeys(ORDERS, (year, month, "1"))
-    elif len(numbers) != 3 or re.search(r"\d,\d", text):
-        return {}
-    elif long_first:
-        fields = dict.fromkeys(ORDERS, (numbers[0], numbers[1], numbers[2]))
-    else:
-        fields = {o: (numbers[o.index("y")], numbers[o.index("m")], numbers[o.index("d")]) for o in ORDERS}
-    days = {}
-    for order, (year, month, day) in fields.items():
-        if len(year) in (2, 4) and len(month) <= 2 and len(day) <= 2:
-            century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
-            with suppress(ValueError):
-                days[order] = date(century + int(year), int(month), int(day)).toordinal() - _EPOCH
-    return days
+            days[order] = datetime.strptime(" ".join(fields), pattern).toordinal() - _EPOCH + 7 * weeks
+    return dict.fromkeys(ORDERS, days[ORDERS[0]]) if days and isinstance(formats, str) else days
+
+
+def _shape(token: str) -> str:
+    if token.isdigit():
+        return {1: "n", 2: "n", 3: "j", 4: "Y", 8: "C"}.get(len(token), "?")
+    return "b" if token in MONTH_OF else token if token in ("q", "w", "m") else "?"
+
+
+def start_of(text: str) -> str:
+    for pattern, replacement in _REWRITES.items():
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def parse_clock(text: str) -> tuple[int, int | None] | None:
@@ -117,21 +137,34 @@ def parse_clock(text: str) -> tuple[int, int | None] | None:
 
 
 def looks_like_clock(text: str) -> bool:
-    return bool(re.match(r"\s*\d{1,2}(:\d\d|\s?[AaPp][Mm])", text) and parse_clock(text))
+    return bool(
+        re.match(r"\s*\d{1,2}(:\d\d|\s?[AaPp][Mm])", text) and parse_clock(re.sub(CLOCK_END, r"\1", text))
+    )
 
 
 def looks_like_date(text: str) -> bool:
-    match = len(text) < 100 and re.match(_CUT.replace(r"\x{a0}", r"\xa0"), text)
+    match = len(text) < 100 and re.match(_CUT.replace(r"\x{a0}", r"\xa0"), start_of(text))
     return bool(match and parse_date(match["date"] + (match["year"] or "")))
 
 
 def parse_stamps(cells: pa.Array, order: str | None = None) -> Stamps:
     """The times in a column of timestamps, dates or text, with NO_TIME where there is none."""
     if pa.types.is_string(cells.type):
-        return _from_iso(cells) or _from_words(cells, order)
+        stamps = _from_iso(cells) or _from_words(cells, order)
+        if _offsets_are_ends(stamps):
+            return _from_words(pc.replace_substring_regex(cells, r"-\d\d?:\d\d\s*$", ""), order)
+        return stamps
     zone = getattr(cells.type, "tz", None)
     times = to_numpy(cells.cast(pa.timestamp("us", zone), safe=False).view(pa.int64()), null=NO_TIME)
     return Stamps({DATE: times}, zone=zone, days_only=pa.types.is_date(cells.type))
+
+
+def _offsets_are_ends(stamps: Stamps) -> bool:
+    """In 2024-03-11 02:00-03:00, what looks like a UTC offset may be the period's end."""
+    if stamps.offsets is None or not stamps.readings or len(np.unique(stamps.offsets[:200])) < 3:
+        return False
+    times, offsets = next(iter(stamps.readings.values()))[:200], stamps.offsets[:200].astype(np.int64)
+    return len(np.unique(((times + 2 * offsets * SECOND) % DAY)[times != NO_TIME])) == 1
 
 
 def _from_iso(cells: pa.Array) -> Stamps | None:
@@ -157,6 +190,10 @@ def _from_iso(cells: pa.Array) -> Stamps | None:
 
 
 def _from_words(cells: pa.Array, order: str | None) -> Stamps:
+    some = [cell or "" for cell in cells[:: max(1, len(cells) // 8)].to_pylist()]
+    for pattern, replacement in _REWRITES.items():
+        if any(re.match(pattern, cell[:100]) for cell in some):
+            cells = pc.replace_substring_regex(cells, pattern, replacement)
     cut = dict(zip(("date", "clock", "year", "packed"), pc.extract_regex(cells, _CUT).flatten(), strict=True))
     texts, date_of = _distinct(cut["date"], cut["year"])
     clock_texts, clock_of = _distinct(cut["clock"], cut["packed"])
@@ -181,6 +218,7 @@ def _from_words(cells: pa.Array, order: str | None) -> Stamps:
             continue
         times = np.array([days.get(each, 0) for days in dates])[date_of] * DAY + since_midnight
         stamps.readings[DATE if certain else each] = np.where(fits, times, NO_TIME)
+    stamps.short_years = any(not re.search(r"\d{4}", text) for text, _ in used)
     stamps.example = next((text for text, days in used if len(set(days.values())) > 1), "")
     return stamps
 

@@ -8,10 +8,11 @@ from instep._base.errors import InputError
 from instep._data.names import UNNAMED, plain
 from instep._data.tables.dates import looks_like_clock, looks_like_date
 from instep._data.tables.numbers import MISSING, looks_numeric
-from instep._data.tables.time_columns import TIME_NAME
+from instep._data.tables.time_columns import TIME_NAME, field_called
 
 SEARCHED_ROWS = 400
 _PLAIN_NUMBER = re.compile(r"\s*-?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?\s*")
+_FIGURE = re.compile(r"\s*[-+\u2212($€£]?[.,]?\d")
 _UNIT = re.compile(
     r"[\[(].*[\])]|.*[°%‰µ²³$€£].{0,4}|\S{1,4}/\S{1,4}|deg.*|.*(yyyy|hh:mm).*|utc|gmt|units?|-+|"
     r"[kmg]?(w|wh|v|a|va|var|hz|pa|g|m|s|l|j|bar)|hpa|c|k|f|cm|ppm|ppb|rpm|pu|psi|mph|eur|usd|avg|smp|min|max|tot"
@@ -22,6 +23,8 @@ _UNIT = re.compile(
 class Header:
     names: list[str]
     first_row: int  # of the data
+    width: int  # of most rows
+    fewest: int  # the cells that a row must have, which are few if rows leave out their last empty ones
     notes: list[str] = field(default_factory=list)
 
 
@@ -48,29 +51,49 @@ def find_header(rows: list[list[str]], where: str, separator: str = "") -> Heade
     filled = [number for number, row in enumerate(rows) if "".join(row).strip()]
     if not filled:
         raise InputError(f"{where} is empty. Check that it was written whole.")
-    with_digits = [
-        n for n in filled if re.search(r"\d", "".join(rows[n])) and not _is_comment(rows[n])
-    ] or filled
-    body = [rows[number] for number in with_digits[len(with_digits) // 2 :]]
-    width = Counter(map(len, body)).most_common(1)[0][0]
-    body = [row for row in body if len(row) == width]
-    body = body[:: max(1, len(body) // 5)]
+    # The table is the rows of that width which holds the most numbers.
+    figures = {
+        n: sum(map(bool, map(_FIGURE.match, rows[n][:200]))) for n in filled if not _is_comment(rows[n])
+    }
+    widths: Counter[int] = Counter()
+    for number in reversed(figures or filled):
+        widths[len(rows[number])] += 1 + 100 * figures.get(number, 0)
+    width = widths.most_common(1)[0][0]
+    counts = {number: figures.get(number, 0) for number in figures or filled if len(rows[number]) == width}
+    body = [rows[number] for number, count in counts.items() if count] or [rows[number] for number in counts]
+    body = body[len(body) // 3 :] if len(body) > 2 else body[-1:]
+    body = body[:: max(1, len(body) // 7)]
     kinds = [Counter(kind_of(row[place]) for row in body) for place in range(min(width, 200))]
     dated = [place for place, kind in enumerate(kinds) if kind["date"] > max(kind["text"], kind["number"])]
     numeric = [place for place, kind in enumerate(kinds) if kind["number"] > kind["text"]]
 
     def is_data(row: list[str]) -> bool:
-        if _is_comment(row) or _counts_columns(row):
+        if _is_comment(row) or _counts_columns(row) or _counts_years(row):
             return False
         if dated:
             return dated[0] < len(row) and len(row) >= min(width, 3) and kind_of(row[dated[0]]) == "date"
         own = {kind_of(row[place]) for place in numeric} if len(row) == width else set()
         return "number" in own and "text" not in own
 
-    first = next((number for number in filled if is_data(rows[number])), None)
+    data = (number for number in filled if is_data(rows[number]))
+    first = next(data, None)
     if first is None:
-        return Header(_named(rows[filled[0]], len(rows[filled[0]]), []), filled[0] + 1)
+        names = rows[filled[0]]
+        return Header(_named(names, len(names), []), filled[0] + 1, len(names), len(names))
+    # A row or two of facts about the site may look like data, until other names follow.
+    for number in (n for n in filled if first < n <= first + 4 and n < filled[-1] - 4):
+        row = rows[number]
+        if _are_words(row) and len(row) >= width and row not in rows[:first] and not _is_comment(row):
+            first = next((later for later in data if later > number), first)
+            break
     above = {number: _as_names(rows[number], width, body, separator) for number in filled if number < first}
+    # Names with a row of values below them, and then names again, are those of a table of facts.
+    worded = [n for n in above if _are_words(rows[n]) and _merit(rows[n]) > 0.6 * sum(map(bool, rows[n]))]
+    facts = [
+        n for n in above if n < max(worded, default=0) and _has_values(rows[n]) and not names_time(rows[n])
+    ]
+    if facts and (above[worded[-1]] or len(rows[worded[-1]]) > width):
+        above = {number: cells for number, cells in above.items() if number > facts[-1]}
     fitting = {number: cells for number, cells in above.items() if cells}
     if not fitting:
         for number in [n for n in above if len(rows[n]) > 1 and not _is_comment(rows[n])][-1:]:
@@ -78,14 +101,14 @@ def find_header(rows: list[list[str]], where: str, separator: str = "") -> Heade
                 f"{where}: row {number + 1} has {len(rows[number])} names, and row {first + 1} has {width} "
                 "cells. Give each column a name, and put quotes round cells that hold the separator."
             )
-        return Header([str(place) for place in range(width)], first)
+        return Header([str(place) for place in range(width)], first, width, width)
 
     # Below a full row of words, however poor as names, a row with numbers is data with a bad cell.
     words = next((n for n, cells in fitting.items() if all(cells) and not _has_values(rows[n])), first)
     fitting = {
         number: cells
         for number, cells in fitting.items()
-        if number <= words or not _has_values(rows[number]) or _names_time(cells)
+        if number <= words or not _has_values(rows[number]) or names_time(cells)
     }
     best = max(fitting, key=lambda number: (_merit(fitting[number]), number))
     # Rows of units and the like may follow. A row with a number in it is data, and is judged as that.
@@ -94,6 +117,7 @@ def find_header(rows: list[list[str]], where: str, separator: str = "") -> Heade
     near = [
         fitting[number] for number in (best - 1, best + 1, best + 2) if number in fitting and number < start
     ]
+    near = [row for row in near if len(row) == len(names)]
     if len({*names} - {""}) < sum(map(bool, names)):
         names = _qualified(names, near)
     names = [
@@ -104,17 +128,36 @@ def find_header(rows: list[list[str]], where: str, separator: str = "") -> Heade
     if skipped := [str(number + 1) for number in filled if number < start and number != best]:
         span = f"row {skipped[0]}" if len(skipped) == 1 else f"{len(skipped)} rows"
         notes.append(f"Took row {best + 1} for the column names, and skipped {span} of titles or units.")
-    return Header(_named(names, width, notes), start, notes)
+    short = [n for n in figures if n >= start and 1 < len(rows[n]) < len(names) and figures[n] > 1]
+    ends_vary = (
+        separator != " "
+        and len(short) > max(2, (len(filled) - start) // 20)
+        and short[0] < (start + filled[-1]) / 2
+    )
+    if len(names) > width or ends_vary:
+        notes.append(f"Rows have fewer cells than the {len(names)} names. Took the last cells for empty.")
+    fewest = 2 if len(names) > width or ends_vary else width
+    return Header(_named(names, len(names), notes), start, width, min(fewest, width), notes)
 
 
 def _is_comment(row: list[str]) -> bool:
     return row[0].lstrip().startswith(("#", "%", "//", "```")) and row[0].strip().lower() not in MISSING
 
 
+def _are_words(row: list[str]) -> bool:
+    kinds = Counter(map(kind_of, row))
+    return kinds["text"] > 1 and not (kinds["number"] or kinds["date"])
+
+
 def _counts_columns(row: list[str]) -> bool:
     """The names that pandas gives to an array's columns."""
     cells = row[1:] if row[0] == "" else row
     return len(row) > 1 and cells == [str(place) for place in range(len(cells))]
+
+
+def _counts_years(row: list[str]) -> bool:
+    years = [int(cell) for cell in row if re.fullmatch(r"(19|20)\d\d", cell)]
+    return len(years) > max(3, len(row) / 2) and years == list(range(years[0], years[0] + len(years)))
 
 
 def _has_values(row: list[str]) -> bool:
@@ -140,6 +183,14 @@ def _as_names(row: list[str], width: int, body: list[list[str]], separator: str)
                 if separator != "," or kind_of(body[0][1]) != "number" or kind_of(first[0]) != "date"
                 else None
             )
+    # More names than cells, if the time's name stands over the times. Spaces may only part a name.
+    if len(cells) > width and separator != " " and _are_words(cells):
+        timed = next((at for at, cell in enumerate(cells) if names_time([cell]) or field_called(cell)), 0)
+        cell = body[0][timed] if timed < width else ""
+        if kind_of(cell) == "date" or (
+            kind_of(cell) == "number" and (timed or names_time(cells) or len(cell) > 7)
+        ):
+            return cells
     return cells if len(cells) == width and not cells[0].startswith("```") else None
 
 
@@ -149,11 +200,11 @@ def _merit(cells: list[str]) -> float:
     weak = sum(
         bool(_UNIT.fullmatch(cell)) or kind_of(cell) != "text" or cell.endswith(":") for cell in distinct
     )
-    return len(distinct) - 0.75 * weak + 0.6 * (len(distinct) > 1 and _names_time(cells))
+    return len(distinct) - 0.75 * weak + 0.6 * (len(distinct) > 1 and names_time(cells))
 
 
-def _names_time(cells: list[str]) -> bool:
-    return any(TIME_NAME.fullmatch(plain(cell)) for cell in cells)
+def names_time(cells: list[str]) -> bool:
+    return any(TIME_NAME.fullmatch(plain(cell)) or field_called(cell) == "year" for cell in cells)
 
 
 def _qualified(names: list[str], near: list[list[str]]) -> list[str]:

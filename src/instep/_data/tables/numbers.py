@@ -14,44 +14,12 @@ import pyarrow.compute as pc
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
 from instep._data.options import ReadOptions
 
-MISSING = frozenset(
-    {
-        "",
-        "-",
-        "--",
-        "---",
-        "\u2013",
-        "\u2014",
-        ".",
-        "..",
-        "...",
-        "?",
-        "*",
-        "\\n",
-        "na",
-        "n/a",
-        "n.a.",
-        "n.a",
-        "<na>",
-    }
-    | {
-        "nan",
-        "-nan",
-        "nat",
-        "null",
-        "(null)",
-        "none",
-        "nil",
-        "missing",
-        "no data",
-        "n/d",
-        "nd",
-        "k.a.",
-        "#nv",
-    }
-    | {"#n/a", "#na", "#n/a n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#wert!"}
-    | {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
-)
+MISSING = frozenset({
+    "", "-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "?", "*", "**", "***", "\\n", "na", "n/a",
+    "n.a.", "n.a", "<na>", "nan", "-nan", "nat", "null", "(null)", "none", "nil", "missing", "no data", "n/d",
+    "nd", "n/e", "k.a.", "#nv", "#n/a", "#na", "#n/a n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?",
+    "#null!", "#wert!", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan",
+})  # fmt: skip
 # A currency before the number, or a unit after it. Letters need a space, lest 1A and 2B be numbers.
 _UNIT = re.compile(r"[$€£¥]|(?<=\d)\s*[%‰°]\w*$|(?<=\d)\s+[^\W\d][\w/^·.]*$")
 _EVIDENCE = {
@@ -139,6 +107,10 @@ def sample_cells(cells: pa.Array, missing: frozenset[str], most: int = 100) -> l
     return [text for text in map(_normal, cells.take(from_numpy(places)).to_pylist()) if text]
 
 
+def has_mark(cells: pa.Array, mark: str) -> bool:
+    return pa.types.is_string(cells.type) and bool(pc.any(pc.match_substring(cells, mark)).as_py())
+
+
 def looks_numeric(text: str) -> bool:
     unit = _UNIT.search(text)
     styles = (Style(mark, unit[0].strip() if unit else "", frozenset()) for mark in ".,")
@@ -165,7 +137,7 @@ def assumed_mark(cells: list[str], separator: str) -> str | None:
     # Fixed decimals would mark every cell. Thousands mark only the large ones.
     some_bare = len(marked) < len(cells)
     if "," not in marked[0]:
-        if separator == ";" and some_bare:
+        if separator not in (",", "") and some_bare:
             raise AmbiguousMark(marked[0])
         return "."
     if separator == ";" and not some_bare:

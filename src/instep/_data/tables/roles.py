@@ -3,17 +3,16 @@
 import re
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from instep._base.errors import InputError
 from instep._data.layout import Layout
-from instep._data.names import UNNAMED, matching, plain, present, require_names, split_names
+from instep._data.names import matching, present, require_names, split_names
 from instep._data.notes import NOT_ASKED_FOR
 from instep._data.options import ReadOptions
-from instep._data.series.keys import IDENTIFIER, sounds_like_series
+from instep._data.series.keys import sounds_like_series
 from instep._data.tables import numbers
+from instep._data.tables.bookkeeping import IDENTIFIES, bookkeeping, whole_numbers
 from instep._data.tables.dates import DOTTED_CLOCK, looks_like_clock, looks_like_date
 from instep._data.tables.numbers import MISSING, AmbiguousMark, Style
 from instep._data.tables.time_columns import TimeColumns, find_time_columns, trained_time_columns
@@ -34,12 +33,9 @@ class Roles:
     blank: set[str] = field(default_factory=set)  # signals with no values yet, which may turn out to be text
     ignored: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def needed(self) -> list[str]:
-        return list(
-            dict.fromkeys([*(self.time.names if self.time else []), *self.labels, *self.signals, *self.texts])
-        )
+    needed: list[str] = field(default_factory=list)  # the columns to parse
+    order: str | None = None  # of dates, where the user has said
+    width: int = 0
 
 
 def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, separator: str = "") -> Roles:
@@ -57,7 +53,7 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
         keys = keys if options.series_column else present(trained.series_column, names)
         time = None if options.time_column else trained_time_columns(cells, kinds, trained)
     time = time or find_time_columns(cells, kinds, options.time_column, wanted + inputs + keys, where)
-    roles = Roles(time, Style(), labels=list(keys))
+    roles = Roles(time, Style(), labels=list(keys), order=options.date_order)
     taken = {*keys, *(time.names if time else ())}
     for name in taken.intersection(wanted):
         raise InputError(
@@ -65,26 +61,26 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
         )
 
     fields = repeated_parts(cells, kinds, time, options) if time else set()
+    reasons = bookkeeping(
+        {n: cells[n] for n in names if kinds[n] == "number" and n not in taken}, names, time
+    )
     signals, asked_for = list(wanted), {*wanted, *inputs}
     guess_keys = options.series_column is None and not keys
     for name in names:
         kind = kinds[name]
         if name in taken or name in asked_for:
             continue
-        is_label = kind == "text" or (kind == "number" and _is_identifier(name, cells[name]))
-        if is_label and guess_keys:
+        if (kind == "text" or reasons.get(name) == IDENTIFIES) and guess_keys:
             roles.labels.append(name)
         if name in fields:
             roles.ignored[name] = "part of the time"
-        elif kind == "number" and _counts_rows(name, cells[name]):
-            roles.ignored[name] = "row numbers"
-        elif kind == "number" and is_label:
-            roles.ignored[name] = "an identifier"
+        elif reason := reasons.get(name):
+            roles.ignored[name] = reason
         elif kind not in ("number", "empty"):
             roles.ignored[name] = _REASONS.get(kind, kind)
         elif options.columns:
             # Still read, if it could be what tells series apart.
-            if kind == "number" and guess_keys and _are_whole(cells[name]):
+            if kind == "number" and guess_keys and whole_numbers(cells[name]) is not None:
                 signals.append(name)
                 roles.blank.add(name)
             elif kind == "number":
@@ -104,13 +100,17 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
         category = trained and matching(trained.categories, name) is not None
         (roles.texts if category or _may_be_text(cells[name], kinds[name]) else signals).append(name)
 
+    roles.needed = list(dict.fromkeys([*(time.names if time else []), *roles.labels, *signals, *roles.texts]))
     roles.keyed = bool(keys) or any(map(sounds_like_series, roles.labels))
     timed = [time.number] if time and time.number else []
     written = {
         name: cells[name] for name in signals + timed + roles.texts if kinds[name] != "text" or name in wanted
     }
     styles = _styles(written, samples, where, options, separator, roles.notes)
-    marks = {name: style.decimal or _point_in(cells[name]) for name, style in styles.items()}
+    marks = {
+        name: style.decimal or ("." if numbers.has_mark(cells[name], ".") else None)
+        for name, style in styles.items()
+    }
     shown = [mark for mark in marks.values() if mark]
     usual = max(".,", key=shown.count) if shown else options.decimal
     roles.guesses = Layout(
@@ -130,12 +130,6 @@ def _may_be_text(column: pa.Array, kind: str) -> bool:
         return kind not in ("number", "truth")
     distinct = column.unique()[:31].to_pylist()
     return kind != "number" or (len(distinct) <= 30 and all(re.fullmatch(r"\w*", c or "") for c in distinct))
-
-
-def _point_in(column: pa.Array) -> str | None:
-    return (
-        "." if pa.types.is_string(column.type) and pc.any(pc.match_substring(column, ".")).as_py() else None
-    )
 
 
 def _kind(name: str, column: pa.Array, missing: frozenset[str], samples: dict[str, list[str]]) -> str:
@@ -178,7 +172,7 @@ def _styles(
     # Where commas now part the cells, training's decimal commas say nothing.
     known = trained.decimal if trained and (separator != "," or trained.separator == ",") else None
     others = trained.other_decimal if trained and known else []
-    if options.decimal or not (with_commas or separator == ";" or known == "," or others):
+    if options.decimal or not (with_commas or separator not in (",", "") or known == "," or others):
         return {name: Style(options.decimal, units[name]) for name in cells}
     texts = {name: column for name, column in cells.items() if pa.types.is_string(column.type)}
     for most in (40, 5000):
@@ -205,29 +199,4 @@ def ambiguous_mark(where: str, column: str, cell: str) -> InputError:
         f"{where}: column {column!r} has numbers such as {cell!r}, which are ambiguous: "
         f"{cell.replace(mark, '.')} with --decimal '{mark}', or {cell.replace(mark, '')} with "
         f"--decimal '{other}'. Pass the one that fits."
-    )
-
-
-def _whole_numbers(column: pa.Array) -> np.ndarray | None:
-    values = numbers.parse_numbers(column[:1000], Style())[0]
-    values = values[np.isfinite(values)]
-    return values if len(values) and not (values % 1).any() else None
-
-
-def _are_whole(column: pa.Array) -> bool:
-    return _whole_numbers(column) is not None
-
-
-def _is_identifier(name: str, column: pa.Array) -> bool:
-    return bool(IDENTIFIER.fullmatch(plain(name))) and _are_whole(column)
-
-
-def _counts_rows(name: str, column: pa.Array) -> bool:
-    if not (
-        name.startswith((UNNAMED, "__index_level_")) or name.lower() in ("index", "row", "no", "nr", "#")
-    ):
-        return False
-    values = _whole_numbers(column)
-    return values is not None and bool(
-        len(values) < 2 or np.mean(np.diff(values) >= 1) > 0.9 or not name[0].isalpha()
     )

@@ -1,43 +1,66 @@
-"""A text file as UTF-8, in chunks that end with a row."""
+"""A text file's encoding and separator, and its bytes in chunks that end with a row."""
 
 import codecs
+import math
+import re
 from collections.abc import Iterator
 from itertools import chain
 
 from instep._base.errors import InputError
 from instep._data.limits import MAX_LINE_BYTES
 from instep._data.sources import Source
+from instep._data.tables.numbers import looks_numeric
 
 FIRST_BYTES = 1 << 19
 CHUNK_BYTES = 1 << 21
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Left to choose among all encodings, detectors take a table's one accent for another alphabet's letter.
+_NARROW = ["utf_8", "cp1252", "latin_1"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 
 def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, by the byte-order mark or by the zero in every other byte."""
-    if encoding := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 3 and min(even, odd) < len(head) / 20:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    """UTF-16 or UTF-32, in which digits and separators have zero bytes."""
+    from charset_normalizer import from_bytes
+
+    match = (
+        from_bytes(head, cp_isolation=_WIDE, threshold=1).best() if head.count(0) > len(head) / 8 else None
+    )
+    return match.encoding if match else None
 
 
 def is_text(head: bytes) -> bool:
-    controls = sum(byte < 9 or 13 < byte < 27 for byte in head)
-    return bool(wide_encoding(head)) or controls <= len(head) / 50
+    return sum(byte < 9 or 13 < byte < 27 for byte in head) <= len(head) / 50 or bool(wide_encoding(head))
 
 
 def decoded(content: bytes) -> str:
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(content, cp_isolation=_NARROW, threshold=math.inf, preemptive_behaviour=False)
+    return str(min(matches, key=lambda match: min(map(_NARROW.index, match.could_be_from_charset))))
+
+
+def find_separator(lines: list[str]) -> str:
+    """A space stands for any run of spaces and tabs, and a table of one column gets a semicolon."""
+    from clevercsv import Detector
+
+    lines = [line.strip("\r\n") for line in lines if line.strip()] or [""]
+    if named := re.fullmatch(r'"?sep=([!#-/:-@^|~ \t])"?\s*', lines[0]):  # as Excel writes it
+        return named[1]
+    if (
+        "," not in lines[0]
+        and all(re.fullmatch(r"[-+\d.]*,?\d*", line) for line in lines[1:])
+        and not lines[0][:1].isdigit()
+    ):
+        return ";"  # decimal commas below one name
+    # Titles and legends would mislead it, so it is shown the lines that have the most numbers.
+    counts = {line[:400]: len(re.findall(r"\d+", line[:400])) for line in lines if not line.startswith("#")}
+    most = sorted(counts, key=counts.__getitem__, reverse=True)[:10]
+    sample = [re.sub(r'"[^"]*("|$)', "0", line) for line in most if 2 * counts[line] > counts[most[0]] - 1]
+    dialect = Detector().detect("\n".join(sample), list(",;\t|"), method="consistency") if sample else None
+    if dialect and dialect.delimiter:
+        return str(dialect.delimiter)
+    spaced = sum(len(line.split()) > 1 and not looks_numeric(line.strip()) for line in sample)
+    return " " if 2 * spaced > len(sample) else ";"
 
 
 def utf8_blocks(source: Source, encoding: str | None) -> Iterator[bytes]:

@@ -14,8 +14,9 @@ from instep._data.calendars.calendar import DAY, HOUR, SECOND
 from instep._data.layout import Layout
 from instep._data.names import UNNAMED, matching, plain, present, require_names, split_names
 from instep._data.parts import NO_TIME, NUMBER, Stamps
-from instep._data.tables.dates import DOTTED_CLOCK, parse_clock, parse_stamps
-from instep._data.tables.numbers import Style, parse_numbers
+from instep._data.tables.cells import Cells
+from instep._data.tables.dates import CLOCK_END, DOTTED_CLOCK, parse_clock, parse_date, parse_stamps
+from instep._data.tables.numbers import Style, has_mark, parse_numbers
 
 TIME_NAME = re.compile(
     r"((utc|local|unix|epoch|obs|observation|mess)_?)?"
@@ -23,26 +24,46 @@ TIME_NAME = re.compile(
     r"(_?[(\[]?(utc|gmt|local|s|sec|seconds|ms|min|h|epoch|unix)[)\]]?)?"
 )
 _COUNTER_NAME = re.compile(
-    r"(time_?)?(step|idx|index)|cycle|sample|frame|tick|seconds?|hours?|days?|week|month|year|yyyymm(dd)?"
+    r"(time_?)?(step|idx|index)|cycle|sample|frame|tick|seconds?|hours?|days?|week|month|year|yyyy(mm(dd)?|ddd|doy)"
 )
+_BOUND = re.compile(r"(?:^|_)(?:(start|begin|beginn|beginning|from|von)|end|ende|ending|to|bis)(?:_|$)")
 _FIELDS = {
-    "year": "year|yr|yyyy|yy|jahr",
-    "month": "month|mon|mo|mm|monat",
-    "day": "day|dy|dd|tag",
-    "hour": "hour|hr|hh|hour_ending|stunde",
+    "year": "year|yr|yyyy|yy|jahr|fiscal_year|ano|año|année|annee",
+    "quarter": "quarter|qtr|qrt|q|quartal|trimestre",
+    "month": "month|mon|mo|mm|mnth|monat|mes|mois",
+    "week": "week|wk|ww|kw|woche|iso_?week|week_?(of_?year|no|num|number)|epi_?week",
+    "doy": "doy|ddd|yday|jday|jd|day_?of_?(the_)?year|julian(_?day)?",
+    "day": "day|dy|dd|da|tag|dia|día|jour|day_?of_?month",
+    "hour": "hour|hr|hh|he|hb|stunde|hora|heure|hhmm|hrmn|(hour|hr)_?(end|ending|beginning|of_?day)|"
+    "(opr|delivery|trading)_?(hr|hour)",
     "minute": "minute|mn|mi",
     "second": "second|sec|ss",
 }
-_MOST = {"year": 9999, "month": 12, "day": 31, "hour": 24, "minute": 59, "second": 60}
-_MICROSECONDS = {"hour": HOUR, "minute": 60 * SECOND, "second": SECOND}
+_FIELD = re.compile("|".join(f"(?P<{word}>{names})" for word, names in _FIELDS.items()))
+_MOST = {
+    "year": 9999,
+    "quarter": 4,
+    "month": 12,
+    "week": 53,
+    "doy": 366,
+    "day": 31,
+    "hour": 25,
+    "minute": 59,
+    "second": 60,
+}
+_SECONDS = {"hour": 3600, "minute": 60, "second": 1}
+_INTERVAL = re.compile(r"(settlement|trading|delivery)?_?(period|interval|slot|half_?hour)(_?(id|no))?|sp")
+_MARKS = {"quarter": "Q", "week": "W"}
 
 
 @dataclass
 class TimeColumns:
-    dates: list[str] = field(default_factory=list)  # one column, or year, month and perhaps day
+    dates: list[str] = field(default_factory=list)  # one column; or the year, then what `cycle` says
     clock: str | None = None
-    units: dict[str, str] = field(default_factory=dict)  # by column: "hour", "minute", "second" or "hhmm"
+    # By column: "hour", "minute", "second" or "hhmm"; or a count's seconds and an offset, as "1800s-1800".
+    units: dict[str, str] = field(default_factory=dict)
     number: str | None = None  # instead of all the others
+    cycle: str = "month"  # and perhaps its day; or "quarter", "week" or "doy"
 
     @property
     def names(self) -> list[str]:
@@ -52,9 +73,10 @@ class TimeColumns:
     def parts(self) -> dict[str, str]:
         """What each column gives."""
         singles = {name: part for name, part in ((self.number, "number"), (self.clock, "clock")) if name}
-        return dict.fromkeys(self.dates, "date") | singles | self.units
+        cycle = dict.fromkeys(self.dates[1:2], self.cycle)
+        return dict.fromkeys(self.dates, "date") | cycle | singles | self.units
 
-    def read(self, cells: dict[str, pa.Array], style: Style, order: str | None) -> Stamps:
+    def read(self, cells: Cells, style: Style, order: str | None) -> Stamps:
         """Where a row has no time, a reading has NO_TIME, or NaN if it is of floats."""
         if self.number:
             return Stamps({NUMBER: _numbers(cells[self.number], style)})
@@ -62,11 +84,7 @@ class TimeColumns:
             return Stamps({NUMBER: _seconds(cells[self.names[0]])}, clock_only=True)
         column = cells[self.dates[0]]
         if len(self.dates) > 1:
-            fields = [
-                pc.replace_substring_regex(cells[name].cast(pa.string()), r"[.,]0*$", "")
-                for name in self.dates
-            ]
-            column = pc.binary_join_element_wise(*fields, from_texts(["-"])[0])
+            column = self._joined([cells[name].cast(pa.string()) for name in self.dates])
             order = "ymd"
         elif not pa.types.is_temporal(column.type):
             column = column.cast(pa.string())
@@ -78,16 +96,28 @@ class TimeColumns:
             count = parse_numbers(cells[name], style)[0]
             if unit == "hhmm":
                 count, unit = count // 100 * 60 + count % 100, "minute"
-            real = (count >= 0) & (count * _MICROSECONDS[unit] <= DAY)
-            added = np.rint(np.where(real, count, 0) * _MICROSECONDS[unit]).astype(np.int64)
+            size, offset = (_SECONDS[unit], 0) if unit in _SECONDS else map(int, unit.split("s"))
+            real = (count >= 0) & (count * size <= 25 * 3600)  # autumn has a day of 25 hours
+            added = np.rint(np.where(real, count * size + offset, 0) * SECOND).astype(np.int64)
             for key, times in stamps.readings.items():
                 stamps.readings[key] = np.where(real & (times != NO_TIME), times + added, NO_TIME)
             stamps.days_only = False
         return stamps
 
+    def _joined(self, fields: list[pa.Array]) -> pa.Array:
+        year, *rest = (
+            pc.replace_substring_regex(own, r"^\s*([QqMmWw](\d))?|[.,]0*\s*$|\s+$", r"\2") for own in fields
+        )
+        if self.cycle == "doy":
+            rest = [pc.utf8_lpad(rest[0], 3, "0")]
+        elif self.cycle == "month" and len(rest) == 1:
+            rest.append(from_texts(["1"])[0])
+        between = from_texts(["-" + _MARKS.get(self.cycle, "")])[0]
+        return pc.binary_join_element_wise(pc.utf8_lpad(year, 2, "0"), *rest, between)
+
 
 def find_time_columns(
-    cells: dict[str, pa.Array], kinds: dict[str, str], wanted: str | None, signals: list[str], where: str
+    cells: Cells, kinds: dict[str, str], wanted: str | None, signals: list[str], where: str
 ) -> TimeColumns | None:
     """`cells` are the table's first rows, and `signals` the columns that the user said are something else."""
     if wanted is not None:
@@ -105,9 +135,7 @@ def find_time_columns(
     return _search({name: column for name, column in cells.items() if name not in taken}, kinds, where)
 
 
-def trained_time_columns(
-    cells: dict[str, pa.Array], kinds: dict[str, str], trained: Layout
-) -> TimeColumns | None:
+def trained_time_columns(cells: Cells, kinds: dict[str, str], trained: Layout) -> TimeColumns | None:
     """Those that training had, if these rows have them."""
     names = present(trained.time_column, list(cells))
     if (
@@ -119,59 +147,112 @@ def trained_time_columns(
     if len(names) < 2:
         return find_time_columns(cells, kinds, names[0], [], "") if names else None
     parts = {name: matching(trained.time_parts, name) or "date" for name in names}
-    dates = [name for name in names if parts[name] == "date"]
+    dates = [name for name in names if parts[name] in ("date", "month", "doy", *_MARKS)]
     if len(dates) == 1 and kinds[dates[0]] == "date" and _main_date(dates, cells, "")[1]:
         return TimeColumns(dates)  # now whole timestamps
     clock = next((name for name in names if parts[name] == "clock"), None)
-    return TimeColumns(
-        dates, clock, {name: part for name, part in parts.items() if part not in ("date", "clock")}
-    )
+    units = {name: part for name, part in parts.items() if name not in (*dates, clock)}
+    return TimeColumns(dates, clock, units, cycle=parts[dates[1]] if len(dates) > 1 else "month")
 
 
 def field_called(name: str) -> str | None:
     """The part of a time, such as "month", for which this name may stand."""
-    return _FIELD_OF.get(plain(name).lstrip("#")) if len(name) < 16 else None
+    match = (
+        _FIELD.fullmatch(re.sub(r"^#_?|_?\((utc|gmt|l?st|local|[ecmp]st)\)$", "", plain(name)))
+        if len(name) < 24
+        else None
+    )
+    return next(word for word in _FIELDS if match[word]) if match else None
 
 
-def calendar_fields(cells: dict[str, pa.Array], kinds: dict[str, str]) -> dict[str, str]:
+def bound_of(name: str) -> str | None:
+    """ "start" or "end", where the name says that it is that of a period."""
+    match = _BOUND.search(plain(re.sub("(?<=[a-z])(?=[A-Z])", "_", name)))
+    return match and ("start" if match[1] else "end")
+
+
+def are_digit_dates(column: pa.Array) -> bool:
+    """Numbers such as 20240311 or 202403110200."""
+    cells = [f"{number:.0f}" for number in parse_numbers(column[:50], Style())[0] if number.is_integer()]
+    valid = sum(
+        len(cell) in (8, 10, 12, 14) and "17" < cell < "22" and bool(parse_date(cell[:8])) for cell in cells
+    )
+    return valid == len(cells) > len(column[:50]) / 2
+
+
+def _calendar_fields(cells: Cells, kinds: dict[str, str]) -> dict[str, str]:
     """The columns that are called year, month and so on, and hold such numbers; by that word."""
-    found = {}
+    found: dict[str, str] = {}
+    before = None
     for name, column in cells.items():
-        word = field_called(name)
-        if word and word not in found and kinds[name] in ("number", "text" if word == "month" else ""):
-            numbers = parse_numbers(column, Style())[0]
-            numbers = numbers[~np.isnan(numbers)]
-            if ((numbers >= 0) & (numbers <= _MOST[word]) & ((numbers % 1 == 0) | (word == "second"))).all():
-                found[word] = name
+        word, short = field_called(name), plain(name)
+        if found.get("hour", "") == before and re.fullmatch(r"(mm|min)(_\d+)?", short):
+            word = "minute"
+        before, lettered = name, word in ("month", *_MARKS) or short == "period"
+        if not ((word or lettered) and (kinds[name] == "number" or (kinds[name] == "text" and lettered))):
+            continue
+        numbers = parse_numbers(column, Style())[0]
+        numbers = numbers[~np.isnan(numbers)]
+        most, letter = numbers.max(initial=0), str(column[0]).strip()[:1].upper()
+        if short == "period":
+            word = (
+                "quarter" if letter == "Q" or most == 4 else "month" if letter == "M" or most == 12 else None
+            )
+        elif word == "day" and most > 31 and "month" not in found:
+            word = "doy"
+        elif word == "hour" and 25 < most <= 2400 and (numbers % 100 < 60).all() and not (numbers % 5).any():
+            found.setdefault("hhmm", name)
+        whole = (numbers >= 0).all() and (word == "second" or not (numbers % 1).any())
+        if (
+            word
+            and whole
+            and most <= _MOST[word]
+            and (len(numbers) or word == "month" or letter == _MARKS.get(word))
+        ):
+            found.setdefault(word, name)
     return found
 
 
-_FIELD_OF = {name: word for word, names in _FIELDS.items() for name in names.split("|")}
-
-
-def _search(cells: dict[str, pa.Array], kinds: dict[str, str], where: str) -> TimeColumns | None:
-    fields = calendar_fields(cells, kinds)
-    units = {fields[word]: word for word in _MICROSECONDS if word in fields and "hour" in fields}
+def _search(cells: Cells, kinds: dict[str, str], where: str) -> TimeColumns | None:
+    fields = _calendar_fields(cells, kinds)
     clocks = [name for name in cells if kinds[name] == "clock"]
-    clock = min(clocks, key=lambda name: not TIME_NAME.fullmatch(plain(name)), default=None)
+    clock = min(
+        clocks, key=lambda name: (not TIME_NAME.fullmatch(plain(name)), bound_of(name) == "end"), default=None
+    )
     named = [name for name in cells if len(name) < 30 and TIME_NAME.fullmatch(plain(name))]
     numbers = [name for name in named if kinds[name] == "number"]
+    likely = [
+        n for at, n in enumerate(cells) if kinds[n] == "number" and (at < 3 or n in named or bound_of(n))
+    ]
+    packed = sorted(
+        (name for name in likely if are_digit_dates(cells[name])),
+        key=lambda n: (n not in named, bound_of(n) == "end"),
+    )
+    packed = [
+        name for name in packed if name in named or len(cells[name].unique()) > 1 or "yy" in plain(name)
+    ]
+    # The finest that the table has. Beside a month, weeks that count no further than 6 are the month's own.
+    cycles = [["month", "day"], ["doy"], ["week"], ["month"], ["quarter"]]
+    if {"month", "week"} <= {*fields} and _most(cells[fields["week"]]) <= 6:
+        cycles.remove(["week"])
+    cycle = next((words for words in cycles if {"year", *words} <= {*fields}), None)
 
     if dates := [name for name in cells if kinds[name] == "date"]:
         name, has_clock = _main_date(dates, cells, where)
-        if has_clock:
-            return TimeColumns([name])
         found = TimeColumns([name])
-    elif "year" in fields and "month" in fields:
-        found = TimeColumns([fields[word] for word in ("year", "month", "day") if word in fields])
-    elif (clock or units or len(numbers) > 1) and (
-        packed := [name for name in numbers if _are_dates(cells[name])]
-    ):
+        if has_clock:
+            return found
+    elif cycle and not (packed and len(cycle) == 1):
+        found = TimeColumns([fields[word] for word in ("year", *cycle)], cycle=cycle[0])
+    elif packed:
         found = TimeColumns(packed[:1])
+        if _most(cells[packed[0]]) > 1e8 or not (clock or _units(cells, kinds, fields, found)):
+            return TimeColumns(number=packed[0])
     else:
+        starts = [name for name in likely if bound_of(name) == "start" and "end" in map(bound_of, likely)]
         counters = [name for name in cells if len(name) < 16 and _COUNTER_NAME.fullmatch(plain(name))]
         unnamed = [name for name in list(cells)[:1] if name == "0" or name.startswith(UNNAMED)]
-        for name in [*numbers, *counters, *unnamed]:
+        for name in [*numbers, *starts, *counters, *unnamed]:
             if (
                 kinds[name] == "number"
                 and len(cells) > 1
@@ -181,18 +262,39 @@ def _search(cells: dict[str, pa.Array], kinds: dict[str, str], where: str) -> Ti
         if unread := [name for name in named if kinds[name] == "text" and len(name) > 2]:
             return TimeColumns(unread[:1])  # so that the error shows a cell
         return TimeColumns(clock=clock) if clock else None
-    if clock:
-        found.clock = clock
-    elif units:
-        found.units = units
-    elif name := next((name for name in numbers if plain(name) in ("time", "zeit")), ""):
-        most = np.nanmax(parse_numbers(cells[name], Style())[0], initial=0)
-        repeats = len(cells[found.dates[-1]].unique()) < len(cells[name])
-        found.units = {name: "hour" if most <= 24 else "hhmm"} if most <= 2400 and repeats else {}
+    found.clock, found.units = clock, {} if clock else _units(cells, kinds, fields, found)
     return found
 
 
-def _main_date(names: list[str], cells: dict[str, pa.Array], where: str) -> tuple[str, bool]:
+def _units(cells: Cells, kinds: dict[str, str], fields: dict[str, str], days: TimeColumns) -> dict[str, str]:
+    """The columns of numbers that give the time within these days."""
+    units = {fields[word]: word for word in _SECONDS if word in fields and "hour" in fields}
+    if "hhmm" in fields:
+        return {fields["hhmm"]: "hhmm"}
+    if len(cells[days.dates[-1]].unique()) == len(cells[days.dates[-1]]):
+        return units
+    for name in (name for name in cells if kinds[name] == "number" and name not in days.dates):
+        if not units and plain(name) in ("time", "zeit") and _most(cells[name]) <= 2400:
+            return {name: "hour" if _most(cells[name]) <= 24 else "hhmm"}
+        if _INTERVAL.fullmatch(plain(name)) and len(units) < 2:
+            counts = parse_numbers(cells[name], Style())[0]
+            first, each = np.nanmin(counts), len(np.unique(counts[~np.isnan(counts)]))
+            each = {25: 24, 50: 48, 100: 96}.get(each, each)
+            if first in (0, 1) and each in ((2, 4, 6, 12) if units else (24, 48, 96, 144, 288)):
+                size = (3600 if units else 86400) // each
+                # Within hours that are named by their ends, so are the intervals.
+                ending = units and _most(cells[fields["hour"]]) >= 24
+                return units | {
+                    name: f"{size}s{size * (1 - int(first)) - 3600 if ending else -size * int(first)}"
+                }
+    return units
+
+
+def _most(column: pa.Array) -> float:
+    return float(np.nanmax(parse_numbers(column, Style())[0], initial=0))
+
+
+def _main_date(names: list[str], cells: Cells, where: str) -> tuple[str, bool]:
     """The date column that is the time, and whether it has times of day."""
     times = {}
     for name in names:
@@ -210,6 +312,8 @@ def _main_date(names: list[str], cells: dict[str, pa.Array], where: str) -> tupl
             varied,
         )
 
+    starts = [name for name in names if bound_of(name) == "start"]
+    names = [name for name in names if not (starts and bound_of(name) == "end")]
     best = max(names, key=merit)
     # The starts and ends of periods, or one time in two zones, give the same series.
     rivals = [n for n in names if merit(n) == merit(best) and np.ptp(times[n] - times[best]) > HOUR]
@@ -218,10 +322,6 @@ def _main_date(names: list[str], cells: dict[str, pa.Array], where: str) -> tupl
             raise InputError(f"{where} has times in {listing([best, *rivals])}. Name one with --time-column.")
         best = named[0]
     return best, has_clock(best)
-
-
-def _are_dates(column: pa.Array) -> bool:
-    return bool(10**7 < np.nanmax(parse_numbers(column[:50], Style())[0], initial=0) < 22 * 10**6)
 
 
 def _runs_like_time(column: pa.Array, name: str, must_be_epoch: bool) -> bool:
@@ -237,10 +337,10 @@ def _runs_like_time(column: pa.Array, name: str, must_be_epoch: bool) -> bool:
     steady = max(np.mean(gaps >= 0), np.mean(gaps <= 0)) >= 0.9
     if must_be_epoch:
         return bool(even and steady and any(3e8 < numbers.min() / 1000**power < 5e9 for power in range(4)))
-    if re.search(r"time|dat[eu]|zeit|unix", plain(name)) and not _COUNTER_NAME.fullmatch(plain(name)):
+    if re.search(r"time|dat[eu]|zeit|unix|^ds$", plain(name)) and not _COUNTER_NAME.fullmatch(plain(name)):
         return bool(steady or even or numbers.min() > 1e4)
     # A month or an hour that comes round again is a part of the time, and not the time.
-    wraps = plain(name) in _FIELD_OF and plain(name) != "year" and (gaps < 0).any()
+    wraps = field_called(name) not in (None, "year") and (gaps < 0).any()
     is_year = plain(name) == "year" and len(sorted_gaps) < len(numbers) / 1000
     return bool(even and steady and not wraps and not is_year)
 
@@ -258,7 +358,9 @@ def _numbers(column: pa.Array, style: Style) -> np.ndarray:
 
 def _clock_texts(column: pa.Array) -> pa.Array:
     texts = column.cast(pa.string())
-    dotted = pc.any(pc.match_substring(texts, ".")).as_py()
+    dotted = has_mark(texts, ".")
+    if has_mark(texts, "-") and len(pc.utf8_slice_codeunits(texts, -5).unique()) > 3:  # and not UTC offsets
+        texts = pc.replace_substring_regex(texts, CLOCK_END, r"\1")
     return pc.replace_substring_regex(texts, DOTTED_CLOCK, r"\1:\2:\3") if dotted else texts
 
 

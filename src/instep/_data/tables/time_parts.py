@@ -80,6 +80,12 @@ def _part(times: np.ndarray, word: str) -> np.ndarray:
         return seconds // 3600 if word == "hour" else seconds // 60 % 60 if word == "minute" else seconds % 60
     days = (times // DAY).astype("M8[D]")
     months = days.astype("M8[M]")
+    if word == "week":  # ISO's: that of the week's Thursday
+        days = days + (3 - (days.astype(np.int64) + 3) % 7).astype("m8[D]")
+    if word in ("doy", "week"):
+        return (days - days.astype("M8[Y]")).astype(np.int64) // (7 if word == "week" else 1) + 1
+    if word == "quarter":
+        return months.astype(np.int64) % 12 // 3 + 1
     if word == "day":
         return (days - months).astype(np.int64) + 1
     return months.astype(np.int64) % 12 + 1 if word == "month" else months.astype(np.int64) // 12 + 1970
