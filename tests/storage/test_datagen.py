@@ -10,8 +10,8 @@ import pytest
 from instep import InputError
 from instep._storage.cluster import Cluster
 from instep._storage.datagen import datagen
-from instep._storage.explain import explaining
-from instep._storage.layout import Layout, find_files
+from instep._storage.stores.errors import explaining
+from instep._storage.stores.file_names import GeneratedNames, find_files
 from instep._storage.stores.local import LocalStore
 from tests.storage import small
 
@@ -21,8 +21,8 @@ def contents(folder):
 
 
 def test_names_are_dlios():
-    assert Layout(100, 0, "npz")[7] == "train/img_007_of_100.npz"
-    assert Layout(99, 10, "npz")[23] == "train/03/img_23_of_99.npz"
+    assert GeneratedNames(100, 0, "npz")[7] == "train/img_007_of_100.npz"
+    assert GeneratedNames(99, 10, "npz")[23] == "train/03/img_23_of_99.npz"
 
 
 def test_parallel_generation_gives_the_same_files_and_resumes(tmp_path, instep_command):
@@ -129,9 +129,9 @@ def test_finding_files(tmp_path):
     with pytest.raises(InputError, match=r"holds 0 tfrecord files, and dataset\.num_files_train is 4"):
         found()
     small.generate(small.workload(tmp_path, num_files_train=12, num_subfolders_train=3))
-    assert found(num_files_train=5) == Layout(12, 3, "tfrecord")
+    assert found(num_files_train=5) == GeneratedNames(12, 3, "tfrecord")
     small.generate(small.workload(tmp_path))
-    assert found() == Layout(4, 0, "tfrecord")
+    assert found() == GeneratedNames(4, 0, "tfrecord")
     with pytest.raises(InputError, match=r"holds 16 tfrecord files, and dataset\.num_files_train is 17"):
         found(num_files_train=17)
     with pytest.raises(InputError, match="another kind: tfrecord"):

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from benchmarks import dlio
-from instep._storage.layout import Layout, find_files
+from instep._storage.stores.file_names import GeneratedNames, find_files
 from instep._storage.stores.local import LocalStore
 from tests.storage import small
 
@@ -63,5 +63,5 @@ def test_files_are_interchangeable(tmp_path):
         assert f"steps {format} 6\n" in done.stdout
         store = LocalStore(tmp_path / "theirs" / format)
         names = find_files(store, small.workload(store.root, format=format, **shape))
-        assert names == Layout(4, 2, format)
+        assert names == GeneratedNames(4, 2, format)
         assert [small.read(store, names[number], 3)[0] for number in range(4)] == [3] * 4

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from instep._storage.content import Content
-from instep._storage.formats import FORMATS
-from instep._storage.source import Damaged, Source
+from instep._storage.formats.content import Content
 from instep._storage.stores.local import LocalStore
+from instep._storage.stores.reader import Damaged, Reader
+from instep._storage.workloads.parameters import FORMATS
 from tests.storage import small
 
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -154,7 +154,7 @@ def test_the_source_gives_the_files_own_bytes(tmp_path):
 
     @given(st.lists(st.tuples(*[st.integers(0, len(data))] * 3), max_size=8))
     def check(reads):
-        with Source(LocalStore(tmp_path), 8192).open("file") as source:
+        with Reader(LocalStore(tmp_path), 8192).open("file") as source:
             for start, stop, until in map(sorted, reads):
                 assert source.read(start, stop - start, until) == data[start:stop]
 

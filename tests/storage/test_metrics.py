@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep._cli.main import main
-from instep._storage.diagnosis import diagnose
-from instep._storage.latency import MOST_UNCOUNTED, Latencies, percentiles_ms
-from instep._storage.metrics import train_metric
+from instep._storage.results.diagnosis import diagnose
+from instep._storage.results.metrics import train_metric
 from instep._storage.search import largest_passing
-from instep._storage.workload import Workload
+from instep._storage.stores.latency import MOST_UNCOUNTED, Latencies, percentiles_ms
+from instep._storage.workloads.parameters import Workload
 
 WORKLOAD = Workload("w", computation_time=0.1, au=0.9)
 

@@ -13,11 +13,11 @@ import pytest
 
 from instep import InputError, RankError
 from instep._storage.cluster import Cluster
-from instep._storage.configure import configure
+from instep._storage.emulation.shards import ShardBytes, ShardFolder
 from instep._storage.run import RunOptions, run
-from instep._storage.shards import ShardFolder, State
-from instep._storage.source import Source
 from instep._storage.stores.local import LocalStore
+from instep._storage.stores.reader import Reader
+from instep._storage.workloads.configure import configure
 from tests.storage import small
 
 PUBLISHED_KEYS = {
@@ -190,14 +190,14 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
 
 
 def test_checkpoints_never_repeat_a_block_and_are_checked(tmp_path):
-    checkpoints, state = ShardFolder(LocalStore(tmp_path)), State(2**21 + 5, 0)
+    checkpoints, state = ShardFolder(LocalStore(tmp_path)), ShardBytes(2**21 + 5, 0)
     for name in "ab":
         checkpoints.write(name, state, lambda: None)
     blocks = [(tmp_path / name).read_bytes()[at : at + 4096] for name in "ab" for at in (0, 4096, 2**20)]
     assert len(set(blocks)) == 6
-    checkpoints.read("b", Source(checkpoints.store), state.size, state.checksum, lambda: None)
+    checkpoints.read("b", Reader(checkpoints.store), state.size, state.checksum, lambda: None)
     with pytest.raises(InputError, match="did not read back"):
-        checkpoints.read("a", Source(checkpoints.store), state.size, state.checksum, lambda: None)
+        checkpoints.read("a", Reader(checkpoints.store), state.size, state.checksum, lambda: None)
 
 
 @pytest.mark.slow

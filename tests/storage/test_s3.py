@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from instep import InputError
-from instep._storage.formats import FORMATS
-from instep._storage.layout import find_files
-from instep._storage.source import Damaged
 from instep._storage.stores import open_store, s3
+from instep._storage.stores.file_names import find_files
+from instep._storage.stores.reader import Damaged
+from instep._storage.workloads.parameters import FORMATS
 from tests.s3_server import s3_server  # noqa: F401
 from tests.storage import small
 
@@ -54,7 +54,7 @@ def test_large_objects_go_in_parts_and_nothing_is_overwritten(bucket, monkeypatc
     for size in (1, 6 * 2**20):
         with pytest.raises(FileExistsError):
             store.write("big", chunks(size))
-    with small.Source(store).open("big") as source:
+    with small.Reader(store).open("big") as source:
         assert source.read(0, source.size) == data
 
 

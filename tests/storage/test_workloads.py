@@ -6,8 +6,8 @@ import pytest
 
 from instep import InputError
 from instep._cli.main import main
-from instep._storage.configure import BUILT_IN, configure
-from instep._storage.sizing import GIB, checkpoint_shards
+from instep._storage.workloads.configure import BUILT_IN, configure
+from instep._storage.workloads.sizing import GIB, checkpoint_shards
 
 
 def printed(capsys, *words):

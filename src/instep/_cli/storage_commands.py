@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from instep._base.errors import InputError, RankError
 from instep._base.files import to_json
-from instep._storage.configure import FORMAT, configure
-from instep._storage.sizing import GIB, checkpoint_shards, data_size, in_units
-from instep._storage.workload import OPEN, PARAMETERS, Workload
+from instep._storage.workloads.configure import FORMAT, configure
+from instep._storage.workloads.parameters import OPEN, PARAMETERS, Workload
+from instep._storage.workloads.sizing import GIB, checkpoint_shards, data_size, in_units
 
 if TYPE_CHECKING:
     from instep._storage.cluster import Cluster
@@ -109,9 +109,9 @@ def datagen(args: Namespace) -> None:
 def run(args: Namespace) -> None:
     from instep._ranks.world import placement
     from instep._runs import new_folder
+    from instep._storage.results.summary import NOTICE, headline_figures
     from instep._storage.run import RunOptions, run
     from instep._storage.search import find_max
-    from instep._storage.summary import NOTICE, headline_figures
 
     workload = _workload(args, needs_accelerator=True)
     if args.direct:
@@ -154,7 +154,7 @@ def run(args: Namespace) -> None:
 
 
 def reportgen(args: Namespace) -> None:
-    from instep._storage.reportgen import REPORT_NAME, reportgen
+    from instep._storage.results.reportgen import REPORT_NAME, reportgen
 
     report = reportgen(args.results_dir)
     for warning in report["warnings"]:

@@ -17,7 +17,7 @@ from instep._report.units import number
 from instep._sweep.document import collect, tally
 from instep._sweep.grid import AXES, WEAK_BATCH, cells_of
 from instep._sweep.outcomes import Outcome
-from instep._sweep.plan import Plan, check_data, holding, make_plan, read_plan
+from instep._sweep.plan import SweepPlan, check_data, holding, make_plan, read_plan
 from instep._sweep.projection import Network
 from instep._sweep.runner import run_cell, run_cells
 from instep._sweep.slurm import write_scripts
@@ -120,7 +120,7 @@ def _values(text: str) -> list[int | str]:
     return [int(word) if word.isdecimal() else word for word in _words(text)]
 
 
-def _print_outcomes(plan: Plan, outcomes: Sequence[Outcome]) -> None:
+def _print_outcomes(plan: SweepPlan, outcomes: Sequence[Outcome]) -> None:
     width = max(len(outcome.cell.name) for outcome in outcomes)
     print(f"{'run':<{width}}  {'status':<11}  {'windows/s':>10}  {'test MSE':>10}")
     for outcome in outcomes:

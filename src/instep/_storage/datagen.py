@@ -9,14 +9,14 @@ from time import perf_counter
 from instep._base.errors import InputError
 from instep._ranks.world import init, placement, progress
 from instep._storage.cluster import Cluster
-from instep._storage.content import Content
-from instep._storage.explain import explaining
 from instep._storage.formats import load_format
-from instep._storage.layout import Layout
-from instep._storage.source import PAGE, Damaged, Source
-from instep._storage.space import check_space
+from instep._storage.formats.content import Content
 from instep._storage.stores import Store, open_store
-from instep._storage.workload import Workload
+from instep._storage.stores.errors import explaining
+from instep._storage.stores.file_names import GeneratedNames
+from instep._storage.stores.reader import PAGE, Damaged, Reader
+from instep._storage.stores.space import check_space
+from instep._storage.workloads.parameters import Workload
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _FILES_TO_WEIGH = 2000
 class Generation:
     workload: Workload
     store: Store
-    layout: Layout
+    layout: GeneratedNames
     present: bytes  # a bit for each file
 
 
@@ -50,7 +50,7 @@ def datagen(
         raise InputError(f"{workload.name} needs no data set: `instep storage run` writes its checkpoints.")
     load_format(workload.format)
     store = store or open_store(workload, workload.data_folder)
-    layout = Layout(workload.num_files_train, workload.num_subfolders_train, workload.format)
+    layout = GeneratedNames(workload.num_files_train, workload.num_subfolders_train, workload.format)
     with explaining(store, "train", "listed"):
         existing = set(store.names("train"))
     present = bytearray(-(-layout.files // 8))
@@ -97,7 +97,7 @@ def generate(job: Generation) -> tuple[int, int, float]:
     world = init()
     store, write = job.store, load_format(job.workload.format).write
     mine = range(world.rank, job.layout.files, world.size)
-    source = Source(store, _HEAD_BYTES)
+    source = Reader(store, _HEAD_BYTES)
     damaged = set()
     with world.phase("read"):
         for number in mine:
@@ -122,7 +122,7 @@ def generate(job: Generation) -> tuple[int, int, float]:
     return files, size, perf_counter() - began
 
 
-def _is_whole(job: Generation, source: Source, number: int) -> bool:
+def _is_whole(job: Generation, source: Reader, number: int) -> bool:
     """A file is datagen's own if it holds the start of the random stream that these settings give it."""
     name, signature = job.layout[number], Content(job.workload, number).signature()
     with explaining(job.store, name, "read"), source.open(name):

@@ -16,20 +16,20 @@ from instep._base.files import write_json
 from instep._ranks.world import placement
 from instep._report import merge_traces
 from instep._runs import Claim, is_own
-from instep._storage.checkpointing import Checkpointing, save_and_load
 from instep._storage.cluster import Cluster
-from instep._storage.explain import explained
+from instep._storage.emulation.checkpointing import Checkpointing, save_and_load
+from instep._storage.emulation.shards import ShardFolder
+from instep._storage.emulation.training import Training, train
 from instep._storage.formats import load_format
-from instep._storage.layout import Names, find_files, mean_file_bytes
-from instep._storage.pages import write_run_page
-from instep._storage.shards import ShardFolder
-from instep._storage.sizing import checkpoint_shards, in_units
-from instep._storage.source import PAGE
-from instep._storage.space import check_space
+from instep._storage.results.pages import write_run_page
+from instep._storage.results.summary import Summary, checkpoint_summary, training_summary
 from instep._storage.stores import Store, open_store
-from instep._storage.summary import Summary, checkpoint_summary, training_summary
-from instep._storage.training import Training, train
-from instep._storage.workload import Workload
+from instep._storage.stores.errors import explained
+from instep._storage.stores.file_names import Names, find_files, mean_file_bytes
+from instep._storage.stores.reader import PAGE
+from instep._storage.stores.space import check_space
+from instep._storage.workloads.parameters import Workload
+from instep._storage.workloads.sizing import checkpoint_shards, in_units
 
 log = logging.getLogger(__name__)
 

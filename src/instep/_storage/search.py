@@ -7,9 +7,9 @@ from typing import Any
 
 from instep._base.errors import InputError
 from instep._ranks.world import placement
+from instep._storage.results.summary import Summary
 from instep._storage.run import RunOptions, results_folder, run, store_summary
-from instep._storage.summary import Summary
-from instep._storage.workload import Workload
+from instep._storage.workloads.parameters import Workload
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from instep._report.record import dig
 from instep._report.timing import bytes_cell, seconds_cell, share_cell
 from instep._report.units import count, number
 from instep._sweep.outcomes import Outcome, Point, curves_of, outcome_of, write_table
-from instep._sweep.plan import Plan
+from instep._sweep.plan import SweepPlan
 from instep._sweep.scaling import add_projection, add_scaling
 
 
-def collect(plan: Plan) -> list[Outcome]:
+def collect(plan: SweepPlan) -> list[Outcome]:
     """Write sweep.csv and report.html from whatever the cells have left so far."""
     outcomes = [outcome_of(plan, cell) for cell in plan.cells]
     write_table(outcomes, plan.folder / "sweep.csv")
@@ -34,7 +34,7 @@ def tally(outcomes: Sequence[Outcome]) -> str:
     )
 
 
-def _page(plan: Plan, outcomes: Sequence[Outcome]) -> Page:
+def _page(plan: SweepPlan, outcomes: Sequence[Outcome]) -> Page:
     page = Page(
         plan.folder.name,
         f"A sweep of {count(len(outcomes), 'run')} on {listing((Path(path).name for path in plan.data), 3)}",

@@ -13,7 +13,7 @@ from instep._report.diagnosis import WORDS, joules, phase_means
 from instep._report.record import RunRecord, dig, read_run
 from instep._report.spreadsheet import write_csv
 from instep._sweep.grid import AXES, Cell
-from instep._sweep.plan import Plan
+from instep._sweep.plan import SweepPlan
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Point:
         return self.repeats[0].cell
 
 
-def outcome_of(plan: Plan, cell: Cell) -> Outcome:
+def outcome_of(plan: SweepPlan, cell: Cell) -> Outcome:
     folder = plan.run_folder(cell)
     try:
         run = read_run(folder)

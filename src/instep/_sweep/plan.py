@@ -20,7 +20,7 @@ FREE_SETTINGS = ("stall_timeout", "max_restarts")
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     folder: Path
     directory: str  # where the command was given; relative paths and `module:factory` start there
     data: list[str]
@@ -45,7 +45,7 @@ class Plan:
             (self.folder / name).mkdir(exist_ok=True)
 
 
-def read_plan(folder: Path) -> Plan:
+def read_plan(folder: Path) -> SweepPlan:
     path = folder / "sweep.json"
     if not path.is_file():
         raise InputError(f"{folder} holds no sweep. To start one, give the data: instep sweep DATA --out DIR")
@@ -53,7 +53,9 @@ def read_plan(folder: Path) -> Plan:
     try:
         cells = [Cell(**cell) for cell in stored["cells"]]
         network = Network(**stored["network"])
-        return Plan(folder.resolve(), stored["directory"], stored["data"], stored["settings"], cells, network)
+        return SweepPlan(
+            folder.resolve(), stored["directory"], stored["data"], stored["settings"], cells, network
+        )
     except (KeyError, TypeError) as error:
         raise InputError(
             f"{path} is not as instep wrote it ({error}). Start again in a new --out."
@@ -62,12 +64,12 @@ def read_plan(folder: Path) -> Plan:
 
 def make_plan(
     folder: Path, data: Sequence[str], settings: Mapping[str, Any], cells: Sequence[Cell], threads: int
-) -> Plan:
+) -> SweepPlan:
     """A new plan, or the one in `folder` with these cells added. `threads` serves where none are set."""
     earlier = read_plan(folder) if (folder / "sweep.json").exists() else None
     shared = {"threads": earlier.settings.get("threads") if earlier else threads, **settings}
     paths = [str(Path(path).expanduser().absolute()) for path in data]
-    plan = Plan(
+    plan = SweepPlan(
         folder.resolve(), str(Path.cwd()), paths, json.loads(json.dumps(shared)), list(cells), Network()
     )
     return _grown(earlier, plan) if earlier else plan
@@ -92,7 +94,7 @@ def holding(folder: Path, *, slurm: bool = False) -> Iterator[None]:
         yield
 
 
-def _grown(earlier: Plan, plan: Plan) -> Plan:
+def _grown(earlier: SweepPlan, plan: SweepPlan) -> SweepPlan:
     before, now = (Settings.from_mapping(each.settings).to_mapping() for each in (earlier, plan))
     changes = [
         f"{flag(name)} was {before[name]} and is now {now[name]}"

@@ -14,17 +14,17 @@ from instep._base.signals import catching, on_parent_death
 from instep._report.units import number
 from instep._sweep.grid import Cell
 from instep._sweep.outcomes import Outcome, outcome_of
-from instep._sweep.plan import Plan
+from instep._sweep.plan import SweepPlan
 
 logger = logging.getLogger(__name__)
 
 
-def cell_command(plan: Plan) -> list[str]:
+def cell_command(plan: SweepPlan) -> list[str]:
     """The words that run one cell, given its number after them."""
     return [sys.executable, "-m", "instep", "sweep", f"--out={plan.folder}", "--cell"]
 
 
-def run_cells(plan: Plan) -> None:
+def run_cells(plan: SweepPlan) -> None:
     waiting = [index for index, cell in enumerate(plan.cells) if outcome_of(plan, cell).status != "done"]
     if len(waiting) < len(plan.cells):
         logger.info("%d of %d runs are done already.", len(plan.cells) - len(waiting), len(plan.cells))
@@ -33,7 +33,7 @@ def run_cells(plan: Plan) -> None:
         logger.info("[%d/%d] %s: %s", index + 1, len(plan.cells), outcome.cell.name, _in_a_line(outcome))
 
 
-def run_cell(plan: Plan, index: int) -> None:
+def run_cell(plan: SweepPlan, index: int) -> None:
     """Train one cell in this process, which may be one rank of several that a launcher started."""
     from instep._forecast.job import train
 
@@ -54,7 +54,7 @@ def run_cell(plan: Plan, index: int) -> None:
         raise
 
 
-def _run_apart(plan: Plan, index: int) -> Outcome:
+def _run_apart(plan: SweepPlan, index: int) -> Outcome:
     cell = plan.cells[index]
     plan.error_file(cell).unlink(missing_ok=True)
     with plan.log(cell).open("ab") as log:
@@ -84,7 +84,7 @@ def _wait(process: subprocess.Popen[bytes]) -> int:
     return code
 
 
-def _note_failure(plan: Plan, cell: Cell, message: str, *, bad_input: bool) -> None:
+def _note_failure(plan: SweepPlan, cell: Cell, message: str, *, bad_input: bool) -> None:
     write_json(plan.error_file(cell), {"format": 1, "message": message, "bad_input": bad_input})
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from instep._base.files import write_text
 from instep._sweep.outcomes import outcome_of
-from instep._sweep.plan import Plan
+from instep._sweep.plan import SweepPlan
 from instep._sweep.runner import cell_command
 
 
-def write_scripts(plan: Plan) -> Path | None:
+def write_scripts(plan: SweepPlan) -> Path | None:
     """Write the array of the cells that are not done, and return the script that submits it."""
     waiting = [index for index, cell in enumerate(plan.cells) if outcome_of(plan, cell).status != "done"]
     if not waiting:
@@ -25,7 +25,7 @@ def write_scripts(plan: Plan) -> Path | None:
     return plan.folder / "submit.sh"
 
 
-def _array(plan: Plan, waiting: list[int]) -> str:
+def _array(plan: SweepPlan, waiting: list[int]) -> str:
     # Slurm would hide each rank's GPU from the others, and NCCL then cannot reach it.
     gpus = "#SBATCH --gpus-per-task=1\n" if plan.settings.get("device") == "cuda" else ""
     binding = " --gpu-bind=none" if gpus else ""
@@ -45,7 +45,7 @@ exec srun --ntasks="${{ranks[$SLURM_ARRAY_TASK_ID]}}" --cpus-per-task={threads}{
 """
 
 
-def _submission(plan: Plan, waiting: list[int]) -> str:
+def _submission(plan: SweepPlan, waiting: list[int]) -> str:
     by_ranks: dict[int, list[int]] = {}
     for index in waiting:
         by_ranks.setdefault(int(plan.cells[index].ranks), []).append(index)

@@ -1,27 +1,17 @@
-"""File formats. Each is a module with `write` and `read`, and a line in FORMATS."""
+"""File formats. Each is a module with `write` and `read`, and a name in the workloads' FORMATS."""
 
 from collections.abc import Iterator
 from importlib import import_module
-from typing import IO, TYPE_CHECKING, Protocol, cast
+from typing import IO, Protocol, cast
 
-if TYPE_CHECKING:
-    from instep._storage.content import Content
-    from instep._storage.source import Source
-
-# The name is also the files' extension. Only the format in use is imported.
-FORMATS = {
-    "hdf5": "instep._storage.formats.hdf5",
-    "npy": "instep._storage.formats.npy",
-    "npz": "instep._storage.formats.npz",
-    "parquet": "instep._storage.formats.parquet",
-    "tfrecord": "instep._storage.formats.tfrecord",
-}
+from instep._storage.formats.content import Content
+from instep._storage.stores.reader import Reader
 
 
 class Format(Protocol):
-    def write(self, file: IO[bytes], content: "Content") -> None: ...
+    def write(self, file: IO[bytes], content: Content) -> None: ...
 
-    def read(self, source: "Source", wanted: range, samples: int) -> Iterator[int]:
+    def read(self, source: Reader, wanted: range, samples: int) -> Iterator[int]:
         """Read every byte of the `wanted` samples, out of the `samples` that the file must hold.
 
         Yields how many more are complete, after all checks on them. With nothing wanted, it checks only
@@ -30,4 +20,5 @@ class Format(Protocol):
 
 
 def load_format(name: str) -> Format:
-    return cast(Format, import_module(FORMATS[name]))
+    """Only the format in use is imported."""
+    return cast(Format, import_module(f"{__name__}.{name}"))

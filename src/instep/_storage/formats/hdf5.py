@@ -6,8 +6,8 @@ from typing import IO
 import numpy as np
 
 from instep._base.extras import require
-from instep._storage.content import Content
-from instep._storage.source import Damaged, Source, check_sample_count
+from instep._storage.formats.content import Content
+from instep._storage.stores.reader import Damaged, Reader, check_sample_count
 
 h5py = require("h5py", extra="hdf5", purpose="The hdf5 format")
 _WRITE_BYTES = 2**22
@@ -25,7 +25,7 @@ def write(file: IO[bytes], content: Content) -> None:
         container.create_dataset("labels", data=np.zeros(content.samples, np.int64), track_times=False)
 
 
-def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
+def read(source: Reader, wanted: range, samples: int) -> Iterator[int]:
     try:
         with h5py.File(source.as_file(), "r") as container:
             records = container["records"]

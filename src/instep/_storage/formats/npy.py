@@ -8,8 +8,8 @@ from typing import IO
 
 from numpy.lib import format as npy_format
 
-from instep._storage.content import Content
-from instep._storage.source import PAGE, Damaged, Source, check_sample_count
+from instep._storage.formats.content import Content
+from instep._storage.stores.reader import PAGE, Damaged, Reader, check_sample_count
 
 
 def write(file: IO[bytes], content: Content) -> None:
@@ -19,7 +19,7 @@ def write(file: IO[bytes], content: Content) -> None:
         file.write(chunk)
 
 
-def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
+def read(source: Reader, wanted: range, samples: int) -> Iterator[int]:
     head = source.read(0, min(PAGE, source.size), source.size if wanted else 0)
     check_array(head, source.size, samples)
     if wanted:

@@ -9,9 +9,9 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 import numpy as np
 from fastcrc.crc32 import iso_hdlc as crc32
 
-from instep._storage.content import Content
 from instep._storage.formats import npy
-from instep._storage.source import PAGE, Corrupt, Damaged, Source
+from instep._storage.formats.content import Content
+from instep._storage.stores.reader import PAGE, Corrupt, Damaged, Reader
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field that follow
 
@@ -25,7 +25,7 @@ def write(file: IO[bytes], content: Content) -> None:
             np.save(member, np.zeros(content.samples, np.int64))
 
 
-def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
+def read(source: Reader, wanted: range, samples: int) -> Iterator[int]:
     try:
         with ZipFile(source.as_file()) as archive:
             if "x.npy" not in archive.namelist():
@@ -44,7 +44,7 @@ def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
         yield len(wanted)
 
 
-def _read_stored(source: Source, entry: ZipInfo, samples: int, *, whole: bool) -> None:
+def _read_stored(source: Reader, entry: ZipInfo, samples: int, *, whole: bool) -> None:
     """What zipfile would do, without its two copies and with a checksum that is four times as fast."""
     if entry.header_offset < 0:
         raise BadZipFile("its start is missing")

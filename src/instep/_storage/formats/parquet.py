@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from instep._base.parquet_footer import read_footer
-from instep._storage.content import Content
-from instep._storage.source import Damaged, Source, check_sample_count
+from instep._storage.formats.content import Content
+from instep._storage.stores.reader import Damaged, Reader, check_sample_count
 
 _ROW_GROUP_BYTES = 2**22
 _SCHEMA = pa.schema([pa.field("data", pa.binary(), nullable=False)])
@@ -27,7 +27,7 @@ def write(file: IO[bytes], content: Content) -> None:
             writer.write_batch(pa.RecordBatch.from_arrays([column], schema=_SCHEMA))
 
 
-def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
+def read(source: Reader, wanted: range, samples: int) -> Iterator[int]:
     """Row groups are read whole, and not decoded."""
     metadata = _metadata(source)
     check_sample_count(metadata.num_rows, samples)
@@ -43,7 +43,7 @@ def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
             yield count
 
 
-def _metadata(source: Source) -> pq.FileMetaData:
+def _metadata(source: Reader) -> pq.FileMetaData:
     if (footer := read_footer(source.read, source.size)) is None:
         raise Damaged("is cut short or is not Parquet: it has no footer")
     try:

@@ -6,8 +6,8 @@ from typing import IO
 
 from fastcrc.crc32 import iscsi as crc32c
 
-from instep._storage.content import Content
-from instep._storage.source import Corrupt, Damaged, Source, check_sample_count
+from instep._storage.formats.content import Content
+from instep._storage.stores.reader import Corrupt, Damaged, Reader, check_sample_count
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -48,7 +48,7 @@ def write(file: IO[bytes], content: Content) -> None:
         file.write(_FOOTER.pack(_masked(crc)))
 
 
-def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
+def read(source: Reader, wanted: range, samples: int) -> Iterator[int]:
     if not wanted:
         _check_end(source, _offset_of(source, samples, samples), samples)
         return
@@ -74,7 +74,7 @@ def read(source: Source, wanted: range, samples: int) -> Iterator[int]:
     yield complete
 
 
-def _length_at(source: Source, at: int, record: int, samples: int, until: int = 0) -> int:
+def _length_at(source: Reader, at: int, record: int, samples: int, until: int = 0) -> int:
     if at == source.size:
         check_sample_count(record, samples)
     header = source.read(at, _HEADER.size, until)
@@ -84,7 +84,7 @@ def _length_at(source: Source, at: int, record: int, samples: int, until: int = 
     return length
 
 
-def _offset_of(source: Source, record: int, samples: int) -> int:
+def _offset_of(source: Reader, record: int, samples: int) -> int:
     first = _FRAME + _length_at(source, 0, 0, samples)
     if first * samples == source.size:  # as generated: all of one size
         return first * record
@@ -94,7 +94,7 @@ def _offset_of(source: Source, record: int, samples: int) -> int:
     return at
 
 
-def _check_end(source: Source, end: int, samples: int) -> None:
+def _check_end(source: Reader, end: int, samples: int) -> None:
     if end > source.size:
         raise Damaged(f"is cut short: it has {source.size:,} bytes, and needs {end:,}")
     if end < source.size:

@@ -6,7 +6,7 @@ from instep._base.errors import InputError
 from instep._storage.stores.contract import Handle, Store
 from instep._storage.stores.local import LocalStore
 from instep._storage.stores.s3 import S3Store
-from instep._storage.workload import Workload
+from instep._storage.workloads.parameters import Workload
 
 __all__ = ["Handle", "Store", "open_store"]
 

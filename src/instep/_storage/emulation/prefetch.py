@@ -8,12 +8,12 @@ from pathlib import Path
 from time import perf_counter
 
 from instep._base.order import Order, share
-from instep._storage.accelerator import Accelerator
-from instep._storage.explain import explained
+from instep._storage.emulation.accelerator import Accelerator
 from instep._storage.formats import load_format
-from instep._storage.layout import Names
-from instep._storage.source import Damaged, Source
-from instep._storage.workload import Workload
+from instep._storage.stores.errors import explained
+from instep._storage.stores.file_names import Names
+from instep._storage.stores.reader import Damaged, Reader
+from instep._storage.workloads.parameters import Workload
 
 _FILES_AT_ONCE = 4096
 _LOOK_EVERY_SECONDS = 0.25
@@ -41,7 +41,7 @@ class _Stopped(Exception):
     """The epoch is over, for better or worse."""
 
 
-class Feed:
+class Prefetcher:
     """Reads are delivered in the order in which they began, as a real loader's are, so a slow one is felt.
 
     Each turn of reading takes a ticket. A thread gets one only while there is room ahead of the accelerator.
@@ -51,7 +51,7 @@ class Feed:
         self,
         workload: Workload,
         names: Names,
-        sources: list[Source],
+        sources: list[Reader],
         work: Iterator[Piece],
         *,
         on_progress: Callable[[], None],
@@ -71,7 +71,7 @@ class Feed:
         self._room = workload.batches_ahead * workload.batch_size
         self._needed = 0
         self._issued = self._next_due = 0
-        self._in_flight: dict[int, Source] = {}
+        self._in_flight: dict[int, Reader] = {}
         self._finished_early: dict[int, int] = {}
         self._failure: BaseException | None = None
         self._stopped = False
@@ -80,7 +80,7 @@ class Feed:
             for number, source in enumerate(sources)
         ]
 
-    def __enter__(self) -> "Feed":
+    def __enter__(self) -> "Prefetcher":
         for thread in self._threads:
             thread.start()
         return self
@@ -120,7 +120,7 @@ class Feed:
                     "Check the storage, or raise --stall-timeout."
                 )
 
-    def _run(self, source: Source) -> None:
+    def _run(self, source: Reader) -> None:
         try:
             while self._read_piece(source):
                 pass
@@ -138,7 +138,7 @@ class Feed:
             self.cpu_seconds += time.thread_time()
             self.runnable_seconds += runnable
 
-    def _read_piece(self, source: Source) -> bool:
+    def _read_piece(self, source: Reader) -> bool:
         with self._lock:
             self._wait_for_room()
             piece = next(self._work, None)
@@ -162,7 +162,7 @@ class Feed:
                         ticket = self._issue(source)
         return True
 
-    def _turns(self, source: Source, number: int, wanted: range) -> Generator[int, None, None]:
+    def _turns(self, source: Reader, number: int, wanted: range) -> Generator[int, None, None]:
         with source.open(self._names[number]):
             for count in self._format.read(source, wanted, self._workload.num_samples_per_file):
                 if self._workload.preprocess_time:
@@ -179,7 +179,7 @@ class Feed:
         if self._stopped:
             raise _Stopped
 
-    def _issue(self, source: Source) -> int:
+    def _issue(self, source: Reader) -> int:
         self._room -= 1
         self._issued += 1
         self._in_flight[self._issued - 1] = source

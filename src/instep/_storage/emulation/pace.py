@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from instep._ranks.world import World
-from instep._storage.accelerator import Accelerator
+from instep._storage.emulation.accelerator import Accelerator
 
 _BARRIER_TRIALS = 15
 _FLOOR_STEPS = 30

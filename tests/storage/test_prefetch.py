@@ -7,18 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep import InputError
-from instep._storage.accelerator import Accelerator
-from instep._storage.feed import Feed, pieces
-from instep._storage.pace import take_step
-from instep._storage.source import Source
+from instep._storage.emulation.accelerator import Accelerator
+from instep._storage.emulation.pace import take_step
+from instep._storage.emulation.prefetch import Prefetcher, pieces
 from instep._storage.stores.local import LocalStore
-from instep._storage.workload import Workload
+from instep._storage.stores.reader import Reader
+from instep._storage.workloads.parameters import Workload
 from tests.storage import small
 
 
 def feed_of(workload, store, names, patience=60):
-    sources = [Source(store, 4096) for _ in range(workload.threads)]
-    return Feed(
+    sources = [Reader(store, 4096) for _ in range(workload.threads)]
+    return Prefetcher(
         workload, names, sources, pieces(workload, 0, 0, 1), on_progress=lambda: None, patience=patience
     )
 

@@ -10,13 +10,13 @@ from time import perf_counter
 from typing import Any
 
 from instep._ranks.world import World, init, progress
-from instep._storage.explain import explaining
-from instep._storage.latency import merged
-from instep._storage.measurements import describe_host, usage, usage_since
-from instep._storage.shards import ShardFolder, State
-from instep._storage.sizing import GIB
-from instep._storage.source import Source
-from instep._storage.workload import Workload
+from instep._storage.emulation.measurements import describe_host, usage, usage_since
+from instep._storage.emulation.shards import ShardBytes, ShardFolder
+from instep._storage.stores.errors import explaining
+from instep._storage.stores.latency import merged
+from instep._storage.stores.reader import Reader
+from instep._storage.workloads.parameters import Workload
+from instep._storage.workloads.sizing import GIB
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Checkpointing:
 def save_and_load(job: Checkpointing) -> dict[str, Any]:
     workload, checkpoints = job.workload, job.checkpoints
     world = init()
-    state = State(job.shards[world.rank], workload.seed, world.rank)
-    source = Source(checkpoints.store, workload.transfer_size, verify=job.verify)
+    state = ShardBytes(job.shards[world.rank], workload.seed, world.rank)
+    source = Reader(checkpoints.store, workload.transfer_size, verify=job.verify)
     names = [checkpoints.name(number + 1, world.rank) for number in range(workload.num_checkpoints_write)]
     total = len(names) + workload.num_checkpoints_read
     if job.trace_folder:

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 
 from instep._base.errors import InputError, listing
-from instep._storage.explain import explaining
-from instep._storage.stores import Store
-from instep._storage.workload import Workload
+from instep._storage.stores.contract import Store
+from instep._storage.stores.errors import explaining
+from instep._storage.workloads.parameters import Workload
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ _FILES_TO_WEIGH = 200
 
 
 @dataclass(frozen=True)
-class Layout:
+class GeneratedNames:
     """Generated names are computed, so that a rank's memory does not grow with the data set."""
 
     files: int
@@ -38,7 +38,7 @@ class Layout:
         return f"{self._folder(number)}/img_{number:0{digits}}_of_{self.files}.{self.extension}"
 
 
-Names = Layout | tuple[str, ...]
+Names = GeneratedNames | tuple[str, ...]
 
 
 def find_files(store: Store, workload: Workload) -> Names:
@@ -60,7 +60,7 @@ def find_files(store: Store, workload: Workload) -> Names:
     matches = [match for match in map(_GENERATED.fullmatch, present) if match]
     subfolders = {workload.num_subfolders_train, len({match[1] for match in matches})}
     for total in sorted({int(match[2]) for match in matches}):
-        for layout in (Layout(total, count, workload.format) for count in subfolders):
+        for layout in (GeneratedNames(total, count, workload.format) for count in subfolders):
             if total >= needed and all(layout[number] in present for number in range(needed)):
                 return layout
     return tuple(sorted(present, key=lambda name: (name.rpartition("/")[2], name))[:needed])

@@ -10,15 +10,15 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from instep._base.errors import InputError
 from instep._base.order import derive_seed
-from instep._storage.explain import explaining
-from instep._storage.source import PAGE, Damaged, Source
 from instep._storage.stores import Store
+from instep._storage.stores.errors import explaining
+from instep._storage.stores.reader import PAGE, Damaged, Reader
 
 _CHUNK_BYTES = 2**20
 _POOL_BYTES = 2**25
 
 
-class State:
+class ShardBytes:
     """Bytes to save, made at memory speed: a random pool, of which every block is stamped on each use.
 
     No two blocks are equal, so a store cannot deduplicate them, and the pool outreaches compressors' windows.
@@ -57,12 +57,12 @@ class ShardFolder:
         with explaining(self.store, self.folder, "written"):
             self.store.make_folders([self.folder])
 
-    def write(self, name: str, state: State, on_progress: Callable[[], None]) -> None:
+    def write(self, name: str, state: ShardBytes, on_progress: Callable[[], None]) -> None:
         with explaining(self.store, name, "written"):
             self.store.write(name, state.chunks(on_progress))
 
     def read(
-        self, name: str, source: Source, size: int, checksum: int, on_progress: Callable[[], None]
+        self, name: str, source: Reader, size: int, checksum: int, on_progress: Callable[[], None]
     ) -> None:
         crc = count = 0
         # A shard that ends early shows in the count. The advice for a data file would not fit it.

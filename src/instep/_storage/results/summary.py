@@ -7,13 +7,13 @@ from importlib.metadata import version
 from typing import Any
 
 from instep._report import diagnose_ranks
-from instep._storage import metrics
-from instep._storage.checkpointing import Checkpointing, checkpoint_metric
-from instep._storage.diagnosis import diagnose
-from instep._storage.measurements import Host, RankRecord
-from instep._storage.sizing import GIB, LEAST_STEPS, data_size, in_units
-from instep._storage.training import Training
-from instep._storage.workload import Workload
+from instep._storage.emulation.checkpointing import Checkpointing, checkpoint_metric
+from instep._storage.emulation.measurements import Host, RankRecord
+from instep._storage.emulation.training import Training
+from instep._storage.results import metrics
+from instep._storage.results.diagnosis import diagnose
+from instep._storage.workloads.parameters import Workload
+from instep._storage.workloads.sizing import GIB, LEAST_STEPS, data_size, in_units
 
 FORMAT = 1
 NOTICE = "This is not an official MLPerf result."

@@ -8,18 +8,18 @@ from time import perf_counter
 
 from instep._base.order import share
 from instep._ranks.world import World, init, progress
-from instep._storage.accelerator import Accelerator, tighten_timers
-from instep._storage.explain import explaining
-from instep._storage.feed import Feed, pieces
+from instep._storage.emulation.accelerator import Accelerator, tighten_timers
+from instep._storage.emulation.measurements import EpochRecord, RankRecord, describe_host, usage, usage_since
+from instep._storage.emulation.pace import Pace, calibrate, take_step
+from instep._storage.emulation.prefetch import Prefetcher, pieces
+from instep._storage.emulation.shards import ShardBytes, ShardFolder
 from instep._storage.formats import load_format
-from instep._storage.latency import merged
-from instep._storage.layout import Names
-from instep._storage.measurements import EpochRecord, RankRecord, describe_host, usage, usage_since
-from instep._storage.pace import Pace, calibrate, take_step
-from instep._storage.shards import ShardFolder, State
-from instep._storage.source import Source
 from instep._storage.stores import Store
-from instep._storage.workload import Workload
+from instep._storage.stores.errors import explaining
+from instep._storage.stores.file_names import Names
+from instep._storage.stores.latency import merged
+from instep._storage.stores.reader import Reader
+from instep._storage.workloads.parameters import Workload
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ def train(job: Training) -> RankRecord:
     workload = job.workload
     load_format(workload.format)
     tighten_timers()
-    sources = [Source(job.store, workload.transfer_size, verify=job.verify) for _ in range(workload.threads)]
+    sources = [Reader(job.store, workload.transfer_size, verify=job.verify) for _ in range(workload.threads)]
     world = init()
     saving = job.checkpoints if world.rank == 0 else None
     if saving:
         saving.prepare()
-        state = State(workload.model_size, workload.seed)
+        state = ShardBytes(workload.model_size, workload.seed)
     if job.trace_folder:
         world.start_trace(job.trace_folder)
     pace = calibrate(world, workload.computation_time)
@@ -74,13 +74,13 @@ def train(job: Training) -> RankRecord:
     }
 
 
-def _epoch(world: World, job: Training, pace: Pace, sources: list[Source], epoch: int) -> EpochRecord:
+def _epoch(world: World, job: Training, pace: Pace, sources: list[Reader], epoch: int) -> EpochRecord:
     workload = job.workload
     steps = workload.steps(world.size)
     left = mine = len(share(range(workload.samples), world.rank, world.size))
     accelerator = Accelerator(workload.computation_time)
     work = pieces(workload, epoch, world.rank, world.size)
-    feed = Feed(
+    feed = Prefetcher(
         workload,
         job.names,
         sources,

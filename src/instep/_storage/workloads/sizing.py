@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from instep._storage.workload import Workload
+from instep._storage.workloads.parameters import Workload
 
 GIB = 2**30
 LEAST_STEPS = 500

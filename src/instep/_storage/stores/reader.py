@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from typing import Any
 
-from instep._storage.latency import MOST_UNCOUNTED, Latencies
-from instep._storage.stores import Handle, Store
+from instep._storage.stores.contract import Handle, Store
+from instep._storage.stores.latency import MOST_UNCOUNTED, Latencies
 
 PAGE = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
 
@@ -22,7 +22,7 @@ class Corrupt(Damaged):
     """A checksum fails, so the bytes have changed, whatever the parameters are."""
 
 
-class Source:
+class Reader:
     """One thread's reader, moved from file to file by `open`.
 
     A sample is never held whole: the buffer stays in the CPU's cache for the checksum, and a rank's memory
@@ -42,7 +42,7 @@ class Source:
         self._buffer = _aligned_buffer(self.transfer_size)
         self._start = self._stop = 0  # the part of the file that the buffer holds
 
-    def open(self, name: str) -> "Source":
+    def open(self, name: str) -> "Reader":
         self.name = name
         began = perf_counter_ns()
         self._handle = self.store.open(name)
@@ -52,7 +52,7 @@ class Source:
         self._start = self._stop = 0
         return self
 
-    def __enter__(self) -> "Source":
+    def __enter__(self) -> "Reader":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -132,7 +132,7 @@ def _aligned_buffer(size: int) -> memoryview:
 
 
 class _File(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Reader) -> None:
         self._source = source
         self._at = 0
 

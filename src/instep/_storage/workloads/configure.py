@@ -11,11 +11,11 @@ from typing import Any
 
 from instep._base.errors import InputError, listing, suggest
 from instep._base.files import check_format, read_json
-from instep._storage.workload import CLOSED, PARAMETERS, TRIAL, Workload, checked
+from instep._storage.workloads.parameters import CLOSED, PARAMETERS, TRIAL, Workload, checked
 
 log = logging.getLogger(__name__)
 
-BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "workloads").glob("*.toml"))}
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 FORMAT = 1
 _FORECAST_FILE_BYTES = 64 * 2**20
 

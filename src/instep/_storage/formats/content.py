@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 
 from instep._base.order import derive_seed
-from instep._storage.workload import LARGEST_SAMPLE, Workload
+from instep._storage.workloads.parameters import LARGEST_SAMPLE, Workload
 
 _CHUNK_BYTES = 2**18
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from instep._storage.latency import percentiles_ms
-from instep._storage.measurements import EpochRecord, RankRecord
-from instep._storage.workload import Workload
+from instep._storage.emulation.measurements import EpochRecord, RankRecord
+from instep._storage.stores.latency import percentiles_ms
+from instep._storage.workloads.parameters import Workload
 
 MB = 2**20
 

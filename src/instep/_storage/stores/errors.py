@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from instep._base.errors import InputError
-from instep._storage.source import Corrupt, Damaged
-from instep._storage.stores import Store
+from instep._storage.stores.contract import Store
+from instep._storage.stores.reader import Corrupt, Damaged
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from typing import Any
 
 from instep._report.page import Line, Page, Tile
 from instep._report.timing import add_rank_times
-from instep._storage.latency import PERCENTILES
-from instep._storage.metrics import MB
-from instep._storage.summary import NOTICE, Summary, headline_figures
+from instep._storage.results.metrics import MB
+from instep._storage.results.summary import NOTICE, Summary, headline_figures
+from instep._storage.stores.latency import PERCENTILES
 
 _MOST_RANK_LINES = 16
 

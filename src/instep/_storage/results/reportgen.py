@@ -10,9 +10,9 @@ from typing import Any
 from instep._base.errors import InputError, listing
 from instep._base.files import check_format, natural_key, read_json, write_json
 from instep._runs import check_replaceable
-from instep._storage.explain import explained
-from instep._storage.pages import write_runs_page
-from instep._storage.summary import FORMAT, NOTICE
+from instep._storage.results.pages import write_runs_page
+from instep._storage.results.summary import FORMAT, NOTICE
+from instep._storage.stores.errors import explained
 
 RUNS_NEEDED = 5
 MOST_SPREAD_PERCENT = 5.0

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from instep._base.errors import InputError, suggest
-from instep._storage.formats import FORMATS
 
+# Each is a module of `formats`, and the files' extension.
+FORMATS = ("hdf5", "npy", "npz", "parquet", "tfrecord")
 # Who may set a parameter on the command line. TRIAL is open too, but the result is then not comparable.
 CLOSED, OPEN, TRIAL = "closed", "open", "trial"
 LARGEST_SAMPLE = 2**31 - 2**10  # neither a protobuf nor a Parquet value can reach 2 GiB
@@ -37,7 +38,7 @@ class Workload:
     au: float = _parameter("metric", 0.9, most=1)
 
     data_folder: str = _parameter("dataset", "data", CLOSED)
-    format: str = _parameter("dataset", "npz", OPEN, choices=tuple(FORMATS))
+    format: str = _parameter("dataset", "npz", OPEN, choices=FORMATS)
     num_files_train: int = _parameter("dataset", 8, CLOSED, least=1, most=10**8)
     num_subfolders_train: int = _parameter("dataset", 0, CLOSED, most=10**6)
     num_samples_per_file: int = _parameter("dataset", 1, OPEN, least=1, most=10**8)

@@ -1,9 +1,9 @@
 """Refuse, before anything is written, what a store has no room for."""
 
 from instep._base.errors import InputError
-from instep._storage.explain import explaining
-from instep._storage.sizing import in_units
-from instep._storage.stores import Store
+from instep._storage.stores.contract import Store
+from instep._storage.stores.errors import explaining
+from instep._storage.workloads.sizing import in_units
 
 
 def check_space(store: Store, needed: int, what: str, remedy: str) -> None:

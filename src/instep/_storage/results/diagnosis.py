@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from instep._storage.measurements import RankRecord
-from instep._storage.workload import Workload
+from instep._storage.emulation.measurements import RankRecord
+from instep._storage.workloads.parameters import Workload
 
 # A slow rank waits for data this many times as long as the usual one, and for this share of the run more.
 _SLOW_RANK_FACTOR, _SLOW_RANK_SHARE = 3.0, 0.05

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep._storage.source import PAGE, Damaged, Source
+from instep._storage.stores.reader import PAGE, Damaged, Reader
 
 CONTENT = np.random.default_rng(0).bytes(20 * PAGE + 17)
 
@@ -25,7 +25,7 @@ def opened(most, size=None):
         return len(data)
 
     handle = SimpleNamespace(size=size or len(CONTENT), read_into=read_into)
-    return Source(SimpleNamespace(open=lambda name: handle), 2 * PAGE).open("file"), reads
+    return Reader(SimpleNamespace(open=lambda name: handle), 2 * PAGE).open("file"), reads
 
 
 @given(

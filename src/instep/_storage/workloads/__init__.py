@@ -1,0 +1,1 @@
+"""What is run: the parameters, the built-in workloads, and the sizes that follow from them."""
