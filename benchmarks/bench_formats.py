@@ -5,8 +5,7 @@ xarray's is `load_dataset`, which keeps float32 as it is; instep's also covers c
 and making one float64 matrix. The year is the month of ERA5 twelve times over, in chunks of a day.
 
 For growth, each reader takes a sample and one ten times as long, in a fresh process. Memory is the rise of
-the process's peak. The samples have four signals, and the fields 33 x 49 cells. A ratio may be up to 12,
-which allows for noise.
+the process's peak. The samples have four signals, and the fields 33 x 49 cells.
 """
 
 import json
@@ -92,7 +91,7 @@ def growth(name: str, write: Callable[[Path, int], None], path: Path, rows: int)
     ratios = more_seconds / seconds, more_memory / memory
     measured = f"time {ratios[0]:.1f} times ({more_seconds:.2f} s), "
     measured += f"memory {ratios[1]:.1f} times ({more_memory:.0f} MiB)"
-    return Figure(f"{name}, from {rows:,} to {10 * rows:,} rows", measured, "10 times", max(ratios) <= 12)
+    return Figure(f"{name}, from {rows:,} to {10 * rows:,} rows", measured, "10 times, within a fifth", max(ratios) <= 12)
 
 
 def signals(rows: int) -> pd.DataFrame:

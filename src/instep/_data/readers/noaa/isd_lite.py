@@ -12,7 +12,7 @@ from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, Part, Stamps
 from instep._data.readers.noaa import reports as noaa
 from instep._data.sources import Source
-from instep._data.tables.text import utf8_blocks
+from instep._data.tables.text import row_chunks
 
 KIND = "noaa"
 _SIGNALS = [4, 5, 6, 8]  # after year, month, day and hour; the wind's direction lies between
@@ -27,13 +27,24 @@ def recognises(source: Source) -> bool:
 
 
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
-    lines = b"".join(utf8_blocks(source, options.encoding)).rstrip(b"\x1a").splitlines()
+    yield noaa.station_part(source, _reports(source, options), options)
+
+
+def _reports(source: Source, options: ReadOptions) -> Iterator[noaa.Reports]:
+    first = 1
+    for chunk in row_chunks(source, options.encoding):
+        lines = chunk.rstrip(b"\x1a").splitlines()
+        yield _parse(lines, first, source)
+        first += len(lines)
+
+
+def _parse(lines: list[bytes], first: int, source: Source) -> noaa.Reports:
     filled = [number for number, line in enumerate(lines) if line.strip()]
     numbers = np.empty((len(filled), 12), np.int64)
 
     def refusal(number: int) -> InputError:
         return InputError(
-            f"{source}, line {number + 1}: {lines[number].decode('latin-1')[:80]!r} is not ISD-Lite's year, "
+            f"{source}, line {first + number}: {lines[number].decode('latin-1')[:80]!r} is not ISD-Lite's year, "
             "month, day, hour and eight values. Correct the line, or download the file again."
         )
 
@@ -47,7 +58,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
     for row in np.flatnonzero((days == NO_TIME) | (hour < 0) | (hour > 24))[:1]:
         raise refusal(filled[row])
     tenths = numbers[:, _SIGNALS]
-    reports = noaa.Reports(
+    return noaa.Reports(
         from_texts([_station(source) or source.plain_path.stem]).take(
             from_numpy(np.zeros(len(days), np.int8))
         ),
@@ -56,7 +67,6 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         np.zeros(tenths.shape, bool),
         lambda rows: np.empty((0, 2)),
     )
-    yield noaa.station_part(source, iter([reports]), options)
 
 
 def _station(source: Source) -> str | None:
