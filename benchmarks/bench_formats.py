@@ -91,7 +91,12 @@ def growth(name: str, write: Callable[[Path, int], None], path: Path, rows: int)
     ratios = more_seconds / seconds, more_memory / memory
     measured = f"time {ratios[0]:.1f} times ({more_seconds:.2f} s), "
     measured += f"memory {ratios[1]:.1f} times ({more_memory:.0f} MiB)"
-    return Figure(f"{name}, from {rows:,} to {10 * rows:,} rows", measured, "10 times, within a fifth", max(ratios) <= 12)
+    return Figure(
+        f"{name}, from {rows:,} to {10 * rows:,} rows",
+        measured,
+        "10 times, within a fifth",
+        max(ratios) <= 12,
+    )
 
 
 def signals(rows: int) -> pd.DataFrame:

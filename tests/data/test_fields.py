@@ -1,5 +1,7 @@
 """NetCDF, Zarr, GRIB and xarray objects, beside what xarray and netCDF4 make of them."""
 
+import sys
+
 import netCDF4
 import numpy as np
 import pandas as pd
@@ -258,6 +260,16 @@ def test_a_month_of_era5(real_data):
     dataset = read(path)
     np.testing.assert_array_equal(dataset.values.reshape(744, 33, 49), xr.load_dataset(path).t2m)
     assert (dataset.columns[0], dataset.step_seconds, dataset.season) == ("t2m_58N_10W", 3600, 24)
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "extra"), [("a.nc", "netCDF4", "netcdf"), ("a.grib2", "cfgrib", "grib")]
+)
+def test_a_reader_that_is_not_installed_names_its_extra(tmp_path, monkeypatch, name, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    (tmp_path / name).write_bytes(b"\0" * 64)
+    with pytest.raises(InputError, match=rf"{name} needs the package {module}.*instep\[{extra}\]"):
+        read(tmp_path / name)
 
 
 def test_a_table_is_not_written_as_netcdf(tmp_path):

@@ -113,6 +113,7 @@ JSON = {
     "numbers as text": json.dumps(
         [row | {"temp": str(row["temp"])} if n % 2 else row for n, row in enumerate(ROWS)]
     ),
+    "columns beside other lists": json.dumps(COLUMNS | {"levels": [0.1, 0.9]}),
     "a header row": json.dumps([list(FRAME), *(list(row.values()) for row in ROWS)]),
     "a line for each series": json.dumps({"item_id": "a"} | COLUMNS),
 }
@@ -120,7 +121,7 @@ JSON = {
 
 @pytest.mark.parametrize("shape", JSON)
 def test_json_in_the_shapes_that_programs_write(tmp_path, shape):
-    for name, encoding in (("a.json", "utf-8-sig"), ("download", "utf-16")):
+    for name, encoding in (("a.json", "utf-8-sig"), ("a.jsonl", "utf-8"), ("download", "utf-16")):
         dataset = read_text(tmp_path, JSON[shape].encode(encoding), name)
         np.testing.assert_array_equal(dataset.values, VALUES)
         assert labels(dataset) == list(map(str, TIMES))

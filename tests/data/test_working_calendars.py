@@ -112,6 +112,18 @@ def test_resampling_to_days_keeps_the_working_week():
     assert dataset.calendar.describe() == "1 business day (Mon Tue Wed Thu Sun)" and dataset.observed is None
 
 
+def test_resampling_keeps_opening_hours():
+    dataset = read(pd.DataFrame({"time": market(), "x": 1.0}), ReadOptions(resample="1h"))
+    assert (dataset.season, len(dataset.segments), dataset.observed) == (7, 1, None)
+
+
+@pytest.mark.parametrize("name", CALENDARS)
+def test_a_few_new_rows_take_the_calendar_of_training(name):
+    frame = pd.DataFrame({"time": CALENDARS[name][0], "x": 1.0})
+    recent = read(frame[-8:-6], layout=read(frame[:-6]).layout)
+    assert forecast_table(recent, {"x": np.zeros((1, 6))})["time"].to_pylist() == list(frame.time[-6:])
+
+
 @pytest.mark.parametrize("years", ["noleap", "all_leap", "360_day", "julian"])
 def test_model_years_are_those_of_cftime(years):
     cftime = pytest.importorskip("cftime")

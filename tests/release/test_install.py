@@ -15,6 +15,7 @@ from tests.forecast.signals import SMALL, flags, waves
 ROOT = Path(__file__).parents[2]
 # What the extras and the tests bring. The core must run without them.
 NOT_CORE = "pandas tensorflow keras pyspark dask numba sklearn onnx onnxruntime mpi4py h5py openpyxl s3fs"
+NOT_CORE += " xarray netCDF4 cftime zarr comtrade polars"
 
 
 def call(*command, **options):

@@ -64,7 +64,7 @@ def _list(filesystem: Any, path: str, on_web: bool) -> tuple[str, str, dict[str,
     name = _below(root, path)
     if name.lower().endswith(".zarr"):
         return None
-    files = {}
+    files: dict[str, Any] = {}
     if mark:
         for match, about in filesystem.glob(path, detail=True).items():
             files |= filesystem.find(match, detail=True) if about["type"] == "directory" else {match: about}

@@ -63,9 +63,12 @@ def place(times: np.ndarray, starts: np.ndarray, calendar: Calendar) -> Steps:
 
 
 def resample_steps(
-    times: np.ndarray, starts: np.ndarray, calendar: Calendar, period: str, ahead: int
+    times: np.ndarray, starts: np.ndarray, calendar: Calendar, period: str, ahead: int, hours: bool
 ) -> Steps:
-    """Periods are named by their starts, on a clock that is `ahead` of the times. Weeks start on Monday."""
+    """Periods are named by their starts, on a clock that is `ahead` of the times. Weeks start on Monday.
+
+    With `hours`, periods under a day may keep to opening hours.
+    """
     seconds, months = parse_period(period)
     if months:
         if calendar.scale is not None:
@@ -81,9 +84,8 @@ def resample_steps(
     ticks = (times - origin) // step
     calendar = replace(calendar, step=step, spelling="" if calendar.spelling == "year" else calendar.spelling)
     steps = Steps(calendar, _gaps(ticks, starts), ticks * step + origin)
-    return (step == DAY and _working(steps.times, starts, DAY, DAY, calendar)) or _business_days(
-        steps, starts
-    )
+    working = (hours or step == DAY) and _working(steps.times, starts, step, step, calendar)
+    return working or _business_days(steps, starts)
 
 
 def is_regular(times: np.ndarray) -> bool:

@@ -103,10 +103,10 @@ def with_cells(options: ReadOptions, field: Field, values: np.ndarray, columns: 
         return options
     filled = np.flatnonzero(~np.isnan(np.fmax.reduce(values)))
     held = [columns[place] for place in filled]
-    names: dict[str, Any] = {key: getattr(options, key) for key in ("columns", "inputs")}
-    return replace(
-        options, **{key: own and tuple(field.expand(own, held) or own) for key, own in names.items()}
+    signals, inputs = (
+        own and tuple(field.expand(own, held) or own) for own in (options.columns, options.inputs)
     )
+    return replace(options, columns=signals, inputs=inputs)
 
 
 def _bounds(data: Any) -> set[str]:

@@ -18,7 +18,7 @@ from instep._data.tables.text import decoded, utf8_blocks
 
 KIND = "comtrade"
 COMPANIONS = (".dat", ".hdr", ".inf")
-_COUNTS = re.compile(rb"(?i)\s*[^\r\n]*[\r\n]+\s*\d+\s*,\s*\d+\s*A\s*,\s*\d+\s*D\s*[\r\n]")
+_COUNTS = re.compile(rb"(?i)[\r\n] *\d+ *, *\d+ *A *, *\d+ *D[ \t,]*[\r\n]")  # of channels, on line 2
 _SECTION = re.compile(rb"(?im)^(?:\xef\xbb\xbf)?--- *file type: *(\w+).*--- *\r?\n")
 _VALUE_BYTES = {"BINARY": 2, "BINARY32": 4, "FLOAT32": 4}
 _COMPLAINTS = (ValueError, TypeError, IndexError, KeyError, OverflowError)
@@ -26,7 +26,7 @@ _COMPLAINTS = (ValueError, TypeError, IndexError, KeyError, OverflowError)
 
 def recognises(source: Source) -> bool:
     head = source.head.replace(b"\0", b"")  # as ASCII, from any encoding
-    return source.suffix == ".cff" or bool(_SECTION.match(head) or _COUNTS.match(head))
+    return source.suffix == ".cff" or bool(_SECTION.match(head) or _COUNTS.search(head[:300]))
 
 
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
@@ -38,10 +38,13 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         record.cfg.read(settings)
         record.read(settings, _whole_samples(samples, record.cfg, where))
     asked = {plain(name) for name in (*(options.columns or ()), *(options.inputs or ()))}
-    channels, ignored = {}, {}
+    channels: dict[str, np.ndarray] = {}
+    ignored: dict[str, str] = {}
     names = [*record.analog_channel_ids, *record.status_channel_ids]
     for number, (name, values) in enumerate(zip(names, [*record.analog, *record.status], strict=True), 1):
-        name = name if name and name not in channels | ignored else f"{name or 'channel'}_{number}"
+        name = (
+            name if name and name not in channels and name not in ignored else f"{name or 'channel'}_{number}"
+        )
         if number <= record.analog_count or plain(name) in asked:
             channels[name] = values
         else:

@@ -20,7 +20,7 @@ from instep._data.tables.text import decoded, utf8_blocks
 from instep._data.tables.time_columns import TIME_NAME
 
 KIND = "table"
-SUFFIXES = (".json", ".jsonl", ".ndjson")
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _START = re.compile(rb'\W{0,3}?\s*(\{\s*"|\[\s*(\{|\[\s*["\d-]|-?[\d.]+\s*,))')
 _ROWS_AT_ONCE = 20_000
 Columns = dict[str, list[Any]]
@@ -28,7 +28,7 @@ Columns = dict[str, list[Any]]
 
 def recognises(source: Source) -> bool:
     by_content = source.folder is None and _START.match(source.head.replace(b"\0", b""))
-    return source.suffix in SUFFIXES or bool(by_content)
+    return source.suffix in _SUFFIXES or bool(by_content)
 
 
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
@@ -37,7 +37,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         documents = _documents(decoded(b"".join(utf8_blocks(source, options.encoding))).strip(), source)
         tables: list[pa.Table] = []
         while rows := list(islice(documents, _ROWS_AT_ONCE)):
-            whole = len(rows) == 1 and not tables and source.suffix not in SUFFIXES[1:]
+            whole = len(rows) == 1 and not tables
             columns = _chosen(rows[0], source, options, notes) if whole else _of_rows(rows, len(tables))
             check_shape(source, 0, len(columns))
             tables.append(pa.table({name: _array(cells) for name, cells in columns.items()}))
@@ -66,12 +66,12 @@ def _documents(text: str, source: Source) -> Iterator[Any]:
 
 def _chosen(document: Any, source: Source, options: ReadOptions, notes: list[str]) -> Columns:
     """The table in a document that may hold other things too. --sheet names one of several."""
-    tables = dict(_tables(document, ""))
+    tables = {path or "top": columns for path, columns in _tables(document, "")}
     if not tables:
         raise InputError(
             f"{source} is JSON with no table in it. Give a list of rows, or one for each column."
         )
-    if options.sheet and list(tables) != [""]:
+    if options.sheet and len(tables) > 1:
         return tables[require_names([options.sheet], list(tables), "for --sheet", str(source))[0]]
     longest = max(_length(columns) for columns in tables.values())
     timed = [path for path, columns in tables.items() if any(TIME_NAME.fullmatch(plain(c)) for c in columns)]
@@ -99,8 +99,10 @@ def _tables(node: Any, path: str) -> Iterator[tuple[str, Columns]]:
         yield path, _indexed(node.get("index"), columns)
     elif "target" in lists and "start" in node:
         yield path, _of_rows([node], 0)
-    elif len(lists) > 1 - (len(node) == 1) and len(set(map(len, lists.values()))) == 1:
-        yield path, lists
+    elif lists:
+        longest = {name: cells for name, cells in lists.items() if len(cells) == _length(lists)}
+        yield path, longest
+        yield from _inner({name: value for name, value in node.items() if name not in longest}, path)
     elif all(isinstance(value, dict) and _is_column(list(value.values())) for value in values) and (
         table := _keyed(node)
     ):
@@ -108,9 +110,13 @@ def _tables(node: Any, path: str) -> Iterator[tuple[str, Columns]]:
     elif len(node) > 2 and _is_column(values) and all(map(_is_index, node)):
         yield path, _indexed(list(node), {"value": values})
     else:
-        for name, value in node.items():
-            if not (name == "schema" and "data" in node):  # pandas' "table"
-                yield from _tables(value, f"{path}.{name}" if path else name)
+        yield from _inner(node, path)
+
+
+def _inner(node: dict[str, Any], path: str) -> Iterator[tuple[str, Columns]]:
+    for name, value in node.items():
+        if not (name == "schema" and "data" in node):  # pandas' "table"
+            yield from _tables(value, f"{path}.{name}" if path else name)
 
 
 def _keyed(node: dict[str, dict[str, Any]]) -> Columns | None:

@@ -79,7 +79,8 @@ def _lines(source: Source, options: ReadOptions) -> Iterator[tuple[int, str]]:
 
 
 def _header(lines: Iterator[tuple[int, str]], source: Source) -> tuple[dict[str, str], str]:
-    attributes, frequency = {}, ""
+    attributes: dict[str, str] = {}
+    frequency = ""
     for number, line in lines:
         tag, *words = line.split()
         if tag.lower() == "@data":

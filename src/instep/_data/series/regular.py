@@ -180,7 +180,7 @@ def _place_in_time(
         if daily:
             times, calendar, ahead = wall, replace(calendar, wall=True), 0
     steps = (
-        resample_steps(times, starts, calendar, period, ahead)
+        resample_steps(times, starts, calendar, period, ahead, hours=not observations.part.resample)
         if period
         else find_steps(times, starts, calendar)
     )
