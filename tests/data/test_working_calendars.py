@@ -48,6 +48,7 @@ CALENDARS = {
     "first Monday, at noon": (dates("WOM-1MON", start="2021-03-01 12:00"), 12),
     "last Thursday": (dates("LWOM-THU"), 12),
     "Sunday to Thursday": (dates(offsets.CDay(weekmask="Sun Mon Tue Wed Thu")), 5),
+    "every other business day": (dates("2B"), None),
     "six days": (dates(offsets.CDay(weekmask="1111110")), 6),
     "Monday and Thursday": (dates(offsets.CDay(weekmask="Mon Thu")), 2),
     "weekends": (dates(offsets.CDay(weekmask="Sat Sun")), 2),

@@ -71,7 +71,7 @@ class Calendar:
         if self.unit == "month":
             rows = 12 * (1 + len(self.later_days)) / self.step
         elif self.unit == "weekday":
-            rows = self.weekmask.count("1")
+            rows = self.weekmask.count("1") / self.step
         elif self.unit == "hours":
             clocks, counts = np.unique(self._week % DAY, return_counts=True)
             rows = len(clocks) if counts.min() == counts.max() else len(self._week)
@@ -181,7 +181,7 @@ class Calendar:
     @property
     def _stride(self) -> int:
         """The slots from one row to the next."""
-        return int(self.step) if self.unit == "month" else 1
+        return 1 if self.unit == "hours" else int(self.step)
 
     @cached_property
     def _week(self) -> np.ndarray:

@@ -161,12 +161,15 @@ def _working(
 def _business_days(steps: Steps, starts: np.ndarray) -> Steps:
     """Monday to Friday is so common that one skipped weekend shows it."""
     calendar = steps.calendar
-    if not calendar.has_dates or calendar.step != DAY or calendar.years != REAL:
+    if not calendar.has_dates or calendar.step % DAY or calendar.step % WEEK == 0 or calendar.years != REAL:
         return steps
     if not np.is_busday((steps.times // DAY).astype("M8[D]")).all():
         return steps
+    days = int(calendar.step) // DAY
     weekdays = place(steps.times, starts, replace(calendar, unit="weekday", step=1))
-    return steps if np.array_equal(weekdays.counts, steps.counts) else replace(weekdays, moved=steps.moved)
+    if (weekdays.counts % days).any() or np.array_equal(weekdays.counts, steps.counts * days):
+        return steps
+    return Steps(replace(weekdays.calendar, step=days), weekdays.counts // days, steps.times, steps.moved)
 
 
 def _jittered(times: np.ndarray, gaps: np.ndarray, sample: np.ndarray, calendar: Calendar) -> Steps | None:

@@ -45,7 +45,7 @@ def _parse(lines: list[bytes], first: int, source: Source) -> noaa.Reports:
     def refusal(number: int) -> InputError:
         return InputError(
             f"{source}, line {first + number}: {lines[number].decode('latin-1')[:80]!r} is not "
-            "ISD-Lite's year, month, day, hour and eight values. Correct the line, or download the file again."
+            "ISD-Lite's year, month, day, hour and eight values. Correct it, or download the file again."
         )
 
     for row, number in enumerate(filled):
