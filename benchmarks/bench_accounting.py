@@ -33,7 +33,7 @@ def account(self, read=World.account):
     return read(self) | {"age": time.clock_gettime(time.CLOCK_BOOTTIME) - born}
 
 World.account = account
-instep.train(sys.argv[1], out=sys.argv[2], epochs=int(sys.argv[3]), split="8,1,1", threads=1)
+instep.train(sys.argv[1], out=sys.argv[2], model="lstm", epochs=int(sys.argv[3]), split="8,1,1", threads=1)
 """
 
 
@@ -41,7 +41,7 @@ def run():
     data = real_data() / "grid/scenarios"
     with TemporaryDirectory() as name:
         scratch = Path(name)
-        flags = ["--ranks=2", "--threads=1", "--split=8,1,1", f"--epochs={EPOCHS}"]
+        flags = ["--model=lstm", "--ranks=2", "--threads=1", "--split=8,1,1", f"--epochs={EPOCHS}"]
         seconds = best_seconds(
             {
                 "plain": lambda: _instep(scratch, "train", data, *flags),

@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from time import process_time
 
 import instep
-import instep._forecast.rank  # so that no training's time includes importing torch
+import instep._forecast.fit.rank  # so that no training's time includes importing torch
 from benchmarks.harness import Figure, real_data, rival_python
 
 LOOKBACK = 336

@@ -45,8 +45,8 @@ PRELOAD = [
     "torch",
     "pandas",
     "pyarrow.csv",
-    "instep._forecast.job",
-    "instep._forecast.rank",
+    "instep._forecast.fit.job",
+    "instep._forecast.fit.rank",
     train.__module__,
 ]
 CAUSES = {"raise": "raised", "SIGKILL": "signal", "crash": "signal", "exit": "exited", "SIGSTOP": "stopped"}

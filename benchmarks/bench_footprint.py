@@ -49,7 +49,17 @@ def importing(module: str) -> float:
 
 
 def first_step(scratch: Path) -> float:
-    command = [INSTEP, "train", real_data() / "grid/scenarios", "--ranks", "2", "--epochs", "1"]
+    command = [
+        INSTEP,
+        "train",
+        real_data() / "grid/scenarios",
+        "--model",
+        "lstm",
+        "--ranks",
+        "2",
+        "--epochs",
+        "1",
+    ]
     started = perf_counter()
     with subprocess.Popen(
         [*command, "--out", mkdtemp(dir=scratch)],

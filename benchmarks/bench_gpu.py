@@ -7,10 +7,8 @@ compared with the reference engine's in fp64, from a replayed graph, with TF32 o
 runs on simulated grid data show what overlapping the reduction gains.
 """
 
-import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import torch
 
@@ -20,19 +18,23 @@ from benchmarks.steps import Workload
 from instep._data import simulate_grid
 
 STEPS = 32
-# The model, INSTEP_GPU_ENGINE, and the least gain that is wanted.
-CASES = [("lstm", "1", 2), ("lstm", "cudnn", None), ("cnn", "1", None), ("stacked-lstm", "1", None)]
+# The model, its kernels, and the least gain that is wanted.
+CASES = [
+    ("lstm", "triton", 2),
+    ("lstm", "cudnn", None),
+    ("cnn", "triton", None),
+    ("stacked-lstm", "triton", None),
+]
 
 
 def run():
     if not torch.cuda.is_available():
         raise Unavailable("there is no CUDA device")
     for model, switch, least in CASES:
-        with patch.dict(os.environ, INSTEP_GPU_ENGINE=switch):
-            workload = Workload(model, 136, 1024, "cuda:0")
-            kernels = "Triton" if getattr(workload.network(), "recurrence", None) else "cuDNN"
-            yield speed(workload, f"`{model}` with {kernels}", least)
-            yield agreement(workload, f"`{model}` with {kernels}")
+        workload = Workload(model, 136, 1024, "cuda:0", gpu_engine=switch)
+        kernels = "Triton" if getattr(workload.network(), "recurrence", None) else "cuDNN"
+        yield speed(workload, f"`{model}` with {kernels}", least)
+        yield agreement(workload, f"`{model}` with {kernels}")
     if torch.cuda.device_count() > 1:
         yield overlap()
 
@@ -75,8 +77,10 @@ def overlap():
         simulate_grid(data, 8, rows=1113)
         job = jobs.Workload(data, "6,1,1", Path(scratch))
         for switch in "01":
-            with patch.dict(os.environ, INSTEP_GPU_ENGINE="1", INSTEP_OVERLAP=switch):
-                result = job.ours(device="cuda", ranks=2, batch_size=1024, epochs=20)
+            overlap = {"overlap": True} if switch == "1" else {}
+            result = job.ours(
+                device="cuda", gpu_engine="triton", ranks=2, batch_size=1024, epochs=20, **overlap
+            )
             rates[switch] = result["speed"]["windows_per_second"]
     return Figure(
         "`lstm` on 2 devices, with the reduction overlapped",

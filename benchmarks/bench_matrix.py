@@ -71,7 +71,9 @@ def magnified(scenarios, folder, factor):
 def fp16_figures(scenarios, scratch, framework, epochs):
     def train(data, precision):
         settings = {"framework": framework, "precision": precision, "epochs": epochs, "threads": 1}
-        return instep.train(data, split="8,1,1", out=scratch / f"{data.name}-{precision}", **settings).result
+        return instep.train(
+            data, model="lstm", split="8,1,1", out=scratch / f"{data.name}-{precision}", **settings
+        ).result
 
     large = magnified(scenarios, scratch / "large", 1e6)
     fp32 = train(scenarios, "fp32")["test"]["mse"]

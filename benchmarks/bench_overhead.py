@@ -28,7 +28,7 @@ BATCHES = (1024, 256)
 
 
 def run() -> Iterator[Figure]:
-    preload = ["torch", "instep._forecast.job", "instep._forecast.rank", __name__]
+    preload = ["torch", "instep._forecast.fit.job", "instep._forecast.fit.rank", __name__]
     with TemporaryDirectory() as scratch, Ranks(2, preload=preload, threads=1) as ranks:
         data = Path(scratch, "grid")
         simulate_grid(data, 8, rows=1113)  # 1,024 windows in each

@@ -61,7 +61,18 @@ def train_across(names, arguments, out):
     with ExitStack() as undo, tempfile.TemporaryFile("w+") as log:
         ranks = []
         for rank, name in enumerate(names):
-            command = ["ip", "netns", "exec", name, *INSTEP, "train", *map(str, arguments), "--out", out]
+            command = [
+                "ip",
+                "netns",
+                "exec",
+                name,
+                *INSTEP,
+                "train",
+                "--model=lstm",
+                *map(str, arguments),
+                "--out",
+                out,
+            ]
             environment = os.environ | job | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "eth0"}
             ranks.append(
                 undo.enter_context(subprocess.Popen(command, env=environment, stdout=log, stderr=log))

@@ -14,8 +14,8 @@ import torch
 from benchmarks.harness import Figure, best_seconds, real_data
 from instep._base.order import Order
 from instep._engines.build import build
-from instep._forecast.preparation import prepare
-from instep._forecast.settings import Settings
+from instep._forecast.config.settings import Settings
+from instep._forecast.problem.preparation import prepare
 from instep._models.catalog import auto_run_length
 from instep._models.contract import Batch, ModelSpec, Windows
 
@@ -28,15 +28,15 @@ def run():
     grid = real_data() / "grid"
     given = {"model": "stgcn", "split": "8,1,1", "graph": grid / "grid_graph.csv"}
     prepared = prepare(grid / "scenarios", Settings.from_mapping(given), ranks=1)
-    settings, dataset, train = prepared.settings, prepared.dataset, prepared.split.train
-    table = torch.tensor(prepared.scaling.apply(dataset.values), dtype=torch.float32)
+    settings, dataset, train = prepared.settings, prepared.dataset, prepared.origins("train")
+    table = torch.tensor(prepared.problem.scaling.apply(dataset.values), dtype=torch.float32)
     rows = table.repeat(COPIES, 1)
     spec = ModelSpec("stgcn", len(dataset.columns), 60, 30, adjacency=dataset.adjacency)
     fast, plain = build(spec), build(spec, engine="reference")
 
     def first_starts(size, run_length, copies=1):
         samples = Order(len(train) * copies, size, run_length=run_length).samples(0, range(size))
-        starts = train.starts(samples % len(train)) + samples // len(train) * len(table)
+        starts = train.rows(samples % len(train)) - 60 + samples // len(train) * len(table)
         return torch.from_numpy(starts).sort().values
 
     def gradient(model, starts):

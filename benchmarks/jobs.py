@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.harness import Figure, rival_conda
 from instep._data import simulate_grid
-from instep._forecast.preparation import prepare
-from instep._forecast.settings import Settings
+from instep._forecast.config.settings import Settings
+from instep._forecast.problem.preparation import prepare
 
 PLAIN = Path(__file__).with_name("plain_forecaster.py")
 BATCH = 1024
@@ -29,7 +29,7 @@ class Workload:
     def ours(self, **settings: object) -> dict:
         """result.json of `instep train`."""
         command = [sys.executable, "-m", "instep", "train", self.data, "--split", self.split, "--json"]
-        for name, value in {**settings, "out": mkdtemp(dir=self.scratch)}.items():
+        for name, value in {"model": "lstm", **settings, "out": mkdtemp(dir=self.scratch)}.items():
             command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
         return json.loads(_output(command))
 
@@ -54,10 +54,17 @@ class Workload:
     def _windows(self) -> Path:
         path = self.scratch / f"{self.data.stem}.npz"
         if not path.exists():
-            prepared = prepare([self.data], Settings.from_mapping({"split": self.split}), 1)
-            parts = {"train": prepared.split.train, "val": prepared.split.val}
-            starts = {name: part.starts(np.arange(len(part))) for name, part in parts.items()}
-            np.savez(path, table=prepared.scaling.apply(prepared.dataset.values).astype("float32"), **starts)
+            prepared = prepare([self.data], Settings.from_mapping({"model": "lstm", "split": self.split}), 1)
+            parts = {name: prepared.origins(name) for name in ("train", "val")}
+            starts = {
+                name: part.rows(np.arange(len(part))) - prepared.problem.lookback
+                for name, part in parts.items()
+            }
+            np.savez(
+                path,
+                table=prepared.problem.scaling.apply(prepared.dataset.values).astype("float32"),
+                **starts,
+            )
         return path
 
 

@@ -15,9 +15,9 @@ LOOKBACK, HORIZON = 60, 30
 
 
 class Workload:
-    def __init__(self, model, columns, batch_size, device="cpu"):
+    def __init__(self, model, columns, batch_size, device="cpu", gpu_engine="reference"):
         self.spec = ModelSpec(model, columns, LOOKBACK, HORIZON)
-        self.batch_size, self.device = batch_size, device
+        self.batch_size, self.device, self.gpu_engine = batch_size, device, gpu_engine
         self.run_length = auto_run_length(model, columns, batch_size)
         rows = torch.randn(ROWS, columns, generator=torch.Generator().manual_seed(0)).to(device)
         order = Order(ROWS - LOOKBACK - HORIZON, batch_size, run_length=self.run_length)
@@ -28,7 +28,7 @@ class Workload:
         ]
 
     def network(self, **settings):
-        return build(self.spec, device=self.device, **settings)
+        return build(self.spec, device=self.device, gpu_engine=self.gpu_engine, **settings)
 
     def engine_step(self, **settings):
         network, batches = self.network(**settings), cycle(self.batches)

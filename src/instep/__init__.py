@@ -7,22 +7,35 @@ from instep._base.errors import InputError, InstepError, RankError
 from instep._base.extras import import_name
 
 if TYPE_CHECKING:
-    from instep._forecast.job import train
-    from instep._forecast.run import Run, load
+    from instep._forecast.fit.job import train
+    from instep._forecast.serve.oneshot import forecast
+    from instep._forecast.serve.run import Run, load
     from instep._ranks.launch import launch
     from instep._ranks.world import World, init
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "InstepError", "RankError", "Run", "World", "init", "launch", "load", "train"]
+__all__ = [
+    "InputError",
+    "InstepError",
+    "RankError",
+    "Run",
+    "World",
+    "forecast",
+    "init",
+    "launch",
+    "load",
+    "train",
+]
 
 # Imported on first use, so that `import instep` loads no torch.
 _HOMES = {
-    "Run": "_forecast.run",
+    "Run": "_forecast.serve.run",
     "World": "_ranks.world",
+    "forecast": "_forecast.serve.oneshot",
     "init": "_ranks.world",
     "launch": "_ranks.launch",
-    "load": "_forecast.run",
-    "train": "_forecast.job",
+    "load": "_forecast.serve.run",
+    "train": "_forecast.fit.job",
 }
 _SUBPACKAGES = ("compat", "dask", "loader", "spark")
 

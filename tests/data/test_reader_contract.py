@@ -14,7 +14,7 @@ import xarray as xr
 from scipy.io import savemat
 
 from instep import InputError
-from instep._data import Dataset, ReadOptions, forecast_table, last_windows, read, split
+from instep._data import Dataset, ReadOptions, forecast_table, read
 from instep._data.readers import READERS, choose_readers
 from instep._data.sources import find_sources
 
@@ -226,8 +226,7 @@ def test_reads_the_values_by_content_alone(sample):
     np.testing.assert_array_equal(dataset.values, VALUES)
     assert dataset.values.dtype == np.float64 and dataset.observed is None
     assert dataset.segments.tolist() == [(0, 0, ROWS)]
-    assert len(split(dataset, "12,6,6", "time", 4, 2).test) == 5
-    assert last_windows(dataset, 4).tolist() == [ROWS - 4]
+    assert dataset.series_bounds().tolist() == [0, ROWS]
     assert forecast_table(dataset, {"x": np.zeros((1, 2))}).num_rows == 2
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-SMALL = {"lookback": 24, "horizon": 6, "epochs": 6, "batch_size": 50, "threads": 1}
+SMALL = {"model": "lstm", "lookback": 24, "horizon": 6, "epochs": 6, "batch_size": 50, "threads": 1}
 
 
 def flags(**settings):

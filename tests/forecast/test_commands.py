@@ -18,9 +18,17 @@ def result_of(folder):
 
 
 @pytest.mark.slow
-def test_the_default_lstm_halves_persistence_on_real_grid_data(instep_command, real_data, tmp_path):
+def test_the_lstm_halves_persistence_on_real_grid_data(instep_command, real_data, tmp_path):
     done = instep_command(
-        "train", real_data / "grid/scenarios", "--split", "8,1,1", "--ranks", 2, cwd=tmp_path
+        "train",
+        real_data / "grid/scenarios",
+        "--model",
+        "lstm",
+        "--split",
+        "8,1,1",
+        "--ranks",
+        2,
+        cwd=tmp_path,
     )
     (folder,) = (tmp_path / "runs").iterdir()
     result = result_of(folder)
@@ -101,7 +109,12 @@ def test_a_proxytsprd_command_line_works(instep_command, real_data, tmp_path):
         (waves(20), [], "shorter than one window"),
         (pd.DataFrame({"name": ["a", "b"] * 99}), [], "numeric"),
         (waves(), ["--epochs", "many"], "whole number"),
-        (waves(), ["--model", "stgcn"], "--graph"),
+        (waves(), ["--model", "stgcn"], "needs a graph"),
+        (
+            waves(),
+            ["--model", "dmd", "--model-option", "delay=3"],
+            "no option 'delay'. Did you mean 'delays'",
+        ),
         (waves(), ["--model", "absent:build"], "absent"),
         (waves(), ["--resume", "--out", ""], "path"),
     ],
@@ -112,7 +125,7 @@ def test_bad_input_exits_2_and_leaves_the_folder_free(tmp_path, capsys, content,
         content.to_csv(data, index=False)
     assert main(["train", str(data), *flags(out=out, **SMALL), *words]) == 2
     assert message in capsys.readouterr().err
-    assert instep.train(waves(), model="linear", out=out, **SMALL).result["status"] == "done"
+    assert instep.train(waves(), out=out, **SMALL | {"model": "linear"}).result["status"] == "done"
 
 
 def test_nothing_is_overwritten(waves_run, waves_csv, capsys):
@@ -146,7 +159,8 @@ def test_flags_win_over_a_config_file(waves_csv, tmp_path):
 
 def test_run_type_infer_takes_the_newest_run_of_the_model_named(waves_csv, tmp_path, capsys):
     runs = [
-        instep.train(waves_csv, model=model, runs_folder=tmp_path, **SMALL) for model in ("dmd", "linear")
+        instep.train(waves_csv, runs_folder=tmp_path, **SMALL | {"model": model})
+        for model in ("dmd", "linear")
     ]
     assert main(["train", "--model=dmd", f"--runs-folder={tmp_path}", "--run_type=infer", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["mse"] == pytest.approx(runs[0].result["test"]["mse"])

@@ -63,6 +63,6 @@ def test_a_script_that_joined_first_gets_exacts_one_thread_and_the_score_of_the_
         return world.threads, torch.get_num_threads()
 
     assert instep.launch(script, ranks=2) == [(2, 2)] * 2
-    run = instep.load(tmp_path / "run")
+    run = instep.load(tmp_path / "run", trust_code=True)
     assert [rank["threads"] for rank in run.result["ranks"]] == [1, 1]
     assert run.evaluate(waves())["mse"] == pytest.approx(run.result["test"]["mse"], rel=1e-5)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import instep
-from instep._forecast.folder import claimed, earlier_result
-from instep._forecast.settings import Settings
+from instep._forecast.config.settings import Settings
+from instep._forecast.fit.folder import claimed, earlier_result
 from tests.forecast.signals import SMALL, flags, waves
 from tests.launch.processes import eventually
 
@@ -42,7 +42,7 @@ def fault(tmp_path, monkeypatch):
 def stopped(waves_csv, tmp_path, fault):
     """A run that Ctrl-C stopped in its second epoch."""
     fault.write_text("0 11 SIGINT")
-    with pytest.raises(KeyboardInterrupt, match=r"--resume --threads 1$"):
+    with pytest.raises(KeyboardInterrupt, match=r"--resume --threads 1 --trust-code$"):
         instep.train(waves_csv, out=tmp_path / "run", **JOB)
     return tmp_path / "run"
 
@@ -84,7 +84,7 @@ def test_sigterm_checkpoints_and_a_second_job_is_kept_out(waves_csv, uninterrupt
                 assert job.poll() is None, job.stderr.read()
                 time.sleep(0.05)
             with pytest.raises(instep.InputError, match=rf"another job \(pid {job.pid} "):
-                instep.train(out=out, resume=True)
+                instep.train(out=out, resume=True, trust_code=True)
             os.kill(job.pid, signal.SIGTERM)
             assert eventually(fault.with_suffix(".stopping").exists)
         finally:
@@ -93,7 +93,7 @@ def test_sigterm_checkpoints_and_a_second_job_is_kept_out(waves_csv, uninterrupt
     assert job.returncode == 130
     assert instep.load(out).result["status"] == "interrupted"
     assert max((out / "checkpoint").iterdir()).name == "step-000000012.safetensors"
-    instep.train(out=out, resume=True)
+    instep.train(out=out, resume=True, trust_code=True)
     assert weights(out) == weights(uninterrupted)
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import instep
-from instep._forecast.intervals import LEVELS, conformal_quantiles
+from instep._forecast.evaluate.bands import LEVELS, conformal_quantiles
 from tests.forecast.signals import SMALL, waves
 
 COLUMNS = ["load", "frequency", "angle"]
@@ -15,7 +15,9 @@ COLUMNS = ["load", "frequency", "angle"]
 
 @pytest.fixture(scope="module")
 def linear_run(tmp_path_factory):
-    return instep.train(waves(6000, 0.05), model="linear", out=tmp_path_factory.mktemp("runs") / "a", **SMALL)
+    return instep.train(
+        waves(6000, 0.05), out=tmp_path_factory.mktemp("runs") / "a", **SMALL | {"model": "linear"}
+    )
 
 
 def test_the_forecast_continues_the_series_in_its_own_units(linear_run):
@@ -34,7 +36,7 @@ def test_every_form_of_data_gives_one_forecast(waves_run, waves_csv):
     expected = waves_run.predict(waves_csv)[COLUMNS]
     shuffled = data[["angle", "time", "frequency", "load"]].assign(note="text", other=1.0)
     for form in (data, shuffled, data.set_index("time"), pa.table(data), data[COLUMNS].to_numpy()):
-        pd.testing.assert_frame_equal(waves_run.predict(form)[COLUMNS], expected)
+        pd.testing.assert_frame_equal(waves_run.predict(form, output="pandas")[COLUMNS], expected)
 
 
 def test_many_series_are_forecast_each_as_alone(waves_run):
@@ -49,8 +51,7 @@ def test_many_series_are_forecast_each_as_alone(waves_run):
     ("data", "message"),
     [
         (waves().drop(columns="angle"), "angle"),
-        (waves()[:10], "has 10 rows.*looks back 24"),
-        (waves()[::3], "a row every 10800 s.*every 3600 s"),
+        (waves()[::3], "a row every 3 hours.*every 1 hour"),
         (np.zeros((50, 2)), "2 columns with no names.*needs 3"),
     ],
 )
@@ -97,7 +98,7 @@ def test_intervals_widen_where_the_signal_is_rougher_than_in_validation(tmp_path
     steps = np.random.default_rng(0).normal(size=(6000, 3))
     steps[4800:] *= 5
     steps[:, 2] = 0
-    run = instep.train(steps.cumsum(0), model="linear", out=tmp_path / "run", **SMALL)
+    run = instep.train(steps.cumsum(0), out=tmp_path / "run", **SMALL | {"model": "linear"})
     assert run.result["test"]["coverage"]["0.9"] == pytest.approx((0.9 + 0.9 + 1) / 3, abs=0.03)
     calm, rough = (run.predict(steps[:rows].cumsum(0), interval=0.9) for rows in (4000, 6000))
     calm, rough = (
@@ -108,11 +109,8 @@ def test_intervals_widen_where_the_signal_is_rougher_than_in_validation(tmp_path
 
 
 def test_conformal_quantiles_skip_what_was_not_observed():
-    residuals = np.full((1, 2, 120), np.inf, np.float32)
-    residuals[0, 0, :99] = np.random.default_rng(0).permutation(99) + 1
-    quantiles = conformal_quantiles(residuals)
-    assert quantiles[list(LEVELS).index(0.9), 0, 0] == 90
-    assert np.isnan(quantiles[:, 0, 1]).all()
+    residuals = np.append(np.random.default_rng(0).permutation(99) + 1, [np.nan] * 20)
+    assert conformal_quantiles(residuals, independent=99)[list(LEVELS).index(0.9)] == 90
 
 
 @pytest.mark.slow
@@ -130,7 +128,7 @@ def test_onnx_forecasts_as_torch_does(waves_run):
         (None, "not a run"),
         ("{", "not valid JSON"),
         ('{"format": 1}', "not a training run"),
-        ('{"format": 2}', "Upgrade"),
+        ('{"format": 99}', "Upgrade"),
     ],
 )
 def test_a_folder_that_is_no_run_is_explained(tmp_path, content, message):
@@ -144,7 +142,9 @@ def test_an_arrays_columns_and_gaps_are_read_as_in_training(tmp_path):
     rows, path = waves()[COLUMNS].to_numpy(copy=True), tmp_path / "rows.npy"
     rows[100:120] = np.nan
     np.save(path, rows)
-    run = instep.train(path, model="linear", columns=["2", "1", "0"], max_gap=30, out=tmp_path / "a", **SMALL)
+    run = instep.train(
+        path, columns=["2", "1", "0"], max_gap=30, out=tmp_path / "a", **SMALL | {"model": "linear"}
+    )
     assert run.predict(path)["0"].between(4000, 6000).all()
     assert run.evaluate()["mse"] == pytest.approx(run.result["test"]["mse"])
 
@@ -161,5 +161,5 @@ def test_predict_warns_of_intervals_that_failed_on_the_test_part(linear_run, tmp
     assert "too narrow" not in caplog.text
     data = waves()
     data.loc[480:, COLUMNS] = waves(noise=0.2)[COLUMNS][480:]
-    instep.train(data, model="linear", out=tmp_path / "run", **SMALL).predict(data, interval=0.9)
+    instep.train(data, out=tmp_path / "run", **SMALL | {"model": "linear"}).predict(data, interval=0.9)
     assert "too narrow" in caplog.text

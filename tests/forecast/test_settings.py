@@ -7,9 +7,9 @@ import pytest
 import instep
 from instep._cli.main import build_parser
 from instep._cli.train_flags import given_settings
-from instep._forecast.config_files import read_config
-from instep._forecast.request import Request
-from instep._forecast.settings import Settings
+from instep._forecast.config.files import read_config
+from instep._forecast.config.request import Request
+from instep._forecast.config.settings import Settings
 
 TOML = (
     '# café\ndata = "a.csv"\nbatch-size = 64\nlr = 0.01\nanchor = false\nsplit = "8,1,1"\ncolumns = ["x"]\n'

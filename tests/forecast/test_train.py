@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import instep
 from instep._base.order import Order
 from instep._engines.build import plain_module
-from instep._forecast.preparation import auto_batch_size
+from instep._forecast.problem.preparation import auto_batch_size
 from instep._models.contract import ModelSpec
 from tests.forecast.signals import SMALL, waves
 
@@ -25,11 +25,11 @@ def test_the_folder_holds_a_run_and_nothing_else(waves_run):
     names = {path.name for path in waves_run.folder.iterdir()}
     assert names == {
         *("result.json", "report.html", "forecasts.json", "checkpoint", "logs"),
-        *("weights.safetensors", "intervals.safetensors", "samples.safetensors"),
+        *("weights.safetensors", "intervals.safetensors", "samples.safetensors", "learnt.safetensors"),
     }
     result = json.loads((waves_run.folder / "result.json").read_text())
     assert result == waves_run.result
-    assert (result["format"], result["status"]) == (1, "done")
+    assert (result["format"], result["status"]) == (2, "done")
     assert result["data"]["windows"] == {"train": 420 - 29, "val": 60 - 5, "test": 120 - 5}
     assert [entry["epoch"] for entry in result["history"]] == [1, 2, 3, 4, 5, 6]
     (rank,) = result["ranks"]
@@ -85,7 +85,7 @@ def test_the_weights_with_the_best_validation_error_are_kept(tmp_path):
 def test_a_filled_value_is_never_scored(tmp_path):
     data = waves()
     data.loc[[500, 501, 550], "load"] = np.nan
-    run = instep.train(data, model="linear", out=tmp_path / "run", **SMALL)
+    run = instep.train(data, out=tmp_path / "run", **SMALL | {"model": "linear"})
     raw = data["load"].to_numpy()[:, None]
     inputs = windows_of(data["load"].ffill().to_numpy()[:, None], 480, 600, 24, 6)[0]
     squares = [(inputs[:, -1:] - windows_of(raw, 480, 600, 24, 6)[1]) ** 2 / raw[:420].var()]
@@ -95,11 +95,13 @@ def test_a_filled_value_is_never_scored(tmp_path):
     assert run.result["test"]["baselines"]["persistence"]["mse"] == pytest.approx(np.nanmean(squares))
 
 
-def test_auto_takes_the_best_on_validation(tmp_path):
-    result = instep.train(waves(), model="auto", out=tmp_path / "run", **SMALL | {"epochs": 2}).result
+def test_a_blend_can_keep_just_the_best_of_the_members_named(tmp_path):
+    options = {"members": "linear,dmd,cnn,lstm", "choose": True}
+    settings = SMALL | {"model": "auto", "epochs": 2, "model_options": options, "refit": False}
+    result = instep.train(waves(), out=tmp_path / "run", **settings).result
     errors = {candidate["model"]: candidate["val_mse"] for candidate in result["candidates"]}
     assert errors.keys() == {"linear", "dmd", "cnn", "lstm"}
-    assert result["model"]["name"] == min(errors, key=errors.get)
+    assert [member["name"] for member in result["model"]["members"]] == [min(errors, key=errors.get)]
     assert len(instep.load(tmp_path / "run").predict(waves())) == 6
 
 
@@ -113,7 +115,9 @@ def test_a_run_needs_neither_validation_nor_test_windows(tmp_path):
 
 def test_a_diverging_run_names_its_step_and_keeps_its_last_good_checkpoint(tmp_path):
     settings = SMALL | {"model": "cnn", "optimizer": "sgd", "lr": 50, "checkpoint_every": 1}
-    with pytest.raises(instep.InputError, match=r"diverged at step \d+ .*(weight|gradient).*--lr"):
+    with pytest.raises(
+        instep.InputError, match=r"diverged at step \d+ .*(weight|gradient).*lower learning rate"
+    ):
         instep.train(waves(), out=tmp_path / "run", **settings)
     assert instep.load(tmp_path / "run").result["status"] == "failed"
     kept = load_file(max((tmp_path / "run/checkpoint").iterdir()))
@@ -122,7 +126,7 @@ def test_a_diverging_run_names_its_step_and_keeps_its_last_good_checkpoint(tmp_p
 
 def test_each_run_without_out_gets_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    folders = {instep.train(waves(), model="linear", **SMALL).folder for _ in range(2)}
+    folders = {instep.train(waves(), **SMALL | {"model": "linear"}).folder for _ in range(2)}
     assert len(folders) == 2
     assert {folder.parent.name for folder in folders} == {"runs"}
 

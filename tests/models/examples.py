@@ -8,7 +8,10 @@ from instep._models.catalog import MODELS
 from instep._models.contract import Batch, ModelSpec, Solver, Windows
 
 USER_MODEL = "tests.models.examples:Mixer"
-EVERY_MODEL = [*MODELS, USER_MODEL]
+EVERY_MODEL = [
+    *(name for name, model in MODELS.items() if not model.any_series and name != "seasonal"),
+    USER_MODEL,
+]
 NETWORKS = [name for name in EVERY_MODEL if name == USER_MODEL or not MODELS[name].solver]
 STARTS = torch.tensor([0, 1, 2, 3, 7, 30, 31, 70])
 

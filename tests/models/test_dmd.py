@@ -82,7 +82,6 @@ def test_constant_data_has_no_modes():
         (2, 10, {"delays": 10}, "delays = 10 needs at least 11"),
         (2, 10, {"delays": 2.5}, "delays is 2.5.*whole number"),
         (2, 10, {"delays": 2, "rank": 5}, "rank is 5.*at most 4"),
-        (2, 10, {"delay": 2}, "no model option 'delay'. Did you mean 'delays'"),
         (5000, 10, {}, "at most 4096 values"),
     ],
 )

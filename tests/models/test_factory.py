@@ -64,5 +64,5 @@ def test_mistakes_are_named(name, message):
 
 
 def test_it_has_no_tensorflow_twin():
-    with pytest.raises(InputError, match="--framework torch"):
+    with pytest.raises(InputError, match="framework torch"):
         build(small_spec("my_nets:Net"), framework="tensorflow")

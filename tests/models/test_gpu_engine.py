@@ -134,17 +134,16 @@ def test_the_gemm_rate_counts_two_operations_a_product(monkeypatch):
 
 def train_with_overlap(folder):
     """One rank of `instep.train`, with the GPU engine's tensor code on the CPU."""
-    from instep._forecast import rank
+    from instep._forecast import forecaster
 
-    os.environ["INSTEP_OVERLAP"] = "1"
-    rank.build = lambda spec, **_: shared_lstm(spec)
-    return instep.train(WAVES, out=folder, profile=True, **SMALL).result["test"]["mse"]
+    forecaster.build = lambda spec, **_: shared_lstm(spec)
+    return instep.train(WAVES, out=folder, overlap=True, profile=True, **SMALL).result["test"]["mse"]
 
 
 @pytest.mark.slow
 def test_an_overlapped_reduction_gives_the_same_run(tmp_path):
     """The last batch holds one window, so the other ranks send a head that they did not compute."""
-    alone = instep.train(WAVES, out=tmp_path / "alone", engine="reference", **SMALL).result
+    alone = instep.train(WAVES, out=tmp_path / "alone", model="lstm", engine="reference", **SMALL).result
     assert alone["data"]["windows"]["train"] % SMALL["batch_size"] == 1
     errors = instep.launch(partial(train_with_overlap, tmp_path / "three"), ranks=3)
     assert errors == pytest.approx([alone["test"]["mse"]] * 3, rel=1e-9)
@@ -196,15 +195,16 @@ def test_triton_kernels_without_a_device(check, interpret, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("switch", ["0", "1", "cudnn", "two stages"])
+@pytest.mark.parametrize("switch", ["reference", "triton", "cudnn", "two stages"])
 @pytest.mark.parametrize("precision", list(TOLERANCE))
 @pytest.mark.parametrize("name", ["lstm", "stacked-lstm", "cnn"])
 def test_on_cuda_eager_captured_and_replayed_steps_match_the_cpu(name, precision, switch, monkeypatch):
-    monkeypatch.setenv("INSTEP_GPU_ENGINE", "1" if switch == "two stages" else switch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     spec = ModelSpec(name, 136, 20, 5)
-    network = build(spec, precision=precision, device="cuda:0")
-    assert network.engine == ("reference" if switch == "0" else "fast")
+    network = build(
+        spec, precision=precision, device="cuda:0", gpu_engine=switch.replace("two stages", "triton")
+    )
+    assert network.engine == ("reference" if switch == "reference" else "fast")
     if switch == "two stages":
         network.after_head = lambda: None
     everything = random_batch(spec, 64, run=8, masked=True, precision=precision, device="cuda:0")
@@ -217,11 +217,11 @@ def test_on_cuda_eager_captured_and_replayed_steps_match_the_cpu(name, precision
 @pytest.mark.parametrize(
     ("model", "ranks", "switches"),
     [
-        *((model, 1, {}) for model in ("lstm", "cnn2d", "linear", "dmd")),
-        ("lstm", 2, {}),
-        ("lstm", 1, {"INSTEP_GPU_ENGINE": "1"}),
-        ("lstm", 2, {"INSTEP_GPU_ENGINE": "1", "INSTEP_OVERLAP": "1"}),
-        ("cnn", 2, {"INSTEP_GPU_ENGINE": "1", "INSTEP_OVERLAP": "1"}),
+        *((model, 1, []) for model in ("lstm", "cnn2d", "linear", "dmd")),
+        ("lstm", 2, []),
+        ("lstm", 1, ["--gpu-engine=triton"]),
+        ("lstm", 2, ["--gpu-engine=triton", "--overlap"]),
+        ("cnn", 2, ["--gpu-engine=triton", "--overlap"]),
     ],
 )
 def test_on_cuda_a_whole_run_matches_the_cpu(model, ranks, switches, tmp_path, instep_command):
@@ -229,7 +229,7 @@ def test_on_cuda_a_whole_run_matches_the_cpu(model, ranks, switches, tmp_path, i
     np.save(tmp_path / "waves.npy", WAVES)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     flags += [f"--model={model}", f"--ranks={ranks}", "--device=cuda", "--profile", "--json"]
-    done = instep_command("train", "waves.npy", *flags, cwd=tmp_path, env=os.environ | switches)
+    done = instep_command("train", "waves.npy", *flags, *switches, cwd=tmp_path)
     found = json.loads(done.stdout)
     expected = instep.train(WAVES, model=model, engine="reference", out=tmp_path / "cpu", **SMALL).result
     assert found["test"]["mse"] == pytest.approx(expected["test"]["mse"], rel=1e-6, abs=1e-12)
@@ -238,6 +238,5 @@ def test_on_cuda_a_whole_run_matches_the_cpu(model, ranks, switches, tmp_path, i
     assert all(account["peak_device_bytes"] > 0 for account in found["ranks"])
 
 
-def test_the_gpu_engine_is_not_the_default(monkeypatch):
-    monkeypatch.delenv("INSTEP_GPU_ENGINE", raising=False)
+def test_the_gpu_engine_is_not_the_default():
     assert build(ModelSpec("lstm", 3, 5, 2), device="meta").engine == "reference"

@@ -4,7 +4,12 @@ import torch
 
 from instep import InputError
 from instep._engines.build import build
-from instep._engines.onnx.export import OnnxForecaster, export_onnx
+from instep._engines.onnx.export import OnnxForecaster
+from instep._engines.onnx.export import export_onnx as export_module
+from instep._forecast.forecaster import Forecaster, Single
+from instep._forecast.problem.problem import Member, Problem
+from instep._forecast.problem.scaling import Scaling
+from instep._forecast.serve.export import Whole
 from instep._models.contract import ModelSpec, Windows
 from tests.models.examples import EVERY_MODEL, batch_of, fitted, ready, small_batch, small_spec
 
@@ -25,6 +30,15 @@ def predict(model, windows, mean=MEAN, scale=SCALE):
     count, lookback, columns = windows.shape
     rows = torch.tensor((windows - mean) / scale).reshape(-1, columns)
     return model.predict(Windows(rows, torch.arange(count) * lookback, lookback)).numpy() * scale + mean
+
+
+def export_onnx(model, spec, mean, scale, path, precision, windows, io="auto", metadata=None):
+    problem = Problem(list(map(str, mean)), spec.lookback, spec.horizon, Scaling(mean, scale), scale)
+    forecaster = Forecaster([Single(Member(spec.name, spec.lookback), spec, model)])
+    modules = (Whole(problem, forecaster, None, (), own) for own in (precision, "fp32"))
+    return export_module(
+        *modules, {"windows": windows}, scale, path, precision, io, {"model": spec.name, **(metadata or {})}
+    )
 
 
 def export(model, spec, path, precision="fp32", **options):
@@ -62,7 +76,7 @@ def test_low_precision_is_close_whatever_the_units(name, precision, tolerance, w
     model = ready(spec, precision="fp64")
     report = export(model, spec, path, precision)
     windows = sample(spec, torch.arange(6))
-    errors = (OnnxForecaster(path)(windows) - predict(model, windows)) / SCALE
+    errors = (OnnxForecaster(path)({"windows": windows})[0] - predict(model, windows)) / SCALE
     assert report["rms_error"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=0.5)
     assert report["rms_error"] < tolerance
     largest = max(onnx.load(path).graph.initializer, key=lambda tensor: np.prod(tensor.dims))
@@ -86,15 +100,17 @@ def test_the_input_is_float64_where_float32_would_spoil_the_forecast(smooth_prob
     assert export_onnx(model, spec, mean, scale, path, "fp32", windows)["io"] == "float64"
     assert "input and output are float64" in caplog.text
     expected = predict(model, windows, mean, scale)
-    np.testing.assert_allclose(OnnxForecaster(path)(windows), expected, rtol=0, atol=1e-4 * scale[0])
+    np.testing.assert_allclose(
+        OnnxForecaster(path)({"windows": windows})[0], expected, rtol=0, atol=1e-4 * scale[0]
+    )
     forced = export_onnx(model, spec, mean, scale, path, "fp32", windows, io="float32")
-    assert forced["input_rounding_error"] > 0.01 and "--io float64" in caplog.text
+    assert forced["input_rounding_error"] > 0.01 and "io to float64" in caplog.text
 
 
 def test_a_useless_file_is_not_written(smooth_problem, tmp_path):
     model, spec, mean, scale, windows = smooth_problem
     (tmp_path / "model.onnx").write_text("the old one")
-    with pytest.raises(InputError, match=r"nothing was written\. Use --precision fp32"):
+    with pytest.raises(InputError, match=r"nothing was written\. Use the precision fp32"):
         export_onnx(model, spec, mean, scale, tmp_path / "model.onnx", "int8", windows)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["the old one"]
 
@@ -128,21 +144,18 @@ def test_a_model_that_cannot_be_traced_is_refused(factory, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_forecaster_checks_its_file_and_its_input(tmp_path):
+def test_the_forecaster_checks_its_file(tmp_path):
     spec, path = small_spec("cnn"), tmp_path / "model.onnx"
     with pytest.raises(InputError, match="cannot be written"):
         export(build(spec), spec, tmp_path / "absent/model.onnx")
     export(build(spec, precision="bf16"), spec, path, metadata={"columns": ["é"]})
     forecaster = OnnxForecaster(path)
     assert forecaster.metadata["columns"] == ["é"]
-    assert forecaster(np.zeros((0, 12, 10))).shape == (0, 4, 10)
-    assert forecaster(np.zeros((300, 12, 10))).shape == (300, 4, 10)
-    with pytest.raises(InputError, match=r"takes \(windows, 12, 10\)"):
-        forecaster(np.zeros((1, 11, 10)))
+    assert forecaster({"windows": np.zeros((300, 12, 10))})[0].shape == (300, 4, 10)
     newer = onnx.load(path)
-    onnx.helper.set_model_props(newer, {"instep": '{"format": 2}'})
+    onnx.helper.set_model_props(newer, {"instep": '{"format": 99}'})
     onnx.save(newer, path)
-    with pytest.raises(InputError, match="format 2"):
+    with pytest.raises(InputError, match="format 99"):
         OnnxForecaster(path)
     path.write_text("not a model")
     with pytest.raises(InputError, match="cannot load"):

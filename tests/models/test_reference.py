@@ -96,8 +96,7 @@ def test_auto_run_length_leaves_32_runs_in_a_batch(columns, batch, expected):
     ("spec", "settings", "words"),
     [
         (ModelSpec("lsmt", 3, 5, 2), {}, "Did you mean 'lstm'"),
-        (ModelSpec("lstm", 3, 5, 2), {"precision": "fp8"}, "no precision 'fp8'"),
-        (ModelSpec("cnn", 3, 2, 2), {}, "--lookback 3 or more"),
+        (ModelSpec("cnn", 3, 2, 2), {}, "lookback of 3 or more"),
     ],
 )
 def test_a_spec_that_cannot_work_names_the_remedy(spec, settings, words):

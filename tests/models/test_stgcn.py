@@ -77,7 +77,7 @@ def test_fp16_overflow_shows_in_the_gradient():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"adjacency": None}, "needs a graph.*--graph"),
+        ({"adjacency": None}, "needs a graph.*the setting graph"),
         ({"adjacency": ring(4)}, "4 nodes.*8 columns.*has 10"),
         ({"adjacency": ring(11)}, "11 nodes.*has 10"),
         ({"options": {"features": 1}}, "5 nodes.*1 feature"),

@@ -18,11 +18,6 @@ OTHER_PROGRAMS = (
 )
 
 
-def expect_no_model_option(page):
-    if "--model-option" in page.read_text() and "instep train --model-option" not in names.flags():
-        pytest.xfail("--model-option is documented, and does not exist")
-
-
 def label(page):
     return page.stem if page in PAGES else f"{page.parents[1].name}-{page.stem}"
 
@@ -50,7 +45,6 @@ def test_no_example_hides_from_the_tests(page):
 
 @pytest.mark.parametrize("page", [*PAGES, *RELEASED], ids=label)
 def test_every_example_parses(page):
-    expect_no_model_option(page)
     for example in examples(page):
         manual.parse(example)
 
@@ -58,14 +52,13 @@ def test_every_example_parses(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", pages_to_run(), ids=label)
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    expect_no_model_option(page)
     monkeypatch.chdir(tmp_path)
     with Givens() as givens:
         manual.run(programs(page), givens, as_written=page == ROOT / "README.md")
 
 
 def test_every_flag_in_the_text_exists():
-    known, unknown = {"--model-option", *(flag.split()[-1] for flag in names.flags())}, set()
+    known, unknown = {flag.split()[-1] for flag in names.flags()}, set()
     for page in PAGES:
         for paragraph in FENCED.sub("", page.read_text()).split("\n\n"):
             if not re.search(OTHER_PROGRAMS, f"{page.name} {paragraph}"):

@@ -1,6 +1,5 @@
 """What a release stored opens whole in every later one. Never renew a sample in `stored`; add one."""
 
-import inspect
 import json
 import re
 import shutil
@@ -18,7 +17,6 @@ from instep._cli.main import main
 from instep._runs import is_own
 from tests.release.store import FILE_FORMATS, STORED
 
-TRUST = {"trust_code": True} if "trust_code" in inspect.signature(instep.load).parameters else {}
 WORKLOAD = ["-w", "storage/workload.toml", "-g", "h100", "-c", "open", "-n", "1"]
 WORKLOAD += ["-p", "dataset.data_folder=storage/data"]
 
@@ -40,7 +38,7 @@ def assert_forecasts_as(run, data, expected):
 def test_a_run_forecasts_and_scores_as_it_did(stored, name, monkeypatch):
     monkeypatch.delitem(sys.modules, "stored_models", raising=False)
     before = read(f"{name}/result.json")
-    run, [data] = instep.load(name, **TRUST if name == "own" else {}), before["config"]["data"]
+    run, [data] = instep.load(name, trust_code=name == "own"), before["config"]["data"]
     assert_forecasts_as(run, data, f"{name}/expected.csv")
     scores = run.evaluate(data)
     assert scores["windows"] == run.result["test"]["windows"] == before["test"]["windows"]
@@ -61,7 +59,10 @@ def test_a_checkpoint_resumes_to_the_stored_weights(stored):
 
 def test_a_stopped_choice_among_models_ends_as_the_whole_one_did(stored):
     run = instep.train(out="auto-stopped", resume=True)
-    assert_forecasts_as(run, "data.csv", "auto/expected.csv")
+    forecast = run.predict("data.csv").drop(columns="time")  # its bands are calibrated only now
+    np.testing.assert_allclose(
+        forecast, pd.read_csv("auto/expected.csv")[forecast.columns], rtol=1e-5, atol=1e-5
+    )
     whole = read("auto/result.json")["candidates"]
     errors = [[each["val_mse"] for each in tried] for tried in (run.result["candidates"], whole)]
     assert errors[0] == pytest.approx(errors[1], rel=1e-3)

@@ -135,7 +135,7 @@ def test_bad_input(tmp_path, monkeypatch, capsys, arguments, message):
     write_run(tmp_path / "storage", summary={})
     write_run(tmp_path / "sweep", sweep={})
     write_run(tmp_path / "foreign", trace=[1, 2])
-    write_run(tmp_path / "newer", result() | {"format": 2})
+    write_run(tmp_path / "newer", result() | {"format": 99})
     write_run(tmp_path / "edited", result() | {"history": [1, 2]})
     (write_run(tmp_path / "cut") / "result.json").write_text('{"format": 1, ')
     (tmp_path / "notes.txt").write_text("mine")
@@ -229,5 +229,5 @@ def test_a_real_run_shows_its_kernel_and_its_interval_in_the_data_units(tmp_path
     assert "instep::lstm" in text_of(run.folder)
     # Nothing can forecast noise, and 90% of it lies within 1.645 deviations.
     examples = json.loads((run.folder / "forecasts.json").read_text())["examples"]
-    half_width = np.mean([example["half_width"] for example in examples], axis=0)
+    half_width = np.mean([np.subtract(example["high"], example["low"]) / 2 for example in examples], axis=0)
     assert half_width == pytest.approx(np.full((2, 2), 1645), rel=0.15)

@@ -9,7 +9,7 @@ import torch
 
 import instep
 from instep._base.order import Order, share
-from instep._training.loop import Diverged, Loop, Plan
+from instep._training.loop import Diverged, Loop, Schedule
 
 
 class Table:
@@ -42,7 +42,7 @@ class Table:
 
 def run(table, batch_size, epochs=1, **plan):
     order = Order(len(table.rows), batch_size)
-    return Loop(table, Plan(epochs, order.steps, order.batch, **plan), instep.init()).run()
+    return Loop(table, Schedule(epochs, order.steps, order.batch, **plan), instep.init()).run()
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -9,7 +9,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from instep._cli.scores import print_run
-    from instep._forecast import demo
-    from instep._forecast.job import train
+    from instep._forecast.config import demo
+    from instep._forecast.fit.job import train
 
     print_run(train(demo.weather_file(), out=args.out, **demo.SETTINGS))

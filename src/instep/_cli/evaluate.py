@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from instep._base.errors import InputError
 from instep._cli.data_flags import add_data_flags
-from instep._cli.train_flags import given_settings
+from instep._cli.train_flags import add_trust_flag, given_reading
 
 logger = logging.getLogger(__name__)
 
@@ -21,16 +21,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="of torch, onnx, onnx-fp16 and onnx-int8 (default: torch, and onnx where it is installed)",
     )
     parser.add_argument("--json", action="store_true", help="print the scores as JSON, and nothing else")
+    add_trust_flag(parser)
     add_data_flags(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     from instep._base.files import to_json
     from instep._cli.scores import print_scores
-    from instep._forecast.run import load
+    from instep._forecast.serve.run import load
 
-    run = load(args.run)
-    evaluate = partial(run.evaluate, args.data or None, **given_settings(args))
+    run = load(args.run, trust_code=args.trust_code)
+    evaluate = partial(run.evaluate, args.data or None, **given_reading(args))
     # ONNX was not asked for, and what it cannot hold must not cost the user their scores.
     with_onnx = find_spec("onnx") and find_spec("onnxruntime") and ":" not in run.result["config"]["model"]
     try:

@@ -12,9 +12,11 @@ from instep._cli.display import showing_logs
 COMMANDS = {
     "demo": "train on real airport weather with 2 ranks",
     "inspect": "show what instep reads from your data",
+    "forecast": "train, and forecast the next rows, in one go",
     "train": "train a forecaster",
     "evaluate": "score a run beside the baselines",
     "predict": "forecast the next rows of each series",
+    "update": "make a new run that has learnt the newest rows too",
     "export": "write a run's model as ONNX",
     "simulate": "write synthetic grid or climate data",
     "run": "start any script on N ranks, with the watchdog and logs",

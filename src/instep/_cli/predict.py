@@ -1,41 +1,46 @@
 """instep predict"""
 
 import argparse
-from glob import glob
 from pathlib import Path
 
-from instep._base.errors import InputError
 from instep._cli.data_flags import add_data_flags
-from instep._cli.train_flags import given_settings
+from instep._cli.train_flags import add_trust_flag, given_reading
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run's folder")
     parser.add_argument("data", nargs="+", metavar="DATA", help="series that end where the forecast begins")
-    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help=".csv, .tsv or .parquet")
-    parser.add_argument(
-        "--interval", type=float, metavar="LEVEL", help="add bounds at this level, such as 0.9"
-    )
+    add_forecast_flags(parser)
+    parser.add_argument("--quantiles", metavar="A,B", help="add these, such as 0.1,0.5,0.9")
+    parser.add_argument("--horizon", metavar="N", help="rows, or a span such as 48h (default: the run's)")
     parser.add_argument("--runtime", default="torch", choices=["torch", "onnx", "onnx-fp16", "onnx-int8"])
+    add_trust_flag(parser)
     add_data_flags(parser)
 
 
+def add_forecast_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", dest="file", required=True, type=Path, metavar="FILE", help=".csv, .tsv or .parquet"
+    )
+    parser.add_argument("--future", nargs="+", metavar="FILE", help="the known inputs, by series and time")
+    parser.add_argument(
+        "--interval", type=float, metavar="LEVEL", help="add bounds at this level, such as 0.9"
+    )
+    parser.add_argument(
+        "--keep-readings", action="store_true", help="believe even a reading far outside its forecast"
+    )
+
+
 def main(args: argparse.Namespace) -> None:
-    from instep._data import write_table
-    from instep._forecast.run import load
+    from instep._forecast.serve.output import check_destination, write_prediction
+    from instep._forecast.serve.prediction import predict
+    from instep._forecast.serve.run import load
 
-    run = load(args.run)
-    if args.out.exists() and _is_among(args.out, [*args.data, *(run.result["config"].get("data") or [])]):
-        raise InputError(f"--out {args.out} is the data itself, which would be lost. Choose another file.")
-    reading = {name: value for name, value in given_settings(args).items() if name != "out"}
-    table = run.predict(args.data, interval=args.interval, runtime=args.runtime, output="arrow", **reading)
-    write_table(table, args.out)
-    print(f"Wrote {len(table):,} rows to {args.out}")
-
-
-def _is_among(file: Path, data: list[str]) -> bool:
-    """Whether it is one of these files, or lies in one of these folders, or matches one of these globs."""
-    places = [file, *file.absolute().parents]
-    names = [str(Path(name).expanduser()) for name in data]
-    found = [path for name in names for path in [name, *glob(name, recursive=True)]]  # noqa: PTH207
-    return any(place.samefile(path) for path in found if Path(path).exists() for place in places)
+    run = load(args.run, trust_code=args.trust_code)
+    check_destination(args.file, [args.data, args.future, run.result["config"].get("data")])
+    asked = {
+        name: getattr(args, name)
+        for name in ("future", "quantiles", "interval", "horizon", "runtime", "keep_readings")
+    }
+    made = predict(run._model, args.data, **asked, reading=given_reading(args))
+    print(f"Wrote {write_prediction(made, args.file):,} rows to {args.file}")

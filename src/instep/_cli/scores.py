@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from instep._forecast import layout
-from instep._forecast.run import Run
+from instep._forecast.serve.run import Run
+from instep._runs import names
 
 
-def print_run(run: Run) -> None:
+def print_run(run: Run, *, kept: bool = True) -> None:
     result = run.result
     if "test" in result:
         print_scores(result["test"], result["model"]["name"])
@@ -17,7 +17,8 @@ def print_run(run: Run) -> None:
     )
     for sentence in result["diagnosis"]["sentences"]:
         print(sentence)
-    print(f"Report: {run.folder / layout.REPORT}")
+    if kept:
+        print(f"Report: {run.folder / names.REPORT}")
 
 
 def print_scores(scores: Mapping[str, Any], model: str) -> None:
@@ -28,7 +29,7 @@ def print_scores(scores: Mapping[str, Any], model: str) -> None:
         print(f"{name:{width}}  {_figure(errors['mse']):>10}  {_figure(errors['mae']):>10}")
     for name, errors in scores["baselines"].items():
         if scores["mse"] is not None and errors["mse"] < scores["mse"]:
-            print(f"The model loses to the {name} baseline. Try --model auto.")
+            print(f"The model loses to the {name} baseline.{' Try --model auto.' * (model != 'auto')}")
     for level, share in scores["coverage"].items():
         if share is not None:
             print(f"{float(level):.0%} intervals hold {share:.1%} of these values.")

@@ -1,4 +1,4 @@
-"""Time series: read them from what people have, put them on a calendar, and cut windows by index."""
+"""Time series: read them from what people have, and put them on a calendar."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,26 +12,19 @@ if TYPE_CHECKING:
     from instep._data.frames import as_frame
     from instep._data.layout import Layout
     from instep._data.reading import read
-    from instep._data.scaling import Scaling
     from instep._data.simulation.climate import simulate_climate
     from instep._data.simulation.grid import simulate_grid
-    from instep._data.windows import Split, WindowSet, last_windows, split
 
 __all__ = [
     "Dataset",
     "Field",
     "Layout",
     "ReadOptions",
-    "Scaling",
-    "Split",
-    "WindowSet",
     "as_frame",
     "forecast_table",
-    "last_windows",
     "read",
     "simulate_climate",
     "simulate_grid",
-    "split",
     "write_forecast",
     "write_table",
 ]
@@ -41,16 +34,11 @@ _HOMES = {
     "Dataset": "dataset",
     "Field": "fields.field",
     "Layout": "layout",
-    "Scaling": "scaling",
-    "Split": "windows",
-    "WindowSet": "windows",
     "as_frame": "frames",
     "forecast_table": "forecasts",
-    "last_windows": "windows",
     "read": "reading",
     "simulate_climate": "simulation.climate",
     "simulate_grid": "simulation.grid",
-    "split": "windows",
     "write_forecast": "forecasts",
     "write_table": "forecasts",
 }

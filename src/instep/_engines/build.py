@@ -1,15 +1,15 @@
 """From a spec and settings to a model on its engine."""
 
-import os
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from instep._base.errors import InputError, suggest
-from instep._engines.autograd.network import PRECISIONS, ReferenceNetwork
-from instep._models.catalog import MODELS, OPTIONS, Model
-from instep._models.contract import ModelSpec, Network, Solver
+from instep._base.errors import InputError, listing, suggest
+from instep._engines.autograd.network import ReferenceNetwork
+from instep._models.catalog import BLENDS, MODELS, Model, entry
+from instep._models.contract import ModelSpec, Predictor
+from instep._models.solver import FixedModel
 
 
 def build(
@@ -19,37 +19,32 @@ def build(
     engine: str = "fast",
     precision: str = "fp32",
     device: str = "cpu",
+    gpu_engine: str = "reference",
     seed: int = 0,
-) -> Network | Solver:
+) -> Predictor:
     """The model, with the same initial weights for one seed in every engine and framework.
 
-    Where the model has no fast engine, it gets the reference one. `.engine` says which it has.
+    Where no fast engine supports the model and its problem, it gets the reference one. `.engine` says which.
     """
-    _check_choice("framework", framework, ["torch", "tensorflow"])
-    _check_choice("engine", engine, ["fast", "reference"])
-    _check_choice("precision", precision, list(PRECISIONS))
-    model = _entry(spec.name)
-    if spec.name in MODELS:
-        for key in spec.options:
-            _check_choice("model option", key, OPTIONS)
+    model = entry(spec.name)
+    _check(spec, model)
     if model.solver:
-        return _load(model.plain)(spec)
+        return load(model.plain)(spec)
     module = plain_module(spec, seed)
+    if not any(value.requires_grad for value in module.parameters()):
+        return FixedModel(spec, module)
     if framework == "tensorflow":
-        if model.keras is None:
-            raise InputError(f"The model {spec.name!r} has no TensorFlow twin. Use --framework torch.")
-        if device != "cpu":
-            raise InputError("The TensorFlow twins run on the CPU. Use --device cpu, or --framework torch.")
-        return _load(model.keras)(spec, module, precision)
-    if engine == "fast" and device == "cpu" and model.fast and not _wants_bf16_instructions(model, precision):
-        return _load(model.fast)(spec, module, precision)
-    if (
-        engine == "fast"
-        and device != "cpu"
-        and model.gpu
-        and os.environ.get("INSTEP_GPU_ENGINE") in ("1", "cudnn")
-    ):
-        return _load(model.gpu)(spec, module, precision, device)
+        if model.keras is None or not spec.is_plain or device != "cpu":
+            raise InputError(
+                f"The model {spec.name!r} has no TensorFlow twin for this job: twins are of the built-in "
+                "networks, on the CPU, with no inputs or quantiles. Use the framework torch."
+            )
+        return load(model.keras)(spec, module, precision)
+    if engine == "fast" and spec.is_plain:
+        if device == "cpu" and model.fast and not _wants_bf16_instructions(model, precision):
+            return load(model.fast)(spec, module, precision)
+        if device != "cpu" and model.gpu and gpu_engine != "reference":
+            return load(model.gpu)(spec, module, precision, device, gpu_engine)
     return ReferenceNetwork(spec, module, precision, device)
 
 
@@ -57,7 +52,7 @@ def plain_module(spec: ModelSpec, seed: int = 0) -> torch.nn.Module:
     """The network as an ordinary float32 torch module, without the anchor."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**63)
-        return _load(_entry(spec.name).plain)(spec)
+        return load(entry(spec.name).plain)(spec)
 
 
 def flops_per_window(spec: ModelSpec, run_length: int, windows: int = 0) -> float | None:
@@ -66,9 +61,9 @@ def flops_per_window(spec: ModelSpec, run_length: int, windows: int = 0) -> floa
     Given the `windows` in a rank's step, it leaves out what the CPU's expanded head saves.
     """
     model = MODELS.get(spec.name)
-    if not model or not model.flops:
+    if not model or not model.flops or not spec.is_plain:
         return None
-    flops = _load(model.flops)(spec, run_length)
+    flops = load(model.flops)(spec, run_length)
     if not windows or not model.head_width:
         return flops
     from instep._engines.cpu.expanded_head import BLOCK, multiplications_saved
@@ -77,11 +72,15 @@ def flops_per_window(spec: ModelSpec, run_length: int, windows: int = 0) -> floa
     return flops - 2 * multiplications_saved(spec, model.head_width, windows, blocks) / windows
 
 
-def _entry(name: str) -> Model:
-    if ":" in name:
-        return Model("_models.factory:user_module")
-    _check_choice("model", name, list(MODELS))
-    return MODELS[name]
+def _check(spec: ModelSpec, model: Model) -> None:
+    if ":" not in spec.name and spec.name not in MODELS:
+        raise InputError(f"There is no model {spec.name!r}. {suggest(spec.name, MODELS)}")
+    if spec.has_inputs and not model.inputs:
+        able = [*BLENDS, *(name for name, other in MODELS.items() if other.inputs)]
+        raise InputError(
+            f"The model {spec.name} cannot take past, known or static inputs. "
+            f"Leave them out, or choose one of {listing(able)}."
+        )
 
 
 def _wants_bf16_instructions(model: Model, precision: str) -> bool:
@@ -93,11 +92,6 @@ def _wants_bf16_instructions(model: Model, precision: str) -> bool:
     return this_cpu(precision).multiplies_bf16
 
 
-def _check_choice(setting: str, value: str, known: list[str]) -> None:
-    if value not in known:
-        raise InputError(f"There is no {setting} {value!r}. {suggest(value, known)}")
-
-
-def _load(place: str) -> Any:
+def load(place: str) -> Any:
     module, name = place.split(":")
     return getattr(import_module(f"instep.{module}"), name)

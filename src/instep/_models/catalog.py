@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 NARROW_COLUMNS = 32  # below this, neighbouring windows have too little work in common to pay for runs
-OPTIONS = ["channels", "control_str", "delays", "features", "rank"]  # that any built-in model reads
 FEWEST_RUNS = 32  # in a batch; with fewer, convergence suffers more than speed gains
 
 
@@ -12,9 +11,15 @@ class Model:
     """Each place is `module:name`, with the module relative to `instep`. It is imported on first use.
 
     plain: (spec) -> torch module from (windows, lookback, columns) to (windows, horizon, columns), which
-        knows nothing of the anchor. For a solver: (spec) -> Solver.
+        knows nothing of the anchor or scaling. For a solver, or a model that is used as it is: (spec) ->
+        that.
+    inputs, quantiles: it takes past, known and static inputs; it gives quantiles where they are asked for.
+    any_series: it reads one column at a time, with a mask and in the window's own scale, and always gives
+        quantiles. So it learns from series of any length and size, on windows drawn at random.
+    most_windows: it is too slow to be scored on more than these, counting each column.
+    options: the model options that it reads.
     fast: (spec, plain module, precision) -> Network on the CPU.
-    gpu: (spec, plain module, precision, device) -> Network, used with INSTEP_GPU_ENGINE=1.
+    gpu: (spec, plain module, precision, device) -> Network on a CUDA device.
     keras: (spec, plain module, precision) -> Network in TensorFlow.
     flops: (spec, run_length) -> floating-point operations for one window of a training step.
     head_width: the features of a dense head that the fast engine can expand (expanded_head.py).
@@ -28,6 +33,11 @@ class Model:
     keras: str | None = None
     flops: str | None = None
     solver: bool = False
+    inputs: bool = False
+    quantiles: bool = False
+    any_series: bool = False
+    most_windows: int | None = None
+    options: tuple[str, ...] = ()
     head_width: int = 0
     large_products: bool = False
     run_length: int = 1
@@ -35,7 +45,9 @@ class Model:
 
 MODELS: dict[str, Model] = {
     "lstm": Model(
-        "_models.lstm:single",
+        "_models.lstm:build",
+        inputs=True,
+        quantiles=True,
         fast="_engines.cpu.lstm:FastLstm",
         gpu="_engines.cuda.networks:SharedLstm",
         keras="_engines.keras.twins:lstm",
@@ -44,7 +56,9 @@ MODELS: dict[str, Model] = {
         run_length=8,
     ),
     "stacked-lstm": Model(
-        "_models.lstm:stacked",
+        "_models.lstm:build",
+        inputs=True,
+        quantiles=True,
         fast="_engines.cpu.lstm:FastLstm",
         gpu="_engines.cuda.graphs:GraphedNetwork",
         large_products=True,
@@ -55,6 +69,7 @@ MODELS: dict[str, Model] = {
     ),
     "cnn": Model(
         "_models.cnn:Cnn",
+        quantiles=True,
         fast="_engines.cpu.cnn:FastCnn",
         gpu="_engines.cuda.networks:RecentRowsCnn",
         large_products=True,
@@ -71,18 +86,28 @@ MODELS: dict[str, Model] = {
     ),
     "stgcn": Model(
         "_models.stgcn:Stgcn",
+        options=("channels", "control_str", "features"),
         fast="_engines.cpu.stgcn:FastStgcn",
         keras="_engines.keras.twins:stgcn",
         flops="_engines.cpu.stgcn:flops",
         run_length=8,
     ),
-    "linear": Model("_models.linear:Linear", solver=True),
-    "dmd": Model("_models.dmd:Dmd", solver=True),
+    "linear": Model("_models.regression:build", solver=True, inputs=True),
+    "dmd": Model("_models.dmd:Dmd", solver=True, options=("delays", "rank")),
+    "mlp": Model("_models.mlp:Mlp", inputs=True, quantiles=True, any_series=True, options=("calendar",)),
+    "smoothing": Model("_models.smoothing:Smoothing", solver=True, quantiles=True, any_series=True),
+    "seasonal": Model("_models.seasonal:LastSeason"),
 }
+BLENDS = {"auto": ("smoothing", "mlp", "linear", "dmd", "seasonal")}
+USERS_OWN = Model("_models.factory:user_module", inputs=True)
+
+
+def entry(name: str) -> Model:
+    return MODELS.get(name, USERS_OWN)
 
 
 def auto_run_length(model: str, columns: int, batch_size: int) -> int:
-    """What `--run-length auto` picks. It must not depend on ranks or hardware, or results would too."""
+    """The default run length. It must not depend on ranks or hardware, or results would too."""
     if model not in MODELS or columns < NARROW_COLUMNS:
         return 1
     return max(1, min(MODELS[model].run_length, batch_size // FEWEST_RUNS))

@@ -4,7 +4,7 @@ import torch
 
 from instep._base.errors import InputError
 from instep._models.contract import ModelSpec
-from instep._models.head import dense_head
+from instep._models.head import dense_head, forecast_shape
 
 FILTERS = 256
 WIDTH = 3
@@ -18,11 +18,11 @@ class Cnn(torch.nn.Module):
         if spec.lookback < WIDTH:
             raise InputError(
                 f"The model cnn reads the last {WIDTH} rows, and lookback is {spec.lookback}. "
-                f"Use --lookback {WIDTH} or more."
+                f"Use a lookback of {WIDTH} or more."
             )
         self.conv = torch.nn.Conv1d(spec.columns, FILTERS, WIDTH)
         self.head = dense_head(FILTERS, spec)
-        self.forecast_shape = (spec.horizon, spec.columns)
+        self.forecast_shape = forecast_shape(spec)
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         features = self.conv(windows[:, -WIDTH:].transpose(1, 2)).squeeze(2).relu()

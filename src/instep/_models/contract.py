@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that decides a model's shape. `options` holds what only some models read, as JSON values."""
+    """The problem as a model sees it. `options` holds what only some models read, as JSON values."""
 
     name: str
     columns: int
@@ -20,15 +20,58 @@ class ModelSpec:
     anchor: bool = True
     adjacency: NDArray[np.float64] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    past: int = 0  # how many numbers the inputs of each role come to, once categories are spread out
+    known: int = 0
+    static: int = 0
+    quantiles: tuple[float, ...] = ()  # symmetric about 0.5, and ascending. Empty for a point forecast
+    loss: str = "squared"
+    scaling: str = "column"  # or "series" or "window"
+    seasons: tuple[int, ...] = ()  # in rows, the shortest first
+    step_days: float | None = None  # None where the rows have no dates
+    masked: bool = False  # absent values are filled from the window itself, by its mask
+    quiet: tuple[float, ...] = ()  # for each column, the scale of a window that stands still at zero
+
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self.past or self.known or self.static)
+
+    @property
+    def is_plain(self) -> bool:
+        """Columns in, the same columns out, and squared error: what the fast engines compute."""
+        return not self.has_inputs and not self.quantiles and self.loss == "squared"
+
+    @property
+    def season(self) -> int:
+        """The shortest season that a window holds, or 1."""
+        return next((rows for rows in self.seasons if rows <= self.lookback), 1)
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Windows of `length` rows, as places in one table. Overlapping windows share their rows."""
+    """Windows of `length` rows, as places in one table. Overlapping windows share their rows.
+
+    `beside` holds what else is known of each window. A module gets those that its `forward` names:
+
+        observed  (windows, lookback, columns)  False where the value is only filled in
+        past      (windows, lookback, past)
+        known     (windows, lookback + horizon, known)
+        static    (windows, static)
+        times     (windows, lookback + horizon)  days from 1970 on the local clock, in float64
+        zero      (windows, 1, columns)  where the data's own zero lies, in the units of the window
+        moments   (windows, 2, columns)  the centre and scale of the window's series
+    """
 
     rows: torch.Tensor  # (rows, columns), scaled and contiguous
     starts: torch.Tensor  # (windows,), int64 and ascending
     length: int
+    beside: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, copied_out: torch.Tensor, beside: Mapping[str, torch.Tensor] | None = None) -> "Windows":
+        """From the plain form, laid end to end."""
+        count, length, columns = copied_out.shape
+        rows = copied_out.reshape(count * length, columns).contiguous()
+        return cls(rows, torch.arange(count) * length, length, {} if beside is None else beside)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -36,6 +79,18 @@ class Windows:
     def copied_out(self) -> torch.Tensor:
         """The plain form: (windows, length, columns)."""
         return self.rows.unfold(0, self.length, 1).transpose(1, 2)[self.starts]
+
+    def tail(self, length: int) -> "Windows":
+        """The last `length` rows of each."""
+        skipped = self.length - length
+        if not skipped:
+            return self
+        return Windows(self.rows, self.starts + skipped, length, skipping(self.beside, skipped))
+
+
+def skipping(beside: Mapping[str, torch.Tensor], rows: int) -> dict[str, torch.Tensor]:
+    along_time = ("observed", "past", "known", "times")
+    return {name: value[:, rows:] if name in along_time else value for name, value in beside.items()}
 
 
 @dataclass(frozen=True)
@@ -46,12 +101,18 @@ class Batch:
     targets: Windows
     scored: torch.Tensor | None = None
 
+    def scored_cells(self) -> torch.Tensor | None:
+        """(windows, horizon, columns): which targets count. None if all do."""
+        if self.scored is None:
+            return None
+        return Windows(self.scored, self.targets.starts, self.targets.length).copied_out()
+
 
 class Predictor(Protocol):
     """Any model, as evaluation and storage see it."""
 
     def predict(self, inputs: Windows) -> torch.Tensor:
-        """(windows, horizon, columns) in the dtype of `inputs`, with the anchor added back."""
+        """(windows, horizon, columns[, quantiles]) in the dtype of `inputs`, with the anchor added back."""
 
     def state(self) -> dict[str, torch.Tensor]:
         """The weights, under the same names and in the same layout in every engine and framework."""
@@ -73,7 +134,7 @@ class Network(Predictor, Protocol):
     def backward(self, batch: Batch, scale: float) -> float:
         """Return the batch's loss, and overwrite `gradient` with that of `scale` times the loss.
 
-        The loss is a sum over windows of: squared error over scored cells / (horizon * columns).
+        The loss is a sum over windows of: the error of the scored cells / (horizon * columns).
         """
 
 
@@ -86,4 +147,5 @@ class Solver(Predictor, Protocol):
 
     def sums(self, batch: Batch) -> torch.Tensor: ...
 
-    def solve(self, sums: torch.Tensor) -> None: ...
+    def solve(self, sums: torch.Tensor) -> bool | None:
+        """True asks for another pass over the windows, with new sums."""

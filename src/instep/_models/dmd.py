@@ -76,12 +76,12 @@ class Dmd(SolvedModel):
         if self._delays > most:
             raise InputError(
                 f"lookback is {spec.lookback}, but dmd with delays = {self._delays} needs at least "
-                f"{self._delays + spec.anchor}. Raise --lookback or lower delays."
+                f"{self._delays + spec.anchor}. Raise lookback or lower delays."
             )
         if self._size > MAX_SNAPSHOT:
             raise InputError(
                 f"dmd takes at most {MAX_SNAPSHOT} values in a snapshot, but delays = {self._delays} times "
-                f"{spec.columns} columns is {self._size}. Lower delays, or choose fewer --columns."
+                f"{spec.columns} columns is {self._size}. Lower delays, or choose fewer columns."
             )
         if self._rank and self._rank > self._size:
             raise InputError(

@@ -1,6 +1,7 @@
 """A user's own model, named as `module:factory` or `path/to/file.py:factory`."""
 
 import inspect
+import logging
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,10 @@ import torch
 
 from instep._base.errors import InputError, listing, suggest
 from instep._models.contract import ModelSpec
+from instep._models.head import forecast_shape
+from instep._models.transform import ROLES, blank_beside, call, wanted_by
+
+logger = logging.getLogger(__name__)
 
 
 def user_module(spec: ModelSpec) -> torch.nn.Module:
@@ -28,10 +33,16 @@ def user_module(spec: ModelSpec) -> torch.nn.Module:
         raise InputError(
             f"The model {spec.name} returned a {type(module).__name__}. Return a torch.nn.Module."
         )
-    shape, expected = (2, spec.lookback, spec.columns), (2, spec.horizon, spec.columns)
+    shape, expected = (2, spec.lookback, spec.columns), (2, *forecast_shape(spec))
+    if unread := [role for role in ROLES if getattr(spec, role) and role not in wanted_by(module)]:
+        raise InputError(
+            f"The model {spec.name} cannot take {unread[0]} inputs: "
+            f"its forward has no argument {unread[0]!r}. "
+            "Add one, or leave those inputs out."
+        )
     try:
         with torch.no_grad():  # this also gives lazy layers their shapes
-            output = module.float().eval()(torch.zeros(shape))
+            output = call(module.float().eval(), torch.zeros(shape), blank_beside(spec, 2))
     except Exception as error:
         raise InputError(
             f"The model {spec.name} failed on an input of (windows, lookback, columns) = {shape}: "
@@ -40,10 +51,14 @@ def user_module(spec: ModelSpec) -> torch.nn.Module:
     if not isinstance(output, torch.Tensor) or output.shape != expected:
         found = tuple(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
         raise InputError(
-            f"The model {spec.name} returned {found} for an input of {shape}. "
-            f"It must return a tensor of (windows, horizon, columns) = {expected}."
+            f"The model {spec.name} returned {found} for an input of {shape}. It must return a tensor of "
+            f"(windows, horizon, columns{', quantiles' * bool(spec.quantiles)}) = {expected}."
         )
     return module.train()
+
+
+def gives_quantiles(name: str) -> bool:
+    return "quantiles" in inspect.signature(_find(name)).parameters
 
 
 def _find(name: str) -> Callable[..., Any]:
@@ -86,7 +101,8 @@ def _load_file(path: Path) -> ModuleType:
 def _arguments(factory: Callable[..., Any], spec: ModelSpec) -> dict[str, Any]:
     shape = {"lookback": spec.lookback, "horizon": spec.horizon, "columns": spec.columns}
     given = {key: value for key, value in spec.options.items() if value is not None}
-    offered = given | shape | {"anchor": spec.anchor, "adjacency": spec.adjacency}
+    facts = ("anchor", "adjacency", *ROLES, "quantiles", "season")
+    offered = {name: getattr(spec, name) for name in facts} | given | shape
     arguments: dict[str, Any] = {}
     for name, parameter in inspect.signature(factory).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -97,12 +113,23 @@ def _arguments(factory: Callable[..., Any], spec: ModelSpec) -> dict[str, Any]:
             raise InputError(
                 f"The model {spec.name} asks for {name!r}. A factory may take: {listing(offered, most=20)}."
             )
+    # `features` is the data's own, and is offered to every model.
+    for name in sorted(given.keys() - arguments.keys() - {"features"}):
+        if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values()):
+            arguments[name] = given[name]
+        else:
+            logger.warning("The model %s takes no option %r, so it has no effect.", spec.name, name)
     return arguments
 
 
 def _where(error: Exception) -> str:
     """The error with the innermost line of the user's own code, since no traceback is shown."""
-    libraries = (str(Path(torch.__file__).parent), str(Path(inspect.__file__).parent), "<", __file__)
+    libraries = (
+        str(Path(torch.__file__).parent),
+        str(Path(inspect.__file__).parent),
+        "<",
+        str(Path(__file__).parent),
+    )
     own = [at for at in traceback.extract_tb(error.__traceback__) if not at.filename.startswith(libraries)]
     place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -1,5 +1,7 @@
 """The dense layer that turns a window's features into its forecast."""
 
+import math
+
 import torch
 
 from instep._models.contract import ModelSpec
@@ -7,9 +9,19 @@ from instep._models.contract import ModelSpec
 ANCHORED_GAIN = 0.1
 
 
+def forecast_shape(spec: ModelSpec) -> tuple[int, ...]:
+    """Of one window's forecast."""
+    return (spec.horizon, spec.columns, len(spec.quantiles))[: 3 if spec.quantiles else 2]
+
+
+def joined(*features: torch.Tensor) -> torch.Tensor:
+    """Side by side, less those of a role that has no input: ONNX has no use for an empty tensor."""
+    return torch.cat([some for some in features if some.shape[-1]], -1)
+
+
 def dense_head(features: int, spec: ModelSpec) -> torch.nn.Linear:
     """With the anchor, a small head makes the untrained model close to "repeat the last row"."""
-    head = torch.nn.Linear(features, spec.horizon * spec.columns)
+    head = torch.nn.Linear(features, math.prod(forecast_shape(spec)))
     if spec.anchor:
         head.weight.data.mul_(ANCHORED_GAIN)
         head.bias.data.zero_()

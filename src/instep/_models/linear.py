@@ -4,7 +4,6 @@ An anchored window spans the same space as its first differences, and the regres
 signals have nearly collinear levels, which would leave the normal equations with few correct digits.
 """
 
-from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -21,6 +20,7 @@ RIDGE = 1e-8  # of the regressors' mean square
 MAX_LOOKBACK = 4096
 _CORRECTION_CELLS = 1 << 19
 _CHUNK_CELLS = 1 << 21
+_SHORTEST_RUN = 2
 
 
 class LinearMap(torch.nn.Module):
@@ -45,7 +45,7 @@ class Linear(SolvedModel):
         if spec.lookback > MAX_LOOKBACK:
             raise InputError(
                 f"lookback is {spec.lookback}, and linear takes at most {MAX_LOOKBACK}. "
-                "Lower --lookback, or resample the data."
+                "Lower the lookback, or resample the data."
             )
         super().__init__(spec, LinearMap(spec))
         self._width = spec.lookback - spec.anchor
@@ -66,16 +66,20 @@ class Linear(SolvedModel):
         rows, targets = as_array(batch.inputs.rows), as_array(batch.targets.rows)
         lookback, horizon = self.spec.lookback, self.spec.horizon
         x_anchor = np.zeros((self._width, 1))
-        runs = list(_runs(batch))
+        runs = _runs(batch)
+        if len(batch.inputs) < _SHORTEST_RUN * len(runs):
+            self._add_plainly(batch, xx, xy)
+            runs = []
         for start, target_start, count in runs:
             x = self._regressors(rows[start : start + count + lookback - 1])
             _add_steps(xx, x, x, count)
             _add_steps(xy, x, targets[target_start : target_start + count + horizon - 1], count)
             if self.spec.anchor:
                 _add_steps(x_anchor, x, rows[start + lookback - 1 :][:count], count)
-        _sum_diagonals(xx)
-        _sum_diagonals(xy)
-        xy -= x_anchor
+        if runs:
+            _sum_diagonals(xx)
+            _sum_diagonals(xy)
+            xy -= x_anchor
         if batch.scored is not None:
             self._take_out_filled(batch, xy, xx_filled)
         return sums
@@ -104,6 +108,16 @@ class Linear(SolvedModel):
     def _regressors(self, rows: Array) -> Array:
         return np.diff(rows, axis=0) if self.spec.anchor else rows
 
+    def _add_plainly(self, batch: Batch, xx: Array, xy: Array) -> None:
+        """For windows that share no rows, as those with a scale of their own."""
+        levels, y = (
+            as_array(windows.copied_out().transpose(0, 1).flatten(1))
+            for windows in (batch.inputs, batch.targets)
+        )
+        x = self._regressors(levels)
+        xx += x @ x.T
+        xy += x @ (y - levels[-1] if self.spec.anchor else y).T
+
     def _take_out_filled(self, batch: Batch, xy: Array, xx_filled: Array) -> None:
         assert batch.scored is not None
         starts, target_starts = batch.inputs.starts.numpy(), batch.targets.starts.numpy()
@@ -122,13 +136,13 @@ class Linear(SolvedModel):
                 xy[:, leads] -= x @ (y - levels[:, -1:] if self.spec.anchor else y)
 
 
-def _runs(batch: Batch) -> Iterator[tuple[int, int, int]]:
+def _runs(batch: Batch) -> list[tuple[int, int, int]]:
     """Each stretch of consecutive windows: its first input row, its first target row and its length."""
     starts: NDArray[np.int64] = batch.inputs.starts.numpy()
     target_starts: NDArray[np.int64] = batch.targets.starts.numpy()
     breaks = np.flatnonzero((np.diff(starts) != 1) | (np.diff(target_starts) != 1)) + 1
-    for first, stop in pairwise([0, *breaks.tolist(), len(starts)]):
-        yield int(starts[first]), int(target_starts[first]), stop - first
+    spans = pairwise([0, *breaks.tolist(), len(starts)])
+    return [(int(starts[first]), int(target_starts[first]), stop - first) for first, stop in spans]
 
 
 def _add_steps(steps: Array, a: Array, b: Array, count: int) -> None:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from instep._models.contract import ModelSpec
-from instep._models.head import dense_head
+from instep._models.head import dense_head, forecast_shape, joined
 
 WIDTHS = {"lstm": (64,), "stacked-lstm": (512, 256, 128, 64)}
 
@@ -19,7 +19,7 @@ class Lstm(torch.nn.Module):
         sizes = pairwise([spec.columns, *widths])
         self.layers = torch.nn.ModuleList(torch.nn.LSTM(*size, batch_first=True) for size in sizes)
         self.head = dense_head(widths[-1], spec)
-        self.forecast_shape = (spec.horizon, spec.columns)
+        self.forecast_shape = forecast_shape(spec)
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         for layer in self.layers:
@@ -27,12 +27,36 @@ class Lstm(torch.nn.Module):
         return self.head(windows[:, -1]).unflatten(1, self.forecast_shape)
 
 
-def single(spec: ModelSpec) -> Lstm:
-    return Lstm(spec, WIDTHS["lstm"])
+class InformedLstm(Lstm):
+    """The layers also read the inputs. A second head, shared by the leads, reads each one's known inputs."""
+
+    def __init__(self, spec: ModelSpec, widths: Sequence[int]) -> None:
+        super().__init__(spec, widths)
+        self.spec = spec
+        self.layers[0] = torch.nn.LSTM(
+            spec.columns + spec.past + spec.known + spec.static, widths[0], batch_first=True
+        )
+        self.lead = torch.nn.Parameter(torch.zeros(spec.horizon, widths[-1]))
+        self.lead_head = torch.nn.Sequential(
+            torch.nn.Linear(2 * spec.known + widths[-1], widths[-1]),
+            torch.nn.GELU(),
+            torch.nn.Linear(widths[-1], spec.columns * (len(spec.quantiles) or 1)),
+        )
+
+    def forward(  # type: ignore[override]
+        self, windows: torch.Tensor, past: torch.Tensor, known: torch.Tensor, static: torch.Tensor
+    ) -> torch.Tensor:
+        before, ahead = known[:, : self.spec.lookback], known[:, self.spec.lookback :]
+        rows = joined(windows, past, before, static[:, None].expand(-1, self.spec.lookback, -1))
+        for layer in self.layers:
+            rows, _ = layer(rows)
+        leads = joined(ahead, ahead - before[:, -1:], rows[:, -1:] + self.lead)
+        output = self.head(rows[:, -1]).unflatten(1, self.forecast_shape)
+        return output + self.lead_head(leads).unflatten(2, self.forecast_shape[1:])
 
 
-def stacked(spec: ModelSpec) -> Lstm:
-    return Lstm(spec, WIDTHS["stacked-lstm"])
+def build(spec: ModelSpec) -> Lstm:
+    return (InformedLstm if spec.has_inputs else Lstm)(spec, WIDTHS[spec.name])
 
 
 def flops(spec: ModelSpec, run_length: int) -> float:

@@ -1,4 +1,4 @@
-"""What the closed-form models share: prediction and storage around a module that `solve` fills in."""
+"""A module that takes no gradient steps: one that `solve` fills in, or one with nothing to learn."""
 
 from collections.abc import Mapping
 
@@ -8,23 +8,24 @@ from numpy.typing import NDArray
 
 from instep._base.errors import InputError
 from instep._models.contract import ModelSpec, Windows
+from instep._models.transform import anchored
 
 Array = NDArray[np.float64]
 
 
 class SolvedModel:
-    """`module` maps anchored windows to anchored forecasts, in float64 whatever the run's precision."""
+    """`module` maps anchored windows to anchored forecasts, in `dtype` whatever the run's precision."""
 
     engine = "fast"
+    dtype = torch.float64
 
     def __init__(self, spec: ModelSpec, module: torch.nn.Module) -> None:
         self.spec = spec
-        self.module = module.double().requires_grad_(False)
+        self.module = module.to(self.dtype).requires_grad_(False).eval()
 
     def predict(self, inputs: Windows) -> torch.Tensor:
         windows = inputs.copied_out().to("cpu", torch.float64)
-        anchor = windows[:, -1:].clone() if self.spec.anchor else 0.0
-        return self.module(windows.sub_(anchor)).add_(anchor).to(inputs.rows)
+        return anchored(self.module, self.spec, windows, inputs.beside, self.dtype).to(inputs.rows)
 
     def state(self) -> dict[str, torch.Tensor]:
         return {name: value.clone() for name, value in self.module.state_dict().items()}
@@ -37,6 +38,10 @@ class SolvedModel:
                 "Use the model, columns, lookback and horizon that they were trained with."
             )
         self.module.load_state_dict(state)
+
+
+class FixedModel(SolvedModel):
+    dtype = torch.float32
 
 
 def as_array(tensor: torch.Tensor) -> Array:

@@ -90,7 +90,7 @@ def plan(spec: ModelSpec) -> Plan:
         raise InputError(
             f"lookback is {spec.lookback}, but stgcn with control_str {control!r} needs at least "
             f"{spec.horizon + 2**temporal - 1} for a horizon of {spec.horizon}. "
-            "Raise --lookback or lower --horizon."
+            "Raise lookback or lower horizon."
         )
     channels, level, blocks = _channels(spec, features, temporal), 0, []
     for letter in control:
@@ -126,21 +126,21 @@ def _features_and_nodes(spec: ModelSpec) -> tuple[int, int]:
     graph = spec.adjacency
     if graph is None:
         raise InputError(
-            "The model stgcn needs a graph, and the data has none. Give --graph FILE: "
+            "The model stgcn needs a graph, and the data has none. Give it as the setting graph: "
             "a CSV of from,to,cost with nodes from 0, or an adjacency matrix."
         )
     if graph.ndim != 2 or not graph.size or not np.isfinite(graph).all() or (graph < 0).any():
-        raise InputError("The graph must be a matrix of finite weights, none negative. Check --graph.")
+        raise InputError("The graph must be a matrix of finite weights, none negative. Check its file.")
     if not np.array_equal(graph, graph.T):
         raise InputError(
-            "The graph must be undirected: a square matrix equal to its transpose. Check --graph."
+            "The graph must be undirected: a square matrix equal to its transpose. Check its file."
         )
     nodes = len(graph)
     features = whole_option(spec, "features") or max(1, spec.columns // nodes)
     if features * nodes != spec.columns:
         raise InputError(
             f"The graph has {nodes} nodes, so {features} feature(s) each make {features * nodes} columns, "
-            f"but the data has {spec.columns}. Give a --graph with a node for each site, or choose --columns."
+            f"but the data has {spec.columns}. Give a graph with a node for each site, or choose the columns."
         )
     return features, nodes
 
@@ -153,7 +153,7 @@ def _control_str(spec: ModelSpec) -> str:
             f"G (two graph convolutions) and S (one), as in {CONTROL_STR!r}."
         )
     if spec.anchor and control[0] != "T":
-        raise InputError(f"control_str is {control!r}. Begin it with T, or use --no-anchor.")
+        raise InputError(f"control_str is {control!r}. Begin it with T, or turn the anchor off.")
     return control
 
 

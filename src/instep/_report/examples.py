@@ -34,6 +34,8 @@ def add_forecasts(page: Page, runs: Sequence[RunRecord]) -> None:
             curves = {"values": example["forecast"]}
             if len(runs) == 1 and example.get("half_width"):
                 curves |= _interval(example["forecast"], example["half_width"])
+            elif len(runs) == 1:
+                curves |= {edge: example[edge] for edge in ("low", "high") if edge in example}
             window["forecasts"].append(({"name": name, "colour": colour}, curves))
 
     cost = max(len(w["times"]) * (1 + sum(len(curves) for _, curves in w["forecasts"])) for w in windows)

@@ -11,6 +11,7 @@ from instep._base.errors import InputError, listing
 from instep._base.files import read_json
 from instep._report.traces import trace_summary
 from instep._report.units import is_number
+from instep._runs.result import FORMAT
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def read_run(path: Path) -> RunRecord:
     """Read a run, given its folder or its result.json. `instep run` leaves only a failure or a trace."""
     folder = path.parent if path.name == "result.json" and path.is_file() else path
     has_result = (folder / "result.json").is_file()
-    result = read_json(folder / "result.json", newest_format=1) if has_result else _script_result(folder)
+    result = read_json(folder / "result.json", newest_format=FORMAT) if has_result else _script_result(folder)
     if has_result and "status" not in result:
         raise InputError(f"{folder / 'result.json'} has no status, so `instep train` did not write it.")
     # A run that was resumed to its end has overcome its failure.

@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from instep._base.errors import InputError
-from instep._forecast.settings import Settings, checked, flag
+from instep._forecast.config.settings import Settings, checked, flag
 
 AXES = ("model", "framework", "precision", "engine", "batch_size", "ranks")
 SCALINGS = ("strong", "weak")
@@ -77,7 +77,8 @@ def check_size(cells: int) -> None:
 
 def _values(axis: str, given: Sequence[Any] | None) -> list[Any]:
     if given is None:
-        return [1 if axis == "ranks" else getattr(Settings(), axis)]
+        # A sweep compares machines, so its default is a workload and not the blend.
+        return [{"ranks": 1, "model": "lstm"}.get(axis) or getattr(Settings(), axis)]
     if not given:
         raise InputError(f"{flag(axis)} is empty. Give one or more values, with commas between.")
     return list(dict.fromkeys(checked({axis: value}).get(axis) for value in given))

@@ -105,7 +105,7 @@ class Checkpoints:
             kept = f"{self._last_good} is whole" if self._last_good else "There is no earlier one"
             raise InstepError(
                 f"the checkpoint {self.folder}/{name} cannot be written: {_cause(error)}. {kept}. "
-                "Make room, and run again with --resume."
+                "Make room, and resume the run."
             ) from error
         self._last_good = f"{self.folder}/{name}"
         try:

@@ -28,7 +28,7 @@ _PROFILED_STEPS = range(2, 5)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """`batch(step)` gives the positions of an epoch's global batches, as `Order.batch` does."""
 
     epochs: int
@@ -48,21 +48,23 @@ class Diverged(InputError):
 
 class Loop:
     def __init__(
-        self, learner: Learner, plan: Plan, world: World, checkpoints: Checkpoints | None = None
+        self, learner: Learner, schedule: Schedule, world: World, checkpoints: Checkpoints | None = None
     ) -> None:
-        self._learner, self._plan, self._world, self._checkpoints = learner, plan, world, checkpoints
-        batch_size = len(plan.batch(0))
+        self._learner, self._schedule, self._world, self._checkpoints = learner, schedule, world, checkpoints
+        batch_size = len(schedule.batch(0))
         self._sum: FloatSum
-        if plan.exact:
-            self._sum = ExactSum(learner, world, plan.seed, batch_size)
-        elif plan.overlap and world.size > 1:
-            self._sum = OverlappedSum(learner, world, plan.seed, plan.overlap)
+        if schedule.exact:
+            self._sum = ExactSum(learner, world, schedule.seed, batch_size)
+        elif schedule.overlap and world.size > 1:
+            self._sum = OverlappedSum(learner, world, schedule.seed, schedule.overlap)
         else:
-            self._sum = FloatSum(learner, world, plan.seed)
+            self._sum = FloatSum(learner, world, schedule.seed)
         self._steps_taken = 0
         self._profiling = ExitStack()
         self.first_step_ended: float | None = None  # by perf_counter
-        self.progress = Progress(loss_scale=overflow.first_loss_scale(batch_size) if plan.scale_loss else 1.0)
+        self.progress = Progress(
+            loss_scale=overflow.first_loss_scale(batch_size) if schedule.scale_loss else 1.0
+        )
 
     @property
     def samples(self) -> int:
@@ -72,17 +74,17 @@ class Loop:
     def run(self) -> Progress:
         """Train to the last epoch, from the newest checkpoint if there is one."""
         self._restore()
-        now, plan = self.progress, self._plan
+        now, schedule = self.progress, self._schedule
         # Each step seeds torch for its dropout, and the caller's random state must not show it.
         with self._world.handling_stop(), self._profiling, torch.random.fork_rng(devices=[]):
             stop = False
-            while now.epoch < plan.epochs and not stop:
+            while now.epoch < schedule.epochs and not stop:
                 stop = self._step()
-                if now.step == plan.steps:
+                if now.step == schedule.steps:
                     self._end_epoch()
-                every = plan.checkpoint_every
+                every = schedule.checkpoint_every
                 due = self._overall_step % every == 0 if every else now.step == 0
-                if (due or stop or now.epoch == plan.epochs) and not now.bad_streak:
+                if (due or stop or now.epoch == schedule.epochs) and not now.bad_streak:
                     self._save()
             # A signal may come after the last step. This also holds every rank until the checkpoint is
             # written: once any exits, srun and mpiexec kill the others.
@@ -93,14 +95,14 @@ class Loop:
 
     @property
     def _overall_step(self) -> int:
-        return self.progress.epoch * self._plan.steps + self.progress.step
+        return self.progress.epoch * self._schedule.steps + self.progress.step
 
     def _step(self) -> bool:
-        now, plan, world = self.progress, self._plan, self._world
+        now, schedule, world = self.progress, self._schedule, self._world
         self._profile_if_due()
         started = perf_counter()
         world.step = self._overall_step
-        total = self._sum(now.epoch, plan.batch(now.step), now.loss_scale)
+        total = self._sum(now.epoch, schedule.batch(now.step), now.loss_scale)
         with world.phase("compute"):
             self._apply(total)
         now.step += 1
@@ -108,12 +110,12 @@ class Loop:
         self.first_step_ended = self.first_step_ended or perf_counter()
         if world.rank == 0:
             loss = f", loss {now.totals[0] / now.totals[1]:.4g}" if now.totals and now.totals[1] else ""
-            progress(self._overall_step, plan.epochs * plan.steps, f"epoch {now.epoch + 1}{loss}")
+            progress(self._overall_step, schedule.epochs * schedule.steps, f"epoch {now.epoch + 1}{loss}")
         now.train_seconds += perf_counter() - started
         return total.stop
 
     def _apply(self, total: BatchSum) -> None:
-        now, scaled = self.progress, self._plan.scale_loss
+        now, scaled = self.progress, self._schedule.scale_loss
         loss, samples = total.tallies[:2]
         gradient = total.gradient.mul_(total.factor / (samples or 1))
         if math.isfinite(loss):
@@ -141,7 +143,7 @@ class Loop:
                 raise self._diverged(f"{name} is {entry[name]}, and {bad}")
         if self._world.rank == 0:
             scores = ", ".join(f"{key} {value:.4g}" for key, value in entry.items() if type(value) is float)
-            logger.info("epoch %d/%d: %s", now.epoch + 1, self._plan.epochs, scores)
+            logger.info("epoch %d/%d: %s", now.epoch + 1, self._schedule.epochs, scores)
         entry |= {"train_seconds": now.train_seconds, "seconds": now.train_seconds + perf_counter() - started}
         now.history.append(entry)
         now.epoch, now.step, now.totals, now.train_seconds = now.epoch + 1, 0, [], 0.0
@@ -150,11 +152,11 @@ class Loop:
         kept = f" Earlier checkpoints stay in {self._checkpoints.folder}." if self._checkpoints else ""
         return Diverged(
             f"training diverged at step {self._world.step} (epoch {self.progress.epoch + 1}): {finding}. "
-            f"Start a new run with a lower learning rate (--lr), or a higher precision.{kept}"
+            f"Resume it with a lower learning rate, or start again in a higher precision.{kept}"
         )
 
     def _profile_if_due(self) -> None:
-        if self._plan.profile and self._steps_taken == _PROFILED_STEPS.start:
+        if self._schedule.profile and self._steps_taken == _PROFILED_STEPS.start:
             self._profiling.enter_context(self._world.profile_operators())
         elif self._steps_taken == _PROFILED_STEPS.stop:
             self._profiling.close()
@@ -181,7 +183,9 @@ class Loop:
             self.progress, state = decode(received, self._checkpoints.folder)
             self._learner.load_state({name: torch.tensor(array) for name, array in state.items()})
         if world.rank == 0:
-            logger.info("resuming at step %d of %d", self._overall_step, self._plan.epochs * self._plan.steps)
+            logger.info(
+                "resuming at step %d of %d", self._overall_step, self._schedule.epochs * self._schedule.steps
+            )
 
 
 def _as_array(tensor: torch.Tensor) -> NDArray[Any]:

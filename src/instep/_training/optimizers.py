@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.optim.adam import adam
 
 
 class Optimizer:
@@ -48,11 +49,11 @@ class Adam(Optimizer):
     slots = ("mean", "squares")
 
     def _move(self, gradient: torch.Tensor, lr: float) -> None:
-        # The kernel behind `torch.optim.Adam(fused=True)`: one pass over memory in place of six.
-        updates = self._state["updates"].to(self._weights.device, torch.float32)
+        # Fused, it makes one pass over memory in place of six. It counts this update itself.
+        before = (self._state["updates"] - 1).to(self._weights.device, torch.float32)
         tensors = [self._weights], [gradient], [self._state["mean"]], [self._state["squares"]]
         settings: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
-        torch._fused_adam_(*tensors, [], [updates], lr=lr, amsgrad=False, maximize=False, **settings)
+        adam(*tensors, [], [before], fused=True, lr=lr, amsgrad=False, maximize=False, **settings)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "adagrad": Adagrad, "sgd": Optimizer}

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from instep._base.errors import InputError
 from instep._engines.autograd.flat import FlatWeights
 from instep._models.contract import Batch, ModelSpec, Windows
+from instep._models.losses import loss_named
+from instep._models.transform import anchored
 
 # The type of the module's own parameters. `amp` keeps float32 ones and lets autocast choose by operator.
 PRECISIONS = {
@@ -35,24 +37,14 @@ class ReferenceNetwork(FlatWeights):
         super().__init__(module, precision, device)
         self.spec = spec
         self.precision = precision
+        self._errors = loss_named(spec.loss)
         self.working_dtype = PRECISIONS[precision]
         self.module = module.to(device=device, dtype=self.working_dtype)
         self._working = [value for value in self.module.parameters() if value.requires_grad]
 
     def forecast(self, inputs: Windows) -> torch.Tensor:
         """(windows, horizon, columns) in the master precision, from inputs in that precision."""
-        windows = inputs.copied_out()
-        last = windows[:, -1:]
-        output = self.module((windows - last if self.spec.anchor else windows).to(self.working_dtype))
-        expected = (len(inputs), self.spec.horizon, self.spec.columns)
-        if not isinstance(output, torch.Tensor) or output.shape != expected:
-            found = tuple(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
-            raise InputError(
-                f"The model {self.spec.name} returned {found} for an input of {tuple(windows.shape)}. "
-                f"It must return a tensor of (windows, horizon, columns) = {expected}."
-            )
-        output = output.to(self.weights.dtype)
-        return output + last if self.spec.anchor else output
+        return anchored(self.module, self.spec, inputs.copied_out(), inputs.beside, self.working_dtype)
 
     def predict(self, inputs: Windows) -> torch.Tensor:
         with torch.no_grad(), self._running(training=False):
@@ -76,18 +68,16 @@ class ReferenceNetwork(FlatWeights):
     def _loss(self, batch: Batch) -> torch.Tensor:
         with self._running(training=True):
             forecast = self.forecast(self._resident(batch.inputs))
-        error = forecast - self._resident(batch.targets).copied_out()
-        if batch.scored is not None:
-            scored = Windows(batch.scored, batch.targets.starts, batch.targets.length)
-            error = error * scored.copied_out().to(error)
-        return error.square().sum() / (self.spec.horizon * self.spec.columns)
+        errors = self._errors(forecast, self._resident(batch.targets).copied_out(), self.spec.quantiles)
+        if (scored := batch.scored_cells()) is not None:
+            errors = errors * scored.to(errors)
+        return errors.sum() / errors.shape[1:].numel()
 
     def _resident(self, windows: Windows) -> Windows:
         """The windows on this device, in the master precision. The table may be huge, and is not copied."""
         if (windows.rows.dtype, windows.rows.device) == (self.weights.dtype, self.weights.device):
-            return Windows(windows.rows, windows.starts.to(self.weights.device), windows.length)
-        rows = windows.copied_out().flatten(0, 1).to(self.weights).contiguous()
-        return Windows(rows, torch.arange(len(windows), device=rows.device) * windows.length, windows.length)
+            return replace(windows, starts=windows.starts.to(self.weights.device))
+        return self._resident(Windows.of(windows.copied_out().to(self.weights), windows.beside))
 
     @contextmanager
     def _running(self, *, training: bool) -> Iterator[None]:

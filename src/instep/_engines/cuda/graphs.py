@@ -33,7 +33,9 @@ class GraphedNetwork(ReferenceNetwork):
 
     engine = "fast"
 
-    def __init__(self, spec: ModelSpec, module: Any, precision: str, device: str) -> None:
+    def __init__(
+        self, spec: ModelSpec, module: Any, precision: str, device: str, kernels: str = "cudnn"
+    ) -> None:
         super().__init__(spec, module, precision, device)
         self._head: torch.nn.Module = module.head
         self.head_start = len(self.weights) - sum(value.numel() for value in self._head.parameters())

@@ -1,6 +1,5 @@
 """`lstm` and `cnn` in tensor operations that do no work twice. They run on any device."""
 
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -22,15 +21,17 @@ Recurrence = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, i
 class SharedLstm(GraphedNetwork):
     """Projects each row once, as kernels/tiles.py explains, and runs all time steps in one Triton kernel.
 
-    Where that kernel cannot run, or with INSTEP_GPU_ENGINE=cudnn, the module's cuDNN layer does.
+    Where that kernel cannot run, or where `kernels` is "cudnn", the module's cuDNN layer does.
     """
 
-    def __init__(self, spec: ModelSpec, module: Lstm, precision: str, device: str) -> None:
+    def __init__(
+        self, spec: ModelSpec, module: Lstm, precision: str, device: str, kernels: str = "triton"
+    ) -> None:
         super().__init__(spec, module, precision, device)
         self.recurrence: Recurrence | None = None
         self._lstm: Any = module
         self._rows = 0
-        wanted = self.weights.is_cuda and os.environ.get("INSTEP_GPU_ENGINE") != "cudnn"
+        wanted = self.weights.is_cuda and kernels == "triton"
         if wanted and _runs_kernels(device, precision):
             from instep._engines.cuda.recurrence import recurrence
 

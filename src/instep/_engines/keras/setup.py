@@ -16,7 +16,7 @@ from instep._base.extras import require
 logger = logging.getLogger(__name__)
 
 
-def load(threads: int | None = None, purpose: str = "--framework tensorflow") -> tuple[Any, Any]:
+def load(threads: int | None = None, purpose: str = "The framework tensorflow") -> tuple[Any, Any]:
     """The modules `tensorflow` and `keras`. By default they get as many threads as torch has."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if "keras" not in sys.modules:

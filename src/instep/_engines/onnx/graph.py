@@ -1,11 +1,10 @@
-"""A trained model as one ONNX graph, from the user's units to the user's units."""
+"""A torch module as an ONNX graph that takes any batch size."""
 
-import copy
 import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,80 +14,43 @@ import torch
 
 from instep._base.errors import InputError
 from instep._base.extras import require
-from instep._engines.build import plain_module
-from instep._models.contract import ModelSpec, Predictor
-from instep._models.solver import Array, SolvedModel
 
 OPSET = 17
-INPUT, OUTPUT = "windows", "forecast"
 _MOST_BYTES = 2**31 - 2**20  # of one protobuf message
 
 
-class _InUserUnits(torch.nn.Module):
-    """Scaling and the anchor stay in float64, so the network sees small numbers whatever the units.
-
-    (x - mean) / scale - (last - mean) / scale is (x - last) / scale, so an anchored model needs no mean.
-    """
-
-    mean: torch.Tensor
-    scale: torch.Tensor
-
-    def __init__(
-        self, core: torch.nn.Module, dtype: torch.dtype, anchor: bool, mean: Array, scale: Array
-    ) -> None:
-        super().__init__()
-        self.core, self.core_dtype, self.anchor = core.to(dtype), dtype, anchor
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float64))
-        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float64))
-
-    def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        origin = windows[:, -1:].double() if self.anchor else self.mean
-        output = self.core(((windows.double() - origin) / self.scale).to(self.core_dtype))
-        return (output.double() * self.scale + origin).to(windows.dtype)
-
-
 def onnx_graph(
-    model: Predictor, spec: ModelSpec, mean: Array, scale: Array, precision: str, io_type: str
+    module: torch.nn.Module, sample: Mapping[str, np.ndarray], outputs: list[str], precision: str, name: str
 ) -> Any:
-    """The graph as an `onnx.ModelProto`. `io_type` is the NumPy name of its input's and output's type."""
+    """The graph as an `onnx.ModelProto`, with the inputs that `sample` has."""
     onnx = require("onnx", extra="onnx", purpose="Export to ONNX")
-    dtype = torch.float16 if precision == "fp16" else torch.float32
-    if isinstance(model, SolvedModel):
-        core = copy.deepcopy(model.module)
-        if precision == "fp32":  # on smooth data a solved matrix has large entries that nearly cancel
-            dtype = torch.float64
-    else:
-        core = plain_module(spec)
-        core.load_state_dict(model.state(), strict=False)  # a tied weight is stored under one of its names
-    whole = _InUserUnits(core, dtype, spec.anchor, mean, scale).eval()
-    if sum(value.nbytes for value in whole.state_dict().values()) > _MOST_BYTES:
-        raise InputError(f"The weights of {spec.name} pass the 2 GiB that one ONNX file holds.")
-    example = torch.from_numpy(np.tile(mean, (2, spec.lookback, 1)).astype(io_type))
-    graph = onnx.load_from_string(_trace(whole, example, spec.name))
-    output_shape = graph.graph.output[0].type.tensor_type.shape.dim
-    output_shape[1].dim_value, output_shape[2].dim_value = spec.horizon, spec.columns
-    return _quantized(onnx, graph) if precision == "int8" else graph
-
-
-def _trace(module: torch.nn.Module, example: torch.Tensor, name: str) -> bytes:
-    file: Any = io.BytesIO()
-    # The tracing exporter takes a fraction of a second and needs no other package.
+    if sum(value.nbytes for value in module.state_dict().values()) > _MOST_BYTES:
+        raise InputError(f"The weights of {name} pass the 2 GiB that one ONNX file holds.")
+    # Two windows that stand still, so that a model which branches on its values fails the check.
+    example = {key: values[[0, 0]] for key, values in sample.items()}
+    example["windows"] = np.nan_to_num(example["windows"][:, -1:]).repeat(example["windows"].shape[1], axis=1)
+    tensors, file = tuple(map(torch.from_numpy, example.values())), io.BytesIO()
+    # The newer exporter needs another package, takes many times as long, and fixes an LSTM's batch size.
     tracing: dict[str, Any] = {"dynamo": False} if torch.__version__ >= "2.5" else {}
     try:
         with _quietly():
             torch.onnx.export(
                 module,
-                (example,),
-                file,
-                input_names=[INPUT],
-                output_names=[OUTPUT],
-                dynamic_axes={INPUT: {0: "batch"}, OUTPUT: {0: "batch"}},
+                tensors,
+                file,  # type: ignore[arg-type]
+                input_names=list(example),
+                output_names=outputs,
+                dynamic_axes={key: {0: "batch"} for key in (*example, *outputs)},
                 opset_version=OPSET,
                 **tracing,
             )
     except RuntimeError as error:
         raise InputError(f"The model {name} has no ONNX form: {str(error).splitlines()[0]}") from error
-    return file.getvalue()
+    graph = onnx.load_from_string(file.getvalue())
+    for output, made in zip(graph.graph.output, module(*tensors), strict=True):
+        for dimension, size in zip(output.type.tensor_type.shape.dim[1:], made.shape[1:], strict=False):
+            dimension.dim_value = size
+    return _quantized(onnx, graph) if precision == "int8" else graph
 
 
 def _quantized(onnx: Any, graph: Any) -> Any:

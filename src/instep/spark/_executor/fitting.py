@@ -71,7 +71,7 @@ class Fit:
         return held
 
     def do(self, world: World, held: Holding) -> Fitted | None:
-        from instep._training.loop import Loop, Plan
+        from instep._training.loop import Loop, Schedule
         from instep.spark._learners.learner import Stop
 
         settings = self.settings
@@ -98,7 +98,7 @@ class Fit:
             learner.prepare(row_shapes)
             if self.default_batch:
                 learner.keep_batches_whole_if_needed()
-        plan = Plan(settings.epochs, learner.train.steps, learner.train.positions, settings.seed)
+        plan = Schedule(settings.epochs, learner.train.steps, learner.train.positions, settings.seed)
         loop = Loop(learner, plan, world, self._checkpoints(learner, sum(key_sums)))
         with suppress(Stop):
             loop.run()

@@ -1,0 +1,1 @@
+"""What the user asked for: settings, config files, and what a resumed run keeps."""

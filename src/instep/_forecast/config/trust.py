@@ -1,0 +1,20 @@
+"""A stored run is data: the module that it names is imported only on its user's word."""
+
+from pathlib import Path
+
+from instep._base.errors import InputError
+
+_trained_here: set[tuple[Path, str]] = set()
+
+
+def note_trained(folder: Path, model: str) -> None:
+    _trained_here.add((folder.resolve(), model))
+
+
+def check_trusted(folder: Path, model: str, trust_code: bool) -> None:
+    if ":" in model and not trust_code and (folder.resolve(), model) not in _trained_here:
+        raise InputError(
+            f"{folder} was trained with the model {model!r}, "
+            f"and using it imports {model.rpartition(':')[0]!r}, "
+            "which runs that module's code. If you trust it, add --trust-code (in Python, trust_code=True)."
+        )

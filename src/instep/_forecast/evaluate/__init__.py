@@ -1,0 +1,1 @@
+"""How good a forecaster is, and how far to trust it."""

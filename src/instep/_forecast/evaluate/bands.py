@@ -1,0 +1,236 @@
+"""Bands around any forecast, calibrated on rows that it was not fitted to (split conformal).
+
+A band is a spread times a factor for its level, lead and column. A model with quantiles brings its own
+spread. For any other it is the window's unrest, since errors grow with a signal's movement. Everything that
+`Bands` does can be traced into an ONNX graph.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import NormalDist
+
+import numpy as np
+import torch
+
+from instep._forecast.forecaster import Forecaster
+from instep._forecast.problem.parts import Part
+from instep._models.blend import point
+from instep._models.contract import ModelSpec
+from instep._models.transform import Beside, window_moments
+from instep._ranks.world import World
+
+LEVELS = np.array([0.1, 0.3, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99])
+_MOST_WINDOWS, _FEWEST_WINDOWS, _CELLS = 2000, 100, 1 << 19
+# Overlapping windows repeat one another. A factor is half believed at this many that do not.
+_PRIOR_WINDOWS = {"whole": 6, "lead": 40, "column": 10}
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Bands:
+    """In the table's units. The fields are those of the stored file."""
+
+    levels: torch.Tensor  # of intervals
+    quantiles: torch.Tensor  # the factors: (levels, horizon, columns)
+    calm: torch.Tensor  # (columns,): the movement above which a window's band widens
+    floor: torch.Tensor = field(default_factory=lambda: torch.tensor(-torch.inf))  # (columns,)
+
+    @classmethod
+    def as_given(cls, spec: ModelSpec) -> "Bands":
+        """A model's own quantiles, with no calibration. NaN for a model that has none."""
+        factors = torch.full((len(LEVELS), spec.horizon, spec.columns), 1.0 if spec.quantiles else torch.nan)
+        return cls(torch.from_numpy(LEVELS), factors, torch.full((spec.columns,), torch.inf))
+
+    @property
+    def exist(self) -> bool:
+        return not bool(self.quantiles.isnan().all())
+
+    def with_floor(self, zero: np.ndarray, floored: Sequence[bool]) -> "Bands":
+        return replace(self, floor=torch.from_numpy(np.where(floored, zero, -np.inf)))
+
+    def floored(self, values: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
+        """A window that is below the floor itself shows that there is none."""
+        if not self.floor.isfinite().any():
+            return values
+        floor = self.floor.to(values)
+        below = windows.amin(1, keepdim=True) < floor - 1e-6 * floor.abs()
+        floor = torch.where(below, -torch.inf, floor)
+        return torch.maximum(values, floor[..., None] if values.dim() == 4 else floor)
+
+    def offsets(
+        self,
+        spec: ModelSpec,
+        forecast: torch.Tensor,
+        windows: torch.Tensor,
+        beside: Beside,
+        asked: Sequence[float],
+    ) -> torch.Tensor:
+        """(windows, horizon, columns, asked): each quantile less the point forecast. `asked` is ascending."""
+        stored = [0.0, *self.levels.tolist()]
+        shares = np.array(
+            [[np.interp(abs(2 * p - 1), stored, one) for one in np.eye(len(stored))] for p in asked]
+        )
+        if spec.quantiles:
+            shares[:, 1] += shares[:, 0]  # towards the median, the model's own spread already narrows
+            spreads = _own_spreads(spec, forecast, asked)
+        else:
+            spreads = _unrest(spec, windows, beside, self.calm)[..., None] * windows.new_tensor(
+                np.sign(np.array(asked) - 0.5)
+            )
+        factors = self.quantiles.to(spreads).permute(1, 2, 0) @ spreads.new_tensor(shares[:, 1:].T)
+        each = list((spreads * factors).unbind(-1))
+        for place in [place for place in range(1, len(asked)) if asked[place - 1] > 0.5]:
+            each[place] = torch.maximum(each[place], each[place - 1])
+        for place in [place for place in reversed(range(len(asked) - 1)) if asked[place + 1] < 0.5]:
+            each[place] = torch.minimum(each[place], each[place + 1])
+        return torch.stack(each, -1)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, torch.Tensor]) -> "Bands":
+        return cls(**state)
+
+
+def calibration_windows(part: Part) -> Part:
+    cells = part.horizon * part.columns
+    return part.thinned(int(np.clip(_CELLS // cells, _FEWEST_WINDOWS, _MOST_WINDOWS)))
+
+
+def calibrate(
+    forecaster: Forecaster, part: Part, world: World, forecasts: torch.Tensor | None = None
+) -> Bands:
+    """Rank 0 does it. `forecasts` are those of the part's windows, if they are at hand."""
+    bands = Bands.as_given(forecaster.spec)
+    if not len(part):
+        return bands
+    if world.rank == 0:
+        bands = _calibrated(forecaster, part, world, forecasts)
+    return replace(
+        bands, **{name: world.broadcast(getattr(bands, name), name=name) for name in ("quantiles", "calm")}
+    )
+
+
+def _calibrated(forecaster: Forecaster, part: Part, world: World, forecasts: torch.Tensor | None) -> Bands:
+    spec, pieces = forecaster.spec, []
+    for chunk in part.chunks():
+        batch = part.batch(chunk)
+        forecast = (
+            forecaster.predict(batch.inputs) if forecasts is None else forecasts[chunk.start : chunk.stop]
+        )
+        errors, scored = batch.targets.copied_out() - point(forecast), batch.scored_cells()
+        windows = batch.inputs.copied_out()
+        scale = _scale(spec, windows, batch.inputs.beside)
+        own = (
+            forecast,
+            errors if scored is None else errors.masked_fill(~scored, torch.nan),
+            scale,
+            _movement(windows) / scale,
+        )
+        pieces.append([values.cpu() for values in own])
+        world.beat()
+    forecast, errors, scale, movement = (torch.cat(values) for values in zip(*pieces, strict=True))
+    bands, independent = Bands.as_given(spec), independent_windows(part)
+    if errors.isnan().all():
+        return bands
+    if not spec.quantiles:
+        # The second keeps a column that mostly stands still, such as rainfall, from dividing by zero.
+        calm = torch.maximum(movement.quantile(0.25, dim=0), movement.mean(0) / 4)[0].float()
+        calm = torch.where(calm > 0, calm, torch.inf)
+        sizes = (errors.abs() / (scale * (movement / calm).clamp_min(1))).numpy()
+        usual = _usual_sizes(sizes, independent, flat=False)
+        shape = conformal_quantiles(
+            (sizes / np.maximum(usual, _TINY))[:, :, usual.any(0)].ravel(), independent * sizes[0].size
+        )
+        return replace(bands, quantiles=torch.from_numpy(shape[:, None, None] * usual).float(), calm=calm)
+
+    def relative(level: float) -> np.ndarray:
+        low, high = _own_spreads(spec, forecast, [0.5 - level / 2, 0.5 + level / 2]).abs().unbind(-1)
+        return (errors.abs() / torch.where(errors > 0, high, low).clamp_min(_TINY)).numpy()
+
+    usual = _usual_sizes(
+        np.minimum(relative(0.8), 4 * np.nanquantile(relative(0.8), 0.8)), independent, flat=True
+    )
+    usual = np.maximum(usual / max(usual.mean(), _TINY), 0.1)
+    factors = np.array([np.nanquantile(relative(level) / usual, level) for level in LEVELS])
+    # Outer levels rest on few values, so they follow the inner ones until there are more.
+    inner, count = np.interp(0.8, LEVELS, factors), independent * part.columns
+    outer = count / (count + 3 / np.minimum(LEVELS, 1 - LEVELS))
+    factors = np.maximum(inner, 1e-6) ** (1 - outer) * np.maximum(factors, 1e-6) ** outer
+    factors = factors ** (count / (count + _PRIOR_WINDOWS["whole"]))
+    return replace(bands, quantiles=torch.from_numpy(factors[:, None, None] * usual).float())
+
+
+def conformal_quantiles(sizes: np.ndarray, independent: float) -> np.ndarray:
+    """For each level, the size that a new one stays within that often. The fewer there are, the larger."""
+    sizes = sizes[~np.isnan(sizes)]
+    if not len(sizes):
+        return np.ones(len(LEVELS))
+    return np.quantile(
+        sizes, np.minimum(LEVELS * (1 + 1 / min(independent, len(sizes))) - 1e-9, 1), method="inverted_cdf"
+    )
+
+
+def _usual_sizes(sizes: np.ndarray, independent: float, *, flat: bool) -> np.ndarray:
+    """(horizon, columns): the mean size. With few windows, it is near a column's share times a lead's.
+
+    With `flat`, the model has itself allowed for leads and columns, so those shares are drawn towards 1.
+    """
+    seen = ~np.isnan(sizes)
+
+    def mean(values: np.ndarray, axis: int | tuple[int, ...] | None, otherwise: float) -> np.ndarray:
+        count = seen.sum(axis)
+        return np.where(count > 0, np.where(seen, values, 0).sum(axis) / np.maximum(count, 1), otherwise)
+
+    def believed(kind: str, count: float) -> float:
+        return count / (count + _PRIOR_WINDOWS[kind])
+
+    whole = float(mean(sizes, None, 1))
+    by_column = mean(sizes, (0, 1), whole)
+    by_lead = mean(sizes / np.maximum(by_column, _TINY), (0, 2), 1)
+    if flat:
+        by_column = whole + (by_column - whole) * believed("column", independent)
+        by_lead = 1 + (by_lead - 1) * believed("lead", independent * sizes.shape[2])
+    both = by_lead[:, None] * by_column
+    return both + np.where(seen.any(0), mean(sizes, 0, 0) - both, 0) * believed(
+        "lead", independent / (1 + 3 * flat)
+    )
+
+
+def independent_windows(part: Part) -> float:
+    """Errors a third of a horizon apart have much less in common."""
+    apart = np.diff(part.origins.rows(np.arange(len(part)))) * 3 / part.horizon
+    return float(1 + np.minimum(apart, 1).sum())
+
+
+def _own_spreads(spec: ModelSpec, forecast: torch.Tensor, asked: Sequence[float]) -> torch.Tensor:
+    """The model's quantiles less its median, at other levels: on the line through their normal scores."""
+    own, scores = (
+        np.array([NormalDist().inv_cdf(level) for level in levels]) for levels in (spec.quantiles, asked)
+    )
+    within = np.clip(scores, own[0], own[-1])
+    shares = np.array([np.interp(within, own, one) for one in np.eye(len(own))])
+    shares *= np.divide(scores, within, out=np.zeros(len(asked)), where=within != 0)
+    return (forecast - point(forecast)[..., None]) @ forecast.new_tensor(shares)
+
+
+def _scale(spec: ModelSpec, windows: torch.Tensor, beside: Beside) -> torch.Tensor:
+    if spec.scaling == "window":
+        return window_moments(spec, windows, beside)[1]
+    return (
+        beside["moments"][:, 1:].to(windows) if spec.scaling == "series" else torch.ones_like(windows[:, :1])
+    )
+
+
+def _movement(windows: torch.Tensor) -> torch.Tensor:
+    """(windows, 1, columns): the mean size of a step from one row to the next."""
+    if int(windows.shape[1]) == 1:
+        return torch.zeros_like(windows)
+    return (windows[:, 1:] - windows[:, :-1]).abs().mean(1, keepdim=True)
+
+
+def _unrest(spec: ModelSpec, windows: torch.Tensor, beside: Beside, calm: torch.Tensor) -> torch.Tensor:
+    """Never below the scale: a still window may be about to jump."""
+    scale = _scale(spec, windows, beside)
+    return torch.maximum(_movement(windows) / calm.to(windows), scale)

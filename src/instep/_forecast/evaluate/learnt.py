@@ -1,0 +1,49 @@
+"""Recognise rows that a run has learnt from, in whatever file they come back, without keeping them.
+
+A row's mark is a hash of it, the rows before it and its time. A run keeps the marks at the end of what it
+learnt from each series, and the smallest of the others, which lie all along the data.
+"""
+
+import numpy as np
+
+from instep._data.dataset import Dataset
+
+_ROWS = 6
+_MOST = 1 << 12
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+def learnt_marks(targets: Dataset, ranges: np.ndarray) -> np.ndarray:
+    ranges = ranges[ranges[:, 1] > ranges[:, 0]]
+    inside = np.zeros(len(targets.values) + 1, np.int8)
+    np.add.at(inside, ranges.ravel(), np.tile([1, -1], len(ranges)))
+    marks = _marks(targets)
+    among = marks[(np.cumsum(inside[:-1]) > 0) & (marks != 0)]
+    some = np.partition(among, _MOST)[:_MOST] if len(among) > _MOST else among
+    return np.setdiff1d(np.concatenate([some, marks[ranges[:, 1] - 1]]), [0])
+
+
+def first_new_rows(targets: Dataset, learnt: np.ndarray) -> np.ndarray:
+    """For each series, the row after the last that is known to have been learnt."""
+    starts = targets.series_bounds()[:-1]
+    known = np.isin(_marks(targets), learnt) * np.arange(1, len(targets.values) + 1)
+    return np.maximum(np.maximum.reduceat(known, starts), starts)
+
+
+def _marks(targets: Dataset) -> np.ndarray:
+    """0 where the rows say too little: many series are zeros on the same days."""
+    rows, starts = np.arange(len(targets.values)), targets.series_bounds()
+    # In float32, so that a round trip through text changes nothing.
+    some = targets.values[:, :: max(1, len(targets.columns) // 4)].astype(np.float32).view(np.uint32)
+    own = (some * np.arange(1, 2 * some.shape[1], 2, dtype=np.uint64)).sum(axis=1)
+    marks = (
+        targets.times(rows).astype(np.uint64)
+        if targets.calendar.has_dates
+        else np.zeros(len(rows), np.uint64)
+    )
+    changes, first = np.zeros(len(rows), np.int8), starts[:-1].repeat(np.diff(starts))
+    for back in range(_ROWS):
+        earlier = own[np.maximum(rows - back, first)]
+        marks = (marks ^ (marks >> np.uint64(29)) ^ earlier) * _MIX
+        changes += earlier != own[np.maximum(rows - back - 1, first)]
+    return np.where(changes >= 3, marks, 0).view(np.int64)

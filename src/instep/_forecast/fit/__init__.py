@@ -1,0 +1,1 @@
+"""From a problem to a stored run, on any number of ranks."""

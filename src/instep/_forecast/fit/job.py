@@ -1,0 +1,258 @@
+"""`instep.train`: from a request to a finished run, on ranks that it starts or that a launcher started."""
+
+import logging
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from instep._base.errors import InputError, InstepError
+from instep._forecast.config.request import Request
+from instep._forecast.config.settings import Settings, decides_result, flag
+from instep._forecast.config.trust import note_trained
+from instep._forecast.fit.folder import claimed, earlier_result
+from instep._forecast.serve.run import Run, load
+from instep._ranks.launch import Ranks, run_here
+from instep._ranks.watchdog import failure
+from instep._ranks.world import World, failing_together, init, placement
+from instep._ranks.world.threads import limited_threads
+from instep._runs import names
+from instep._runs.result import Outcome, Result
+
+# What needs NumPy or Arrow is imported after the ranks are started, while they import torch.
+if TYPE_CHECKING:
+    from instep._forecast.fit.task import Task
+    from instep._forecast.problem.preparation import Prepared
+
+logger = logging.getLogger(__name__)
+
+
+def train(data: Any = None, *, config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
+    """Train a forecaster, and write its folder.
+
+    Under `torchrun`, `mpiexec`, `srun` or `instep run`, call it on every rank.
+
+    Args:
+        data: A file, folder or glob, a list of them, or pandas, Arrow or NumPy data.
+        config: A TOML file of settings, or a ProxyTSPRD JSON file. `settings` win over it.
+        **settings: The flags of `instep train` by name, such as `model="lstm"`, `ranks=2` or `out="runs/a"`.
+
+    Raises:
+        InputError: The data or a setting cannot be used, or training diverged.
+        RankError: A rank raised, died or stalled.
+    """
+    request = Request.gather(data, config, settings)
+    if placement().size == 1:
+        return _train_on_own_ranks(request)
+    world = _join(request)
+    with (
+        failing_together(),
+        world.phase("startup"),
+        _with_threads(world, _runtime(request.settings)["threads"]),
+    ):
+        return _train_as_one_of_many(request, world)
+
+
+def _train_on_own_ranks(request: Request) -> Run:
+    asked, earlier = request, earlier_result(request.settings)
+    request = request.continuing(earlier)
+    settings = request.settings
+    count = settings.ranks or 1
+    ranks = None
+    with ExitStack() as stack:
+        if count > 1 or settings.max_restarts:
+            preload = ["torch", "instep._forecast.fit.rank"]
+            ranks = Ranks(count, preload=preload, max_restarts=settings.max_restarts, **_runtime(settings))
+            stack.enter_context(ranks)
+        from instep._forecast.fit.task import Task, write_tables
+
+        prepared = _prepare(request, count, earlier)
+        held = stack.enter_context(claimed(settings, earlier))
+        folder = held.path
+        if _is_done(earlier, folder):
+            return load(folder, trust_code=_names_its_model(asked))
+        tables = write_tables(prepared, held.scratch / "table")
+        task = Task.of(prepared, request.data, folder, held.scratch, tables)
+        _run_and_record(partial(_run_own, ranks, task, prepared.seconds), task, prepared)
+        return load(folder)
+
+
+def _join(request: Request) -> World:
+    settings = request.settings
+    if settings.ranks not in (None, placement().size):
+        raise InputError(
+            f"--ranks is {settings.ranks}, and {placement().launcher} started {placement().size}. "
+            "Leave --ranks out under a launcher."
+        )
+    if settings.max_restarts:
+        raise InputError(
+            f"--max-restarts cannot restart ranks that {placement().launcher} started. "
+            "Use the launcher's own restarts, and give instep --out DIR --resume."
+        )
+    world = init(**_runtime(settings))
+    for name, held in {"device": world.device.partition(":")[0], "backend": world.backend}.items():
+        if getattr(settings, name) not in ("auto", held):
+            raise InputError(
+                f"{name} is {getattr(settings, name)}, but this process has already joined its job with "
+                f"{held}. Give the same {name} to instep.init()."
+            )
+    return world
+
+
+@contextmanager
+def _with_threads(world: World, threads: int | None) -> Iterator[None]:
+    """The script may have called `init` with other threads than this job needs."""
+    with ExitStack() as undo:
+        if threads and threads != world.threads:
+            undo.enter_context(limited_threads(threads))
+            undo.callback(setattr, world, "threads", world.threads)
+            world.threads = threads
+        yield
+
+
+def _train_as_one_of_many(request: Request, world: World) -> Run:
+    from instep._forecast.fit.task import Task, tables_of_host
+
+    settings = request.settings
+    shared = {name: value for name, value in settings.to_mapping().items() if _ranks_must_share(name)}
+    world.agree({flag(name): value for name, value in shared.items()}, name="settings")
+    earlier = _from_rank_0(world, lambda: earlier_result(settings), name="earlier run")
+    asked, request = request, request.continuing(earlier)
+    with ExitStack() as stack:
+        with world.phase("read"):
+            prepared = _prepare(request, world.size, earlier)
+        world.agree(prepared.description(), name="data")
+
+        def take() -> list[str]:
+            held = stack.enter_context(claimed(settings, earlier))
+            return [str(held.path), str(held.scratch)]
+
+        folder, scratch = map(Path, _from_rank_0(world, take, name="folder"))
+        if not _is_done(earlier, folder):
+            with world.phase("read"):
+                tables = stack.enter_context(tables_of_host(prepared, scratch / "tables", world))
+            task = Task.of(prepared, request.data, folder, scratch, tables)
+            run = partial(run_here, _train_rank, task, folder=folder, **_runtime(settings))
+            _run_and_record(run, task, prepared) if world.rank == 0 else run()
+        result = _from_rank_0(world, lambda: load(folder).result, name="result")
+        return Run(folder, result, trust_code=_names_its_model(asked))
+
+
+def _names_its_model(request: Request) -> bool:
+    """Only a model's name that comes from a stored file needs the user's word."""
+    return "model" in request.given or request.settings.trust_code
+
+
+def _prepare(request: Request, ranks: int, earlier: Result | None) -> "Prepared":
+    from instep._forecast.problem.preparation import prepare
+
+    prepared = prepare(request.data, request.settings, ranks)
+    if earlier:
+        prepared.check_same_as(earlier)
+    return prepared
+
+
+def _is_done(earlier: Result | None, folder: Path) -> bool:
+    done = earlier is not None and earlier.get("status") == "done"
+    if done:
+        logger.info("%s has finished already.", folder)
+    return done
+
+
+def _run_and_record(run: Callable[[], Outcome], task: "Task", prepared: "Prepared") -> None:
+    from instep._forecast.fit import results
+
+    opening = task.opening_result
+    folder = Path(opening["config"]["out"])  # as the user gave it
+    logger.info("%s", prepared.announcement(folder))
+    failure.set_aside(folder)
+    note_trained(folder, task.settings.model)
+    try:
+        outcome = run()
+    except KeyboardInterrupt as interrupt:
+        results.write_unfinished(folder, task.traces, opening, "interrupted")
+        cause = str(interrupt) or "interrupted."
+        raise KeyboardInterrupt(f"{cause} To continue: {_resume_command(folder, task.settings)}") from None
+    except Exception as error:
+        if isinstance(error, InputError) and not (folder / names.RESULT).exists():
+            # Refused before any training: the folder stays free for the corrected command.
+            failure.set_aside(folder)
+        else:
+            results.write_unfinished(folder, task.traces, opening, "failed")
+        raise
+    try:
+        results.write_done(folder, task.traces, opening, outcome, prepared)
+    except OSError as error:
+        raise InstepError(
+            f"training has ended, but its results cannot be written to {folder}: {error.strerror}. "
+            f"Make room, and run: {_resume_command(folder, task.settings)}"
+        ) from error
+
+
+def _resume_command(folder: Path, settings: Settings) -> str:
+    """With the flags that a resumed run does not take from its folder."""
+    kept = ["threads", "backend", "device", "checkpoint_every", "max_restarts", "stall_timeout"]
+    if placement().size == 1 and settings.ranks != 1:
+        kept.insert(0, "ranks")
+    words = ["instep", "train", "--out", str(folder), "--resume"]
+    for name in kept:
+        if (value := getattr(settings, name)) != getattr(Settings, name):
+            words += [flag(name), str(value)]
+    return shlex.join(words + ["--trust-code"] * (":" in settings.model))
+
+
+def _train_rank(task: "Task") -> Outcome:
+    """Imports torch in the rank, so that a process which only launches never does."""
+    from instep._forecast.fit.rank import train_rank
+
+    return train_rank(task)
+
+
+def _run_own(ranks: Ranks | None, task: "Task", read_seconds: float) -> Outcome:
+    """The outcome, with this process's reading in the ranks' accounts."""
+    folder = Path(task.opening_result["config"]["out"])
+    if ranks:
+        outcome = ranks.run(_train_rank, task, folder=folder)[0]
+    else:
+        outcome = run_here(_train_rank, task, folder=folder, **_runtime(task.settings))
+    for account in outcome["ranks"]:
+        seconds = account["seconds"]
+        # Started ranks were starting up meanwhile. A rank in this process began its clock afterwards.
+        overlap = min(read_seconds, seconds["startup"]) if ranks else 0.0
+        added = 0.0 if ranks else read_seconds
+        seconds["startup"] -= overlap
+        seconds["read"] += overlap + added
+        account["utilization"] *= account["wall_seconds"] / (account["wall_seconds"] + added)
+        account["wall_seconds"] += added
+    return outcome
+
+
+def _from_rank_0(world: World, action: Callable[[], Any], *, name: str) -> Any:
+    """What `action` returns on rank 0, or the InputError that it raises, on every rank."""
+    answer: dict[str, Any] = {}
+    if world.rank == 0:
+        try:
+            answer["value"] = action()
+        except InputError as error:
+            answer["refusal"] = str(error)
+    answer = world.gather_values(answer, name=name)[0]
+    if "refusal" in answer:
+        raise InputError(answer["refusal"])
+    return answer["value"]
+
+
+def _ranks_must_share(name: str) -> bool:
+    return name in ("out", "resume") or (decides_result(name) and name != "graph")
+
+
+def _runtime(settings: Settings) -> dict[str, Any]:
+    return {
+        "backend": settings.backend,
+        "device": os.environ.get("INSTEP_DEVICE", "cpu") if settings.device == "auto" else settings.device,
+        # Sums inside a matrix product are ordered by its thread count.
+        "threads": 1 if settings.exact else settings.threads,
+        "stall_timeout": settings.stall_timeout,
+    }

@@ -1,0 +1,48 @@
+"""Which windows each step learns from. Either way, it is the same at any rank count."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from instep._base.order import Order, derive_seed
+from instep._forecast.problem.parts import Part
+from instep._models.contract import Batch
+
+DRAWN_STEPS = 50  # in an epoch
+
+
+@dataclass(frozen=True)
+class EachOnce:
+    """Every window once an epoch, with all its columns."""
+
+    part: Part
+    order: Order
+
+    def load(self, epoch: int, batch: range, positions: range) -> Batch:
+        return self.part.batch(self.order.samples(epoch, positions))
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """One column of a window at a time. A long series counts for less than its length, late rows for more."""
+
+    part: Part
+    order: Order
+
+    @cached_property
+    def _series(self) -> tuple[np.ndarray, np.ndarray]:
+        origins = self.part.origins
+        bounds = origins.bounds[np.flatnonzero(np.diff(origins.series, prepend=-1, append=-1))]
+        weights = np.cumsum(np.sqrt(np.diff(bounds)))
+        return bounds, weights / weights[-1]
+
+    def load(self, epoch: int, batch: range, positions: range) -> Batch:
+        random = np.random.default_rng(derive_seed(self.order.seed, epoch, batch.start))
+        draws = random.random((len(batch), 3))[positions.start - batch.start : positions.stop - batch.start]
+        bounds, weights = self._series
+        series = weights.searchsorted(draws[:, 0])
+        numbers = bounds[series] + (draws[:, 1] ** 0.5 * (bounds[series + 1] - bounds[series])).astype(
+            np.int64
+        )
+        return self.part.batch(numbers, (draws[:, 2] * self.part.columns).astype(np.int64))

@@ -1,0 +1,113 @@
+"""Standardise columns by their training rows, in float64."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from instep._data.dataset import Dataset
+from instep._data.storing.blocks import row_blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    mean: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def fit(cls, dataset: Dataset, ranges: np.ndarray) -> "Scaling":
+        """The mean and standard deviation of what these rows observed. A constant gets scale 1.
+
+        A column that begins after them is measured on its own rows, or its errors would have no unit.
+        """
+        width = len(dataset.columns)
+        # Sums are taken about the first row, so that 60 +- 0.003 keeps its digits and a constant sums to 0.
+        origin = dataset.values[ranges[0, 0]]
+        count, total, squares = np.zeros(width), np.zeros(width), np.zeros(width)
+        for deviations, seen in _deviations(dataset, ranges, origin):
+            count += seen
+            total += deviations.sum(axis=0)
+        late, count = count < 2, np.maximum(count, 1)
+        mean = origin + total / count
+        for deviations, _ in _deviations(dataset, ranges, mean):
+            squares += np.einsum("ij,ij->j", deviations, deviations)
+        spread = np.sqrt(squares / count)
+        if late.any() and np.ptp(ranges, axis=1).sum() < len(dataset.values):
+            whole = cls.fit(dataset, np.array([[0, len(dataset.values)]]))
+            mean, spread = np.where(late, whole.mean, mean), np.where(late, whole.scale, spread)
+        return cls(mean, np.where(spread > 1e-14 * np.abs(mean), spread, 1.0))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        scaled = values - self.mean
+        scaled /= self.scale
+        return scaled
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        return values * self.scale + self.mean
+
+    def to_json(self) -> dict[str, list[float]]:
+        return {"mean": self.mean.tolist(), "scale": self.scale.tolist()}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Scaling":
+        return cls(np.array(document["mean"], np.float64), np.array(document["scale"], np.float64))
+
+
+def _deviations(dataset: Dataset, ranges: np.ndarray, centre: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+    """Blocks of training rows less `centre`, 0 where filled, each with its count of observed values."""
+    for start, stop in ranges.tolist():
+        for block in row_blocks(start, stop, len(centre)):
+            deviations = dataset.values[block] - centre
+            if dataset.observed is None:
+                yield deviations, len(deviations)
+            else:
+                yield deviations * dataset.observed[block], dataset.observed[block].sum(axis=0)
+
+
+def series_moments(dataset: Dataset, ranges: np.ndarray, *, as_scale: bool = True) -> np.ndarray:
+    """(series, 2, columns): the mean and standard deviation of each series' range, or else of all of it."""
+    bounds = dataset.series_bounds()
+    ranges = np.where(ranges[:, 1:] > ranges[:, :1], ranges, np.column_stack([bounds[:-1], bounds[1:]]))
+    lengths, rows = np.diff(bounds), np.arange(len(dataset.values))
+    counted = ((rows >= ranges[:, 0].repeat(lengths)) & (rows < ranges[:, 1].repeat(lengths)))[:, None]
+    counted = counted if dataset.observed is None else counted & dataset.observed
+
+    def means(values: np.ndarray) -> np.ndarray:
+        counts = np.add.reduceat(counted, bounds[:-1], dtype=np.int64)
+        return np.add.reduceat(values * counted, bounds[:-1]) / np.maximum(counts, 1)
+
+    mean = means(dataset.values)
+    spread = np.sqrt(means((dataset.values - mean.repeat(lengths, axis=0)) ** 2))
+    still = np.where(mean != 0, 0.01 * np.abs(mean), 1.0) * as_scale
+    return np.stack([mean, np.where(spread > 1e-14 * np.abs(mean), spread, still)], axis=1)
+
+
+def sampled(dataset: Dataset, ranges: np.ndarray, most: int = 1 << 20) -> np.ndarray:
+    """About `most` values from these rows, evenly spread, as (rows, columns) with NaN where not observed."""
+    bounds = np.append(0, np.cumsum(ranges[:, 1] - ranges[:, 0]))
+    count = min(int(bounds[-1]), max(200, most // len(dataset.columns)))
+    numbers = np.arange(count) * bounds[-1] // max(count, 1)
+    which = np.searchsorted(bounds, numbers, side="right") - 1
+    rows = ranges[which, 0] + numbers - bounds[which]
+    values = dataset.values[rows]
+    return values if dataset.observed is None else np.where(dataset.observed[rows], values, np.nan)
+
+
+def floors(dataset: Dataset, ranges: np.ndarray) -> list[bool]:
+    """Which columns cannot go below zero.
+
+    Never having done so is no evidence: nor do a summer's temperatures. Values that pile up at zero are, as
+    are counts that come near it, and values that span magnitudes and lean as sizes do.
+    """
+
+    def has_floor(values: np.ndarray) -> bool:
+        if len(values) < 3 or values.min() < 0:
+            return False
+        low, middle, high = np.quantile(values, [0.02, 0.5, 0.98])
+        near = np.mean(values <= 0.1 * high)
+        counts = not (values % 1).any() and values.min() <= 0.15 * high
+        leaning = high > 4 * low and high - middle > 1.5 * (middle - low)
+        return bool(np.mean(values == 0) >= 0.01 or near >= 0.05 or counts or leaning)
+
+    return [has_floor(column[~np.isnan(column)]) for column in sampled(dataset, ranges, 1 << 17).T]

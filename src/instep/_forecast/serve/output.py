@@ -1,0 +1,32 @@
+"""Write a forecast to a file, but never over the data that it came from."""
+
+import os
+from collections.abc import Iterable
+from glob import glob
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from instep._base.errors import InputError
+from instep._forecast.config.request import as_paths
+
+if TYPE_CHECKING:
+    from instep._forecast.serve.prediction import Prediction
+
+
+def check_destination(out: str | os.PathLike[str], sources: Iterable[Any]) -> None:
+    """Refuse a file that is one of the sources, lies in one, or matches one that is a glob."""
+    file = Path(out)
+    names = [str(Path(name).expanduser()) for source in sources for name in as_paths(source) or ()]
+    found = [path for name in names for path in [name, *glob(name, recursive=True)]]  # noqa: PTH207
+    places = [file, *file.absolute().parents] if file.exists() else []
+    if any(place.samefile(path) for path in found if Path(path).exists() for place in places):
+        raise InputError(f"--out {out} is the data itself, which would be lost. Choose another file.")
+
+
+def write_prediction(made: "Prediction", out: str | os.PathLike[str]) -> int:
+    """Returns how many rows it has."""
+    from instep._data import write_table
+
+    table = made.table()
+    write_table(table, Path(out))
+    return len(table)

@@ -1,0 +1,229 @@
+"""Forecast the rows that follow each series."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from instep._base.errors import InputError, listing
+from instep._data import Dataset, forecast_table
+from instep._data.options import DEFAULT_MAX_GAP
+from instep._forecast.config.settings import checked
+from instep._forecast.problem.inputs import at
+from instep._forecast.problem.members import in_rows
+from instep._forecast.problem.scaling import series_moments
+from instep._forecast.serve import screening
+from instep._forecast.serve.recent import Histories, Recent
+from instep._forecast.serve.trained import TrainedModel
+from instep._models.blend import point
+from instep._models.contract import Windows
+from instep._models.transform import filled
+
+logger = logging.getLogger(__name__)
+
+MOST_VALUES = 500_000_000  # in one forecast
+_CELLS_AT_ONCE = 1 << 18
+_LEAST_COVERAGE = 0.8
+
+
+@dataclass(frozen=True)
+class Prediction:
+    histories: Histories
+    values: dict[str, np.ndarray]  # by what follows a target's name: (series, horizon, targets)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.histories.dataset
+
+    def table(self) -> pa.Table:
+        named = list(enumerate(self.histories.targets.columns))
+        columns = {
+            name + suffix: own[..., place] for suffix, own in self.values.items() for place, name in named
+        }
+        if len(columns) < len(named) * len(self.values):
+            raise InputError("a target has the name of another one's band. Rename it, or ask for no band.")
+        return forecast_table(self.dataset, columns, self.histories.last_rows)
+
+
+def predict(
+    model: TrainedModel,
+    data: Any,
+    *,
+    future: Any = None,
+    quantiles: Sequence[float] | None = None,
+    interval: float | None = None,
+    horizon: int | str | None = None,
+    runtime: str = "torch",
+    keep_readings: bool = False,
+    reading: Mapping[str, Any] | None = None,
+) -> Prediction:
+    problem, reading = model.problem, reading or {}
+    levels = _levels(model, quantiles, interval)
+    horizon = checked({"horizon": horizon}).get("horizon", problem.horizon)
+    dataset = model.read(data, reading).reshaped(repeat_columns=model.settings.repeat_columns)
+    horizon = in_rows(horizon, "horizon", dataset)
+    if (size := len(dataset.series) * horizon * len(problem.targets) * (1 + len(levels))) > MOST_VALUES:
+        raise InputError(
+            f"this forecast has {size:,} values, and the limit is {MOST_VALUES:,}. "
+            "Give fewer series at a time."
+        )
+    if future is not None and not problem.given:
+        logger.warning("%s has no known inputs, so the future that was given is not used.", model.folder)
+    ahead = model.read(future, reading, problem.given) if future is not None and problem.given else None
+    histories = Histories(dataset, ahead, problem, problem.lookback + screening.RECENT_ROWS, horizon)
+    forecasting = _Forecasting(model, histories, runtime, sorted(set(levels.values())), horizon)
+    at_once = max(1, _CELLS_AT_ONCE // ((problem.lookback + horizon) * len(problem.targets)))
+    pieces = [
+        forecasting(slice(first, first + at_once), keep_readings)
+        for first in range(0, len(dataset.series), at_once)
+    ]
+    forecasting.say_what_was_found()
+    curves = np.moveaxis(np.concatenate(pieces), -1, 0)
+    places = {"": 0} | {suffix: 1 + forecasting.levels.index(level) for suffix, level in levels.items()}
+    values = problem.scaling.undo(curves)
+    # Rounding on the way back from the table's units must not leave a value that is at its floor below zero.
+    values[curves == model.bands.floor.numpy().astype(model.dtype)] = 0
+    return Prediction(histories, {suffix: values[place] for suffix, place in places.items()})
+
+
+def _levels(
+    model: TrainedModel, quantiles: Sequence[float] | None, interval: float | None
+) -> dict[str, float]:
+    """The level of each band, by what follows the target's name."""
+    asked = (
+        model.problem.quantiles
+        if quantiles is None
+        else checked({"quantiles": quantiles}).get("quantiles", ())
+    )
+    levels = {f"_q{level:g}": level for level in asked}
+    if interval is not None:
+        if isinstance(interval, bool) or not isinstance(interval, int | float) or not 0.1 <= interval <= 0.99:
+            raise InputError(f"interval is {interval!r}. It must be from 0.1 to 0.99, such as 0.9.")
+        levels |= {"_lower": round(0.5 - interval / 2, 12), "_upper": round(0.5 + interval / 2, 12)}
+    if levels:
+        model.checked_bands()
+        held = model.result.get("test", {}).get("coverage", {}).get("0.9")
+        if held is not None and held < _LEAST_COVERAGE and not model.result.get("refitted"):
+            logger.warning(
+                "This run's 90%% intervals held only %.0f%% of its test values, "
+                "so these are likely too narrow. "
+                "Train with a larger or more varied validation part (--split).",
+                100 * held,
+            )
+    return levels
+
+
+class _Forecasting:
+    """Forecasts some series at a time, and remembers what the user should be told about them."""
+
+    def __init__(
+        self, model: TrainedModel, histories: Histories, runtime: str, levels: list[float], horizon: int
+    ) -> None:
+        self._model, self._histories, self.levels, self._horizon = model, histories, levels, horizon
+        self._predict, self._spec, self._bands = model.on(runtime), model.forecaster.spec, model.bands
+        self._found: dict[str, list[str]] = {}
+
+    def __call__(self, series: slice, keep_readings: bool) -> np.ndarray:
+        """(series, horizon, targets, 1 + levels), in the table's units."""
+        model, problem = self._model, self._model.problem
+        recent = self._histories.recent(series, model.dtype, with_moments=self._spec.scaling == "series")
+        absent, stuck = screening.rows_since_observed(recent), screening.stuck(recent)
+        max_gap = (
+            DEFAULT_MAX_GAP if model.settings.reading.max_gap is None else model.settings.reading.max_gap
+        )
+        if not self._spec.masked:
+            self._fill(recent, absent > max_gap, series.start)
+        if not keep_readings and self._bands.exist:
+            for own, back, column, value in screening.drop_wild_readings(recent, self._next_row):
+                reading = value * problem.scaling.scale[column] + problem.scaling.mean[column]
+                text = (
+                    f"{problem.targets[column]} = {reading + 0:.6g} {self._at(series.start + own, 1 - back)}"
+                )
+                self._note(
+                    "Far outside their own forecast, so taken as absent (--keep-readings keeps them)", text
+                )
+        history = recent.tensors["rows"][:, : recent.before].clone()
+        curves = self._roll(recent)
+        dead = absent >= problem.lookback
+        doubtful = (stuck | (absent > max_gap)) & ~dead
+        if self.levels and doubtful.any():
+            curves = torch.where(doubtful[:, None, :, None], self._widened(curves, series), curves)
+        curves = self._bands.floored(curves, history).masked_fill(dead[:, None, :, None], torch.nan)
+        for finding, which in {
+            "No recent reading, so no forecast": dead,
+            "No new reading for some time, so the band is as wide as the series' own spread": doubtful,
+        }.items():
+            for own, column in which.nonzero().tolist():
+                self._note(finding, f"{problem.targets[column]} {self._at(series.start + own, 0)}")
+        return curves.double().numpy()
+
+    def say_what_was_found(self) -> None:
+        for finding, places in self._found.items():
+            logger.warning("%s: %s.", finding, listing(places, most=5))
+
+    def _note(self, finding: str, place: str) -> None:
+        self._found.setdefault(finding, []).append(place)
+
+    def _at(self, series: int, later: int) -> str:
+        return at(self._histories.dataset, self._histories.last_rows[series], later)
+
+    def _fill(self, recent: Recent, stale: torch.Tensor, first: int) -> None:
+        """A model with no mask learnt from whole windows, so it is given the likeliest whole one."""
+        rows, observed, real = (
+            recent.tensors[name][:, : recent.before] for name in ("rows", "observed", "real")
+        )
+        usable = real[..., None] & (observed | ~stale[:, None])
+        if not usable.all():
+            rows.copy_(
+                torch.where(usable.any(1, keepdim=True), filled(rows, usable, self._spec.season), rows)
+            )
+        for own in (~real[:, -self._spec.lookback :].all(1)).nonzero()[:, 0].tolist():
+            finding = f"The model looks back {self._spec.lookback} rows, so absent ones were filled in"
+            self._note(
+                finding,
+                f"the forecast from {self._at(first + own, 0).removeprefix('in ').removeprefix('at ')}",
+            )
+
+    def _once(self, inputs: Windows, levels: Sequence[float]) -> tuple[torch.Tensor, torch.Tensor]:
+        forecast = self._predict(inputs)
+        if not levels:
+            return point(forecast), point(forecast)[..., None][..., :0]
+        return point(forecast), self._bands.offsets(
+            self._spec, forecast, inputs.copied_out(), inputs.beside, levels
+        )
+
+    def _next_row(self, recent: Recent, later: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        forecast, reach = self._once(recent.windows(later), (0.005, 0.995))
+        return forecast[:, 0], reach[:, 0]
+
+    def _roll(self, recent: Recent) -> torch.Tensor:
+        """Past the model's own horizon, it forecasts on from its own forecast, and the errors add up."""
+        own, pieces, first, carried = self._spec.horizon, [], None, None
+        for later in range(0, self._horizon, own):
+            forecast, offsets = self._once(recent.windows(later), self.levels)
+            if first is None or carried is None:
+                first = offsets
+            else:  # its own forecast is calmer than real rows are, which must not narrow the band
+                offsets = first.sign() * torch.hypot(carried, torch.maximum(offsets.abs(), first.abs()))
+            carried = offsets[:, -max(1, own // 4) :].abs().mean(1, keepdim=True)
+            pieces.append(forecast[..., None] + torch.nn.functional.pad(offsets, (1, 0)))
+            ahead = slice(recent.before + later, recent.before + later + own)
+            recent.tensors["rows"][:, ahead], recent.tensors["observed"][:, ahead] = forecast, True
+        return torch.cat(pieces, 1)[:, : self._horizon]
+
+    def _widened(self, curves: torch.Tensor, series: slice) -> torch.Tensor:
+        histories, scaling = self._histories, self._model.problem.scaling
+        ranges = np.column_stack([histories.dataset.series_bounds()[:-1], histories.last_rows + 1])
+        mean, spread = np.moveaxis(series_moments(histories.targets, ranges, as_scale=False)[series], 1, 0)
+        levels = curves.new_tensor([0.5, *self.levels])
+        usual = curves.new_tensor(scaling.apply(mean))[:, None, :, None]
+        usual = usual + curves.new_tensor(spread / scaling.scale)[:, None, :, None] * torch.special.ndtri(
+            levels
+        )
+        return torch.where(
+            levels < 0.5, curves.minimum(usual), torch.where(levels > 0.5, curves.maximum(usual), curves)
+        )

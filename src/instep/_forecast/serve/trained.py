@@ -1,0 +1,147 @@
+"""A finished run's forecaster, rebuilt from its files, on each runtime."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from instep._base.errors import InputError, suggest
+from instep._data import Dataset, Layout, ReadOptions, read
+from instep._forecast.config.request import as_paths
+from instep._forecast.config.settings import READING, Settings, checked, decides_result
+from instep._forecast.config.trust import check_trusted
+from instep._forecast.evaluate.bands import Bands
+from instep._forecast.evaluate.scoring import Predict
+from instep._forecast.forecaster import Forecaster, Single
+from instep._forecast.problem.problem import Member, Problem, table_dtype
+from instep._runs import names
+from instep._runs.result import Result
+from instep._runs.tensors import group_of, read_tensors
+
+RUNTIMES = {"torch": None, "onnx": "fp32", "onnx-fp16": "fp16", "onnx-int8": "int8"}
+
+
+class TrainedModel:
+    def __init__(
+        self, folder: Path, result: Result, *, trust_code: bool = False, tested: bool = False
+    ) -> None:
+        """With `tested`, it is the fit that was scored, before the run learnt the test part too."""
+        if result["status"] != "done":
+            raise InputError(
+                f"{folder} has no finished model: its status is {result['status']}. "
+                f"Finish it with: instep train --out {folder} --resume"
+            )
+        self.folder, self.result = folder, result
+        try:
+            self.settings = Settings.from_mapping(
+                {k: v for k, v in result["config"].items() if decides_result(k)}
+            )
+            self.problem = Problem.from_result(result)
+            self.members = [
+                Member(**own) for own in (result["tested"] if tested else result["model"]["members"])
+            ]
+        except (KeyError, TypeError) as error:
+            raise InputError(
+                f"{folder / names.RESULT} lacks {error}. Copy the run's folder again."
+            ) from error
+        for member in self.members:
+            check_trusted(folder, member.name, trust_code)
+        self.dtype = table_dtype(self.members, self.settings.precision)
+        if tested:
+            stored = read_tensors(folder / names.TESTED)
+            self._weights, self._bands = group_of(stored, "weights"), group_of(stored, "bands")
+        else:
+            self._weights, self._bands = read_tensors(folder / names.WEIGHTS), self._optional(names.INTERVALS)
+        self.samples = self._optional(names.SAMPLES)
+        self._runtimes: dict[str, Predict] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "forecaster"} | {"_runtimes": {}}
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        """A deployed run may be just its result and weights."""
+        return read_tensors(self.folder / name) if (self.folder / name).exists() else {}
+
+    @cached_property
+    def forecaster(self) -> Forecaster:
+        """Either framework's weights, at the precision in which they are stored."""
+        engine = {
+            "engine": self.settings.engine,
+            "precision": "fp64" if self.settings.precision == "fp64" else "fp32",
+        }
+        forecaster = Forecaster([Single.build(self.problem, member, **engine) for member in self.members])
+        forecaster.load_state(self._weights)
+        return forecaster
+
+    @cached_property
+    def bands(self) -> Bands:
+        if not self._bands:
+            return Bands.as_given(self.forecaster.spec)
+        if (
+            not {"levels", "quantiles", "calm"}
+            <= self._bands.keys()
+            <= {field.name for field in fields(Bands)}
+        ):
+            raise InputError(
+                f"{self.folder / names.INTERVALS} holds no intervals. Copy the run's folder again."
+            )
+        return Bands.from_state(self._bands)
+
+    def checked_bands(self) -> Bands:
+        if not self.bands.exist:
+            raise InputError(
+                f"a band needs validation residuals, and {self.folder} has none. "
+                "Train with a validation part in --split, or with --model auto."
+            )
+        return self.bands
+
+    def on(self, runtime: str) -> Predict:
+        """From windows to forecasts, both in the table's units."""
+        if runtime not in RUNTIMES:
+            raise InputError(f"there is no runtime {runtime!r}. {suggest(runtime, RUNTIMES)}")
+        if (precision := RUNTIMES[runtime]) is None:
+            return self.forecaster.predict
+        if runtime not in self._runtimes:
+            from instep._forecast.serve.export import on_onnx_runtime
+
+            self._runtimes[runtime] = on_onnx_runtime(self, precision)
+        return self._runtimes[runtime]
+
+    def read(self, data: Any, reading: Mapping[str, Any], only: list[str] | None = None) -> Dataset:
+        """As training read: the targets, before any is repeated, and then the inputs. Or `only` these."""
+        for name in reading.keys() - READING:
+            raise InputError(f"there is no data flag {name!r}. {suggest(name, READING)}")
+        columns = only or [*self.problem.targets[:: self.settings.repeat_columns], *self.problem.inputs]
+        if isinstance(data, Dataset):
+            return data.with_columns(columns)
+        if (stored := self.result["layout"]) is None:
+            return self._read_with_no_layout(data, reading, columns)
+        layout = Layout.from_json(stored)
+        return read(
+            data, ReadOptions(**checked(reading)), layout=layout.only(only) if only else layout
+        ).with_columns(columns)
+
+    def _read_with_no_layout(self, data: Any, reading: Mapping[str, Any], columns: list[str]) -> Dataset:
+        """A run of format 1 kept only its flags."""
+        paths = as_paths(data)
+        if all(path.endswith((".npy", ".npz")) for path in paths) if paths else isinstance(data, np.ndarray):
+            kept = {name: getattr(self.settings.reading, name) for name in ("max_gap", "missing_values")}
+            dataset = read(data, ReadOptions(**kept | checked(reading)))
+            by_place = not set(columns) <= set(dataset.columns) and len(dataset.columns) == len(columns)
+            return replace(dataset, columns=columns) if by_place else dataset.with_columns(columns)
+        options = replace(
+            self.settings.reading, **{"graph": None, **checked(reading), "columns": tuple(columns)}
+        )
+        means = self.problem.scaling.mean[:: self.settings.repeat_columns]
+        dataset = read(data, options.with_means(means)).with_columns(columns)
+        trained, given = self.result["data"]["step_seconds"], dataset.step_seconds
+        if trained and given and abs(given / trained - 1) > 0.01:
+            remedy = f"Add --resample {trained:g}s" if given < trained else "Give data with the training step"
+            raise InputError(
+                f"{dataset.source} has a row every {given:g} s, and the model learned from one every "
+                f"{trained:g} s. {remedy}."
+            )
+        return dataset

@@ -1,0 +1,12 @@
+"""The files in a training run's folder."""
+
+RESULT = "result.json"
+REPORT = "report.html"
+WEIGHTS = "weights.safetensors"
+INTERVALS = "intervals.safetensors"
+TESTED = "tested.safetensors"
+LEARNT = "learnt.safetensors"
+SAMPLES = "samples.safetensors"
+FORECASTS = "forecasts.json"
+TRACE = "trace.json"
+CHECKPOINTS = "checkpoint"

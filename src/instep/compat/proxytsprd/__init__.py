@@ -1,0 +1,1 @@
+"""ProxyTSPRD's spellings, which are translated here and go no further in."""
