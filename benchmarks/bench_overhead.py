@@ -7,11 +7,17 @@ The watchdog's cost is too small to show as a difference between two runs, so it
 added. One is the processor time of the launcher, its host agent and the heartbeats while the ranks sleep, all
 charged to the step. The other is the time that a step's collective and phases take when no bytes are sent.
 
+Over a plain DistributedDataParallel script with a step of about 10 ms, the first part is taken while the
+ranks train, as a share of the ranks' cores. The second is the processor time from the last gradient to the
+end of the backward pass, with the watchdog's kernels in place and taken away, in turns; medians count.
+"Kernels alone" is how NCCL is watched, and gloo on a torch before 2.13.
+
 `--exact` is timed on that LSTM, on simulated 68-bus scenarios, in five pairs of runs, and each side's best
 epoch counts. Its cost is that of smaller slices, of rounding each one, and of sending float64.
 """
 
 import os
+import statistics
 import threading
 import time
 from collections.abc import Iterator
@@ -22,6 +28,8 @@ import instep
 from benchmarks.harness import Figure
 from instep._data import simulate_grid
 from instep._ranks.launch import Ranks
+from instep._ranks.watchdog.torch_distributed.in_rank.call_log import CallLog
+from instep._ranks.watchdog.torch_distributed.in_rank.recorder import Recorder
 
 GRADIENT = 316_912
 BATCHES = (1024, 256)
@@ -36,6 +44,7 @@ def run() -> Iterator[Figure]:
             measured = f"{ours * 1e6:.0f} µs against {theirs * 1e6:.0f}: **{theirs / ours:.1f}x**"
             yield Figure(f"{what}, beside torch.distributed's", measured)
         background, bookkeeping = ranks.run(watchdog_costs, os.getpid(), folder=scratch)[0]
+        yield from ddp_figures(ranks, scratch)
         for batch in BATCHES:
             steps = {False: [], True: []}
             for exact in (False, True) * 5:
@@ -101,6 +110,58 @@ def watchdog_costs(launcher: int) -> tuple[float, float]:
     bookkeeping = (time.perf_counter() - began) / 10_000
     world.barrier()
     return background, bookkeeping
+
+
+def ddp_figures(ranks: Ranks, scratch: str) -> Iterator[Figure]:
+    for what, kernels_alone in (("plain DDP", False), ("plain DDP, kernels alone", True)):
+        step, background, recording = ranks.run(ddp_costs, os.getpid(), kernels_alone, folder=scratch)[0]
+        share = background + max(recording, 0) / step
+        parts = f"{background:.2%} and {recording * 1e6:.0f} µs of a {step * 1e3:.1f} ms step"
+        yield Figure(f"The watchdog, {what}", f"{share:.2%} ({parts})", "under 1%", share < 0.01)
+
+
+def ddp_costs(launcher: int, kernels_alone: bool) -> tuple[float, float, float]:
+    """A step's processor seconds, the share of a rank's core that watching takes, and its time in a step."""
+    import torch
+    import torch.distributed as dist
+
+    rank = int(os.environ["RANK"])
+    recorder = Recorder(CallLog(os.environ["INSTEP_STATUS_FOLDER"], rank), rank, 2, dist.distributed_c10d)
+    dist.init_process_group("gloo")
+    if kernels_alone:
+        recorder._flight = None
+    layers = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
+    model, marks = torch.nn.parallel.DistributedDataParallel(layers), [0.0]
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+
+    def last_gradient(_: object) -> None:
+        marks[0] = time.thread_time()
+
+    layers[0].weight.register_hook(last_gradient)
+
+    def step(batch: torch.Tensor) -> tuple[float, float]:
+        began = time.thread_time()
+        model(batch).sum().backward()
+        reducing = time.thread_time() - marks[0]
+        optimizer.step()
+        optimizer.zero_grad()
+        return time.thread_time() - began, reducing
+
+    rows = torch.tensor(1000 * 0.01 / min(step(torch.ones(1000, 256))[0] for _ in range(10)))
+    dist.broadcast(rows, 0)
+    batch = torch.randn(int(rows), 256)
+    (heartbeat,) = (thread for thread in threading.enumerate() if thread.name == "instep-torch-heartbeat")
+    clocks = [time.pthread_getcpuclockid(heartbeat.ident)]
+    clocks += [~pid << 3 | 2 for pid in (launcher, os.getppid()) if rank == 0]
+    times = {True: [], False: []}
+    began, before = time.perf_counter(), sum(map(time.clock_gettime, clocks))
+    for watched in (True, False) * 15:
+        recorder._register() if watched else setattr(recorder, "_library", None)
+        times[watched] += [step(batch) for _ in range(22)][2:]
+    background = torch.tensor((sum(map(time.clock_gettime, clocks)) - before) / (time.perf_counter() - began))
+    dist.all_reduce(background)
+    (_, on), (whole, off) = (map(statistics.median, zip(*times[key], strict=True)) for key in (True, False))
+    return whole, background.item() / 2, on - off
 
 
 def step_seconds(data: Path, batch: int, exact: bool, out: str) -> list[float]:

@@ -36,8 +36,9 @@ class Job:
     def __init__(self, command, folder, **variables):
         self.mark = secrets.token_hex(8)
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+        imports = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = (
-            os.environ | {"PYTHON_JOB_MARK": self.mark, "PATH": path, "PYTHONPATH": str(ROOT)} | variables
+            os.environ | {"PYTHON_JOB_MARK": self.mark, "PATH": path, "PYTHONPATH": imports} | variables
         )
         self._out, self._err = (folder / f"{self.mark}.{name}" for name in ("out", "err"))
         with self._out.open("w") as out, self._err.open("w") as err:

@@ -64,8 +64,9 @@ class Attempt:
         # The ranks have process groups of their own, so the terminal's signals come only here.
         with catching((*_STOPS, signal.SIGUSR1, signal.SIGQUIT), self._note_signal):
             try:
-                order |= {"environment": environment, "size": len(self._supervisor.statuses)}
-                for link, ranks in self._ranks_of.items():
+                order["size"] = len(self._supervisor.statuses)
+                for number, (link, ranks) in enumerate(self._ranks_of.items()):
+                    order["environment"] = environment | {"GROUP_RANK": str(number)}
                     self.unanswered.add(link)
                     link.send("start", job, ranks=ranks, age=time.perf_counter() - began, **order)
                 report = self._watch()

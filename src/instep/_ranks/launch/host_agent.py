@@ -178,7 +178,7 @@ class HostAgent:
             exit_now(1)
 
     def _watch(self, reporter: Reporter) -> None:
-        next_report = 0.0
+        next_report, timeout = 0.0, float(os.environ["INSTEP_STALL_TIMEOUT"])
         while self._wanted():
             listeners = [self._listener] if self._listener else []
             for source in readable(
@@ -204,7 +204,7 @@ class HostAgent:
                     self._signal([r for r in self._pids if r not in reporter.ended], message["number"])
                 reporter.obey(message)
             if time.monotonic() >= next_report:
-                next_report = time.monotonic() + report_interval(self._size, reporter.report())
+                next_report = time.monotonic() + report_interval(self._size, reporter.report(), timeout)
 
     def _reap(self, reporter: Reporter) -> None:
         ranks = {pid: rank for rank, pid in self._pids.items()}

@@ -22,6 +22,7 @@ from instep._ranks.launch.here import interrupting_on_sigterm
 from instep._ranks.launch.hosts import Host, deal
 from instep._ranks.launch.output import Echo, Output
 from instep._ranks.watchdog import failure
+from instep._ranks.watchdog.torch_distributed import in_rank
 from instep._ranks.world.devices import check_names
 from instep._ranks.world.environment import stall_timeout_from
 
@@ -93,6 +94,7 @@ class Ranks:
             "INSTEP_STALL_TIMEOUT": str(self._stall_timeout),
             # A script's own init_process_group then uses our store, as it would torchrun's.
             "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RUN_ID": "instep",  # Lightning then takes its ranks from these variables.
             **(environment or {}),
         }
         if len(self._hosts) == 1:
@@ -276,7 +278,13 @@ def launch(
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
+    folder, rank, size = (os.environ[f"INSTEP_{name}"] for name in ("STATUS_FOLDER", "RANK", "SIZE"))
+    last_words = in_rank.install(folder, int(rank), int(size))
+    try:
+        return function(*args, **kwargs)
+    except Exception:
+        last_words()
+        raise
 
 
 def _show_rank_0(rank: int, stream: int, line: str) -> None:

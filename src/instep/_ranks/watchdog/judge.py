@@ -15,9 +15,9 @@ _PEER_LOST = re.compile(
     r"|gloo/transport|remote process exited|DistNetworkError",
     re.DOTALL,
 )
-_CAUSE_SECONDS = 3.0  # How long the cause of a lost connection gets to show itself.
-_MAJORITY_SECONDS = 1.5  # How long other ranks get to take sides in a mismatch.
-_SILENT_SECONDS = 3.0
+CAUSE_SECONDS = 3.0  # How long the cause of a lost connection gets to show itself.
+MAJORITY_SECONDS = 1.5  # How long other ranks get to take sides in a mismatch.
+SILENT_SECONDS = 3.0
 _STALE_SECONDS = 1.5  # A rank posts its named operations with its heartbeat, so a silent one's are old news.
 _ADD_HOROVOD = "Import instep.compat.horovod in its place, or start it with `instep run --horovod`."
 _RAISE_TIMEOUT = "If this step is meant to be slow, raise --stall-timeout, or call world.beat() as it goes."
@@ -49,12 +49,12 @@ class Judge:
         if calls := _disagreement(ranks):
             # Whatever else has gone wrong, such as an abort in gloo, follows from this.
             heard = len(calls) == len(ranks) and not _still_unwinding(ranks)
-            settled = heard or self._age("mismatch", 0, True) > _MAJORITY_SECONDS
+            settled = heard or self.age("mismatch", 0, True) > MAJORITY_SECONDS
             return _mismatch(calls, ranks) if settled else None
         failure = self._first_failure(ranks) or _early_exit(ranks) or self._lost_peer(ranks)
         return failure or self._stall(ranks) or self._stall_by_name(ranks)
 
-    def _age(self, what: str, rank: int, value: Any) -> float:
+    def age(self, what: str, rank: int, value: Any) -> float:
         """For how long this value has not changed."""
         seen = self._seen.get((what, rank))
         if seen is None or seen[0] != value:
@@ -62,7 +62,7 @@ class Judge:
         return self._now - seen[1]
 
     def _first_failure(self, ranks: Sequence[Status]) -> Verdict | None:
-        failed = [rank for rank in ranks if _has_failed(rank) and not _is_consequence(rank)]
+        failed = [rank for rank in ranks if _has_failed(rank) and not is_consequence(rank)]
         if not failed:
             return None
         first = min(failed, key=lambda rank: rank.error["time"] if rank.error else rank.ended or 0.0)
@@ -70,35 +70,33 @@ class Judge:
         return raised(first, waiting) if first.error else _died(first, waiting)
 
     def _lost_peer(self, ranks: Sequence[Status]) -> Verdict | None:
-        lost = [rank for rank in ranks if _is_consequence(rank)]
+        lost = [rank for rank in ranks if is_consequence(rank)]
         if not lost:
             return None
         first = min(lost, key=lambda rank: rank.error["time"] if rank.error else 0.0)
-        if left := [rank for rank in ranks if rank.gone and not _is_consequence(rank)]:
-            if all(rank.ended for rank in left) or self._age("lost", 0, True) > _CAUSE_SECONDS:
+        if left := [rank for rank in ranks if rank.gone and not is_consequence(rank)]:
+            if all(rank.ended for rank in left) or self.age("lost", 0, True) > CAUSE_SECONDS:
                 where = f'"{first.collective}"' if first.collective else "a collective"
                 headline = f"{identify(left)} exited while rank {first.rank} waits in {where}."
                 if not first.collective and first.error:  # That is an inference, so give its evidence.
                     headline += f" It raised {first.error['type']}: {first.error['text'].strip()[:200]}"
-                return _exited(left, headline, first.collective or None)
-        elif self._age("lost", 0, True) > _CAUSE_SECONDS:
+                return exited(left, headline, first.collective or None)
+        elif self.age("lost", 0, True) > CAUSE_SECONDS:
             return raised(first, first.collective or None)
         return None
 
     def _stall(self, ranks: Sequence[Status]) -> Verdict | None:
         timeout, alive = self.stall_timeout, [rank for rank in ranks if not rank.gone]
-        moved = {r.rank: self._age("moved", r.rank, (r.entered, r.left)) for r in alive}
-        idle = {
-            r.rank: self._age("work", r.rank, (r.entered, r.left, r.progress, r.mebibytes)) for r in alive
-        }
-        silent = {r.rank: self._age("beat", r.rank, r.heartbeat) * r.joined for r in alive}
-        paused = {r.rank: self._age("stop", r.rank, (r.stopped, r.heartbeat)) * r.stopped for r in alive}
+        moved = {r.rank: self.age("moved", r.rank, (r.entered, r.left)) for r in alive}
+        idle = {r.rank: self.age("work", r.rank, (r.entered, r.left, r.progress, r.mebibytes)) for r in alive}
+        silent = {r.rank: self.age("beat", r.rank, r.heartbeat) * r.joined for r in alive}
+        paused = {r.rank: self.age("stop", r.rank, (r.stopped, r.heartbeat)) * r.stopped for r in alive}
         waiting = [rank for rank in alive if rank.waiting and moved[rank.rank] > timeout]
         front = max(waiting, key=lambda rank: rank.entered, default=None)
         step = f", step {front.step}," if front and front.step is not None else ""
 
         def frozen(rank: Status) -> bool:
-            return rank.stopped or silent[rank.rank] > min(_SILENT_SECONDS, 0.75 * timeout)
+            return rank.stopped or silent[rank.rank] > min(SILENT_SECONDS, 0.75 * timeout)
 
         if front and (missing := [r for r in alive if r.entered < front.entered and not r.waiting]):
             if culprits := [rank for rank in missing if idle[rank.rank] > timeout]:
@@ -108,8 +106,8 @@ class Judge:
                     f'"{front.collective}"{step} after {timeout:g} s. '
                     f"{name_ranks(others).capitalize()} {'is' if len(others) == 1 else 'are'} waiting."
                 )
-                return _stalled(culprits, frozen(culprits[0]), headline, front.collective)
-            if self._noticed < front.entered and moved[front.rank] > timeout + _SILENT_SECONDS:
+                return stalled(culprits, frozen(culprits[0]), headline, front.collective)
+            if self._noticed < front.entered and moved[front.rank] > timeout + SILENT_SECONDS:
                 self._noticed, slow = front.entered, name_ranks(rank.rank for rank in missing)
                 self.notices.append(
                     f'"{front.collective}"{step} still waits for {slow}: slow, but progressing.'
@@ -121,7 +119,7 @@ class Judge:
             ]
             if stuck:
                 headline = f'{identify(stuck)} has held up "{front.collective}"{step} for {timeout:g} s.'
-                return _stalled(stuck, True, headline, front.collective)
+                return stalled(stuck, True, headline, front.collective)
             if all(idle[rank.rank] > timeout for rank in alive):
                 headline = f'all ranks have been inside "{front.collective}"{step} for {timeout:g} s.'
                 advice = "Check the network between the hosts; GLOO_SOCKET_IFNAME chooses the interface."
@@ -129,7 +127,7 @@ class Judge:
         elif (
             alive
             and not self._noticed_quiet
-            and min(idle[r.rank] * (r.joined and not r.named) for r in alive) > timeout + _SILENT_SECONDS
+            and min(idle[r.rank] * (r.joined and not r.named) for r in alive) > timeout + SILENT_SECONDS
         ):
             self._noticed_quiet = True
             self.notices.append(
@@ -141,36 +139,36 @@ class Judge:
         if stopped and (len(stopped) < len(ranks) or len(ranks) == 1):
             name = next((rank.collective for rank in alive if rank.waiting), None)
             where = f', so "{name}" cannot end' if name else ""
-            return _stalled(stopped, True, f"{identify(stopped)} has not run for {timeout:g} s{where}.", name)
+            return stalled(stopped, True, f"{identify(stopped)} has not run for {timeout:g} s{where}.", name)
         return None
 
     def _stall_by_name(self, ranks: Sequence[Status]) -> Verdict | None:
         """The ages of work and heartbeats are those that `_stall` has just noted."""
         timeout, alive = self.stall_timeout, {rank.rank: rank for rank in ranks if not rank.gone}
-        silent = {n: self._age("beat", n, r.heartbeat) > _STALE_SECONDS for n, r in alive.items()}
+        silent = {n: self.age("beat", n, r.heartbeat) > _STALE_SECONDS for n, r in alive.items()}
         waits = waits_in({n: r.named or {} for n, r in alive.items() if not silent[n]})
-        ages = {n: self._age("wait", n, n in waits and (waits[n].name, waits[n].serial)) for n in alive}
+        ages = {n: self.age("wait", n, n in waits and (waits[n].name, waits[n].serial)) for n in alive}
         stuck = deadlocked(waits)
         patience = 2 * _STALE_SECONDS if all(wait.blocking for wait in stuck.values()) else timeout
-        if self._age("cycle", 0, stuck) > patience and stuck:
+        if self.age("cycle", 0, stuck) > patience and stuck:
             calls = {n: f"{wait.what}\t{wait.name}" for n, wait in stuck.items()}
             advice = "Each waits for an operation that another has not issued. Compare their names and order."
             return replace(_mismatch(calls, ranks), advice=advice)
 
         def idle(r: Status) -> bool:
-            return self._age("work", r.rank, (r.entered, r.left, r.progress, r.mebibytes)) > timeout
+            return self.age("work", r.rank, (r.entered, r.left, r.progress, r.mebibytes)) > timeout
 
         for wait in {wait.absent: wait for n, wait in waits.items() if ages[n] > timeout}.values():
             others = [n for n, theirs in waits.items() if theirs.name == wait.name]
             waiting = f"{name_ranks(others).capitalize()} {'is' if len(others) == 1 else 'are'} waiting."
             if left := [ranks[n] for n in wait.absent if n not in alive]:
-                return _exited(left, f'{identify(left)} exited before "{wait.name}". {waiting}', wait.name)
+                return exited(left, f'{identify(left)} exited before "{wait.name}". {waiting}', wait.name)
             if culprits := [alive[n] for n in wait.absent if n not in waits and idle(alive[n])]:
                 headline = (
                     f"{identify(culprits)} {'has' if len(culprits) == 1 else 'have'} not reached "
                     f'"{wait.name}" after {timeout:g} s. {waiting}'
                 )
-                return _stalled(culprits, silent[culprits[0].rank], headline, wait.name)
+                return stalled(culprits, silent[culprits[0].rank], headline, wait.name)
             if not wait.absent and all(idle(alive[n]) for n in others):
                 headline = f'all its ranks have been inside "{wait.name}" for {timeout:g} s.'
                 advice = "Check the network between the hosts; GLOO_SOCKET_IFNAME chooses the interface."
@@ -197,7 +195,7 @@ def _has_failed(rank: Status) -> bool:
     )
 
 
-def _is_consequence(rank: Status) -> bool:
+def is_consequence(rank: Status) -> bool:
     error = rank.error or {}
     return bool(error.get("consequence") or _PEER_LOST.search(f"{error.get('type')} {error.get('text')}"))
 
@@ -220,7 +218,7 @@ def _died(rank: Status, collective: str | None) -> Verdict:
 
 def _early_exit(ranks: Sequence[Status]) -> Verdict | None:
     front = max((rank for rank in ranks if rank.waiting), key=lambda rank: rank.entered, default=None)
-    left = [r for r in ranks if front and r.gone and r.left < front.entered and not _is_consequence(r)]
+    left = [r for r in ranks if front and r.gone and r.left < front.entered and not is_consequence(r)]
     if not front or not left:
         return None
     waiting = [rank.rank for rank in ranks if rank.waiting]
@@ -229,23 +227,29 @@ def _early_exit(ranks: Sequence[Status]) -> Verdict | None:
         f"{name_ranks(rank.rank for rank in left)} {verb} while {name_ranks(waiting)} "
         f'{"waits" if len(waiting) == 1 else "wait"} in "{front.collective}"{_at_step(front).rstrip(",")}.'
     )
-    return _exited(left, headline, front.collective)
+    return exited(left, headline, front.collective)
 
 
-def _exited(left: Sequence[Status], headline: str, collective: str | None) -> Verdict:
+def exited(left: Sequence[Status], headline: str, collective: str | None) -> Verdict:
     advice = "Every rank must make the same calls: look for uneven numbers of batches, or an early return."
     return Verdict("stall", "exited", [rank.rank for rank in left], headline, collective, advice)
 
 
-def _stalled(culprits: Sequence[Status], frozen: bool, headline: str, collective: str | None) -> Verdict:
+def stalled(
+    culprits: Sequence[Status],
+    frozen: bool,
+    headline: str,
+    collective: str | None,
+    advice: str = _RAISE_TIMEOUT,
+) -> Verdict:
     first, numbers = culprits[0], [rank.rank for rank in culprits]
     if first.stopped:
         state = f" Rank {first.rank} is frozen: it was stopped by SIGSTOP or a debugger."
         return Verdict("stall", "stopped", numbers, headline + state, collective)
     if frozen:
         state = f" Rank {first.rank} is frozen: it is in compiled code that holds the GIL."
-        return Verdict("stall", "frozen", numbers, headline + state, collective, _RAISE_TIMEOUT)
-    return Verdict("stall", "busy", numbers, headline, collective, _RAISE_TIMEOUT)
+        return Verdict("stall", "frozen", numbers, headline + state, collective, advice)
+    return Verdict("stall", "busy", numbers, headline, collective, advice)
 
 
 def _disagreement(ranks: Sequence[Status]) -> dict[int, str]:

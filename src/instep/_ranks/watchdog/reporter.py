@@ -17,11 +17,12 @@ from instep._ranks.watchdog import status_page as fields
 from instep._ranks.watchdog.link import Link, Message
 from instep._ranks.watchdog.status import Status
 from instep._ranks.watchdog.status_page import StatusPage
+from instep._ranks.watchdog.torch_distributed.reader import Reader
 
 
-def report_interval(size: int, statuses: Iterable[Status]) -> float:
+def report_interval(size: int, statuses: Iterable[Status], stall_timeout: float) -> float:
     """Seconds between reports. They are fewer in a patient job, and in a large one."""
-    timeout = max(status.stall_timeout for status in statuses)
+    timeout = max(status.stall_timeout for status in statuses) or stall_timeout
     return min(1.0, max(0.2, min(0.5, timeout / 20), size / 1000))
 
 
@@ -34,6 +35,7 @@ class Reporter:
         self._kills_for_memory = deque([_out_of_memory_kills()], maxlen=15)
         self._processes: dict[int, psutil.Process] = {}
         self._peaks: dict[int, int] = {}
+        self._torch = {rank: Reader(page.folder, rank) for rank in pids}
 
     def note_exit(self, rank: int, code: int | None) -> None:
         for_memory = code in (None, -signal.SIGKILL) and _out_of_memory_kills() > self._kills_for_memory[0]
@@ -83,6 +85,8 @@ class Reporter:
                     moved = counters.read_chars + counters.write_chars + counters.read_bytes
                     status.mebibytes = (moved + self._peaks[rank]) >> 20
         error = self.page.read(f"error-{rank}")
+        status.torch = self._torch[rank].take()  # After the error, so that it has the call that raised.
+        status.progress += status.torch["issued"] if status.torch else 0
         status.named = self.page.read(f"named-{rank}")  # After the error, before which it is posted.
         # Under a wrapper script, a Python that failed may be one whose failure the script handles.
         if error and (error["pid"] in (status.pid, self.pids[rank]) or status.exit_code):

@@ -148,7 +148,7 @@ def _report(settings: SidecarSettings, link: Link, exits: Any) -> None:
         for rank, code in exits.take():
             reporter.note_exit(rank, code)
         statuses = reporter.report()
-        interval = report_interval(settings.size, statuses)
+        interval = report_interval(settings.size, statuses, settings.stall_timeout)
         silence += interval
         if link in readable([link, *exits.sources()], interval):
             silence = 0.0

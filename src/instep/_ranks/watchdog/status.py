@@ -26,6 +26,7 @@ class Status:
     out_of_memory: bool = False
     error: dict[str, Any] | None = None
     named: dict[str, Any] | None = None  # What each of its groups had outstanding at the last heartbeat.
+    torch: dict[str, Any] | None = None  # What is new in its torch.distributed calls.
 
     @property
     def gone(self) -> bool:

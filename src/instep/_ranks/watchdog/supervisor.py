@@ -11,6 +11,7 @@ from instep._ranks.watchdog.judge import Judge, Verdict
 from instep._ranks.watchdog.link import Link, Message, readable
 from instep._ranks.watchdog.reporter import report_interval
 from instep._ranks.watchdog.status import Status
+from instep._ranks.watchdog.torch_distributed.judge import TorchJudge
 from instep._ranks.watchdog.wording import name_ranks
 
 _MOST_STACKS = 32
@@ -30,6 +31,7 @@ class Supervisor:
         self.links, self.statuses = links, [Status(rank) for rank in range(size)]
         self.run_logs: str | None = None  # Where the ranks say that they keep their own logs.
         self._judge, self._hear = Judge(stall_timeout), hear
+        self._torch_judge = TorchJudge(self._judge)
         self._ranks: dict[Link, list[int]] = {}
         self._heard: dict[Link, float] = {}
         self._stacks: dict[int, str] = {}
@@ -51,7 +53,9 @@ class Supervisor:
                 if message["kind"] == "statuses":
                     self._ranks[link] = [fields["rank"] for fields in message["statuses"]]
                     for fields in message["statuses"]:
-                        self.statuses[fields["rank"]] = Status(**fields)
+                        self.statuses[fields["rank"]] = status = Status(**fields)
+                        if status.torch:
+                            self._torch_judge.ledger.note(status.rank, status.torch)
                 elif message["kind"] == "stacks":
                     self._stacks |= {int(rank): stack for rank, stack in message["stacks"].items()}
                     self.run_logs = self.run_logs or message["logs"]
@@ -62,9 +66,9 @@ class Supervisor:
     def verdict(self) -> Verdict | None:
         if lost := self._lost_host():
             return lost
-        verdict = self._judge(self.statuses, self.now)
+        verdict = self._torch_judge(self.statuses, self._judge(self.statuses, self.now))
         # The ranks of a host that has gone quiet only seem to stall. Either it answers, or it is the cause.
-        overdue = 3 * report_interval(len(self.statuses), self.statuses)
+        overdue = 3 * report_interval(len(self.statuses), self.statuses, self._judge.stall_timeout)
         quiet = any(link.open and self.now - self._heard[link] > overdue for link in self._ranks)
         return (
             None if quiet and verdict and verdict.kind == "stall" and verdict.cause != "exited" else verdict

@@ -2,12 +2,12 @@
 
 import re
 import signal
-import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from instep._ranks.watchdog.status import Status
+from instep._ranks.watchdog.torch_distributed.in_rank.frames import is_library
 
 _PACKAGE = Path(__file__).parents[2]
 _PLUMBING = (str(_PACKAGE / "_ranks"), str(_PACKAGE / "compat"), "<frozen")
@@ -51,11 +51,6 @@ def frames_in(dump: str) -> list[tuple[str, int, str]]:
 def place_in(frames: Sequence[Sequence[Any]]) -> str | None:
     """The line that the user would look at: the innermost of their own, or failing that of instep's."""
     frames = [frame for frame in frames if not frame[0].startswith(_PLUMBING)]
-    standard = sysconfig.get_path("stdlib")
-
-    def is_library(file: str) -> bool:
-        installed = file.startswith(standard) or re.search(r"/(site|dist)-packages/", file)
-        return bool(installed) and not file.startswith(str(_PACKAGE))
-
-    chosen = [frame for frame in frames if not is_library(frame[0]) and frame[0] != "<string>"] or frames
+    own = [frame for frame in frames if frame[0].startswith(str(_PACKAGE)) or not is_library(frame[0])]
+    chosen = [frame for frame in own if frame[0] != "<string>"] or frames
     return f"{Path(chosen[-1][0]).name}:{chosen[-1][1]} in {chosen[-1][2]}" if chosen else None

@@ -1,4 +1,4 @@
-"""Loaded by each Python that `instep run` starts, so that any script gives its stack and its first error.
+"""Loaded by each Python that `instep run` starts, so that any script gives its stack, error and collectives.
 
 That Python may be an old one without instep, so this stands alone. The files are those of watchdog/client.py.
 """
@@ -43,6 +43,17 @@ def _arm(folder: str, rank: str) -> None:
     sys.excepthook = report
 
 
+def _record_collectives(folder: str, rank: str, size: str) -> None:
+    import importlib.util
+
+    path = f"{__file__.rsplit(os.sep, 3)[0]}/watchdog/torch_distributed/in_rank/__init__.py"
+    spec = importlib.util.spec_from_file_location("instep_in_rank", path)
+    if spec and spec.loader and sys.version_info >= (3, 8):
+        package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(package)
+        package.install(folder, int(rank), int(size))
+
+
 def _step_aside() -> None:
     """Leave the path as it was, for this process and its children, and load the site's own hook."""
     here = __file__.rpartition(os.sep)[0]
@@ -60,4 +71,5 @@ def _step_aside() -> None:
 if __name__ == "sitecustomize":
     if os.access(os.environ.get("INSTEP_STATUS_FOLDER", ""), os.W_OK):
         _arm(os.environ["INSTEP_STATUS_FOLDER"], os.environ["INSTEP_RANK"])
+        _record_collectives(*(os.environ[f"INSTEP_{name}"] for name in ("STATUS_FOLDER", "RANK", "SIZE")))
     _step_aside()
