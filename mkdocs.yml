@@ -13,6 +13,7 @@ plugins:
 nav:
   - index.md
   - Forecasting: [training.md, data.md, fields.md, calendars.md, models.md, inference.md, simulate.md]
+  - Power grids: [grid.md]
   - Many processes: [ranks.md, launchers.md, troubleshooting.md, gpu.md]
   - Other jobs: [loader.md, spark.md, dask.md, storage.md]
   - Where the time goes: [reports.md, profiling.md, sweeps.md, benchmarks.md]

@@ -7,6 +7,7 @@ from instep._base.errors import InputError, InstepError, RankError
 from instep._base.extras import import_name
 
 if TYPE_CHECKING:
+    from instep._dynamics.modes import modes
     from instep._forecast.fit.job import train
     from instep._forecast.serve.oneshot import forecast
     from instep._forecast.serve.run import Run, load
@@ -24,6 +25,7 @@ __all__ = [
     "init",
     "launch",
     "load",
+    "modes",
     "train",
 ]
 
@@ -35,6 +37,7 @@ _HOMES = {
     "init": "_ranks.world",
     "launch": "_ranks.launch",
     "load": "_forecast.serve.run",
+    "modes": "_dynamics.modes",
     "train": "_forecast.fit.job",
 }
 _SUBPACKAGES = ("compat", "dask", "loader", "spark")

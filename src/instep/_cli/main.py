@@ -18,6 +18,7 @@ COMMANDS = {
     "predict": "forecast the next rows of each series",
     "update": "make a new run that has learnt the newest rows too",
     "export": "write a run's model as ONNX",
+    "modes": "list a record's oscillations, with their damping and shapes",
     "simulate": "write synthetic grid or climate data",
     "run": "start any script on N ranks, with the watchdog and logs",
     "sweep": "train a grid of settings and compare them",

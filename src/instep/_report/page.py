@@ -30,7 +30,7 @@ class Line:
     name: str
     x: Sequence[float]
     y: Sequence[float | None]
-    style: Literal["solid", "dashed", "points"] = "solid"
+    style: Literal["solid", "dashed", "points", "bars", "band"] = "solid"
     colour: int | Literal["grey"] | None = None
 
 
@@ -136,8 +136,12 @@ class Page:
         log_y: bool = False,
         from_zero: bool = False,
         marker: tuple[float, str] | None = None,
+        labels: Sequence[str] | None = None,
     ) -> None:
-        """A chart with hover and zoom, unless there are no points. `marker` is a labelled upright line."""
+        """A chart with hover and zoom, unless there are no points. `marker` is a labelled upright line.
+
+        With `labels`, x counts from 0 and is shown by those names.
+        """
         drawn = [
             {
                 "name": line.name,
@@ -151,7 +155,7 @@ class Page:
         ]
         if drawn:
             axes = {"xLabel": x_label, "yLabel": y_label, "logX": log_x, "logY": log_y, "fromZero": from_zero}
-            self._chart("lines", title, lines=drawn, marker=marker, **axes)
+            self._chart("lines", title, lines=drawn, marker=marker, labels=labels and list(labels), **axes)
 
     def stacked_bars(
         self, title: str, labels: Sequence[str], parts: Mapping[str, Sequence[float]], *, unit: str = ""

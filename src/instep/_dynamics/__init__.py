@@ -1,0 +1,1 @@
+"""What a record says about the system behind it: its modes."""
