@@ -31,7 +31,7 @@ def generate(workload):
     for number in range(layout.files):
         with store.create(layout[number]) as file:
             load_format(workload.format).write(file, Content(workload, number))
-    store.discard_unfinished()
+    store.discard_unfinished("train")
     return store, layout
 
 

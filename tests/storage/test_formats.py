@@ -19,7 +19,8 @@ from instep._storage.stores.reader import Damaged, Reader
 from instep._storage.workloads.parameters import FORMATS
 from tests.storage import small
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+# A JPEG holds one sample, so it has tests of its own.
+every_format = pytest.mark.parametrize("format", sorted(set(FORMATS) - {"jpeg"}))
 
 
 def one_file(folder, format, samples=5, **changes):

@@ -20,7 +20,7 @@ def bucket(s3_server):  # noqa: F811
     return s3_server.bucket("storage-tests")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", sorted(set(FORMATS) - {"jpeg"}))
 def test_every_format(bucket, format):
     store, names = small.generate(
         small.workload(

@@ -62,9 +62,9 @@ def _add_workload_flags(parser: argparse.ArgumentParser) -> None:
         "-w",
         "--workload",
         required=True,
-        help="cosmoflow, resnet50, unet3d, forecast, llama3-{8b,70b,405b,1t}, or a TOML file",
+        help="cosmoflow, resnet50, retinanet, unet3d, forecast, llama3-{8b,70b,405b,1t}, or a TOML file",
     )
-    add("-g", "--accelerator-type", type=str.lower, metavar="TYPE", help="h100 or a100")
+    add("-g", "--accelerator-type", type=str.lower, metavar="TYPE", help="a100, h100, b200 or mi355")
     add("--from-run", type=Path, metavar="RUN", help="for the forecast workload: a folder of `instep train`")
     add(
         "-p",

@@ -2,8 +2,11 @@
 
 import json
 import logging
+import os
+import secrets
 import shutil
 import tempfile
+import zlib
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -14,7 +17,7 @@ from typing import TYPE_CHECKING
 from instep._base.errors import InputError, RankError
 from instep._base.files import to_json
 from instep._storage.workloads.configure import FORMAT, configure
-from instep._storage.workloads.parameters import OPEN, PARAMETERS, Workload
+from instep._storage.workloads.parameters import DATA_SEED, OPEN, PARAMETERS, Workload
 from instep._storage.workloads.sizing import GIB, checkpoint_shards, data_size, in_units
 
 if TYPE_CHECKING:
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _workload(args: Namespace, *, needs_accelerator: bool = False) -> Workload:
+def _workload(args: Namespace, *, needs_accelerator: bool = False, seed: int = DATA_SEED) -> Workload:
     return configure(
         args.workload,
         args.accelerator_type,
@@ -31,6 +34,7 @@ def _workload(args: Namespace, *, needs_accelerator: bool = False) -> Workload:
         category=getattr(args, "category", OPEN),
         from_run=args.from_run,
         needs_accelerator=needs_accelerator,
+        seed=seed,
     )
 
 
@@ -87,6 +91,8 @@ def datagen(args: Namespace) -> None:
     from instep._ranks.world import placement, thread_budget
     from instep._storage.datagen import datagen
 
+    if args.category != OPEN:  # The rules change the seed of the order, and never that of the data.
+        args.param = [param for param in args.param if not param.partition("=")[0].endswith("train.seed")]
     workload, cluster = _workload(args), _cluster(args)
     ranks = args.num_parallel or min(cluster.most_ranks(thread_budget()), workload.num_files_train)
     if placement().launcher:
@@ -113,7 +119,9 @@ def run(args: Namespace) -> None:
     from instep._storage.run import RunOptions, run
     from instep._storage.search import find_max
 
-    workload = _workload(args, needs_accelerator=True)
+    # Each run has an order of its own, as the rules ask. Under a launcher, every rank works out the same.
+    seed = zlib.crc32(os.fsencode(args.results_dir)) if args.results_dir else secrets.randbits(32)
+    workload = _workload(args, needs_accelerator=True, seed=seed)
     if args.direct:
         workload = replace(workload, odirect=True)
     launched = placement().launcher is not None

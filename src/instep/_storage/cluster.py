@@ -1,6 +1,5 @@
 """Where the ranks run: started by instep, on one host or several, or already started by a site's launcher."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from instep._ranks.world import init, placement
 from instep._runs import Claim, claim, claim_on_rank_0
 
 _RANK_BYTES = 2**24
-# Other hosts learn where S3 is, but use their own credentials.
-_S3_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED")
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,6 @@ class Cluster:
             hosts=self.hosts,
             remote_shell=self.remote_shell,
             stall_timeout=self.stall_timeout,
-            environment={name: os.environ[name] for name in _S3_SETTINGS if name in os.environ},
         ) as team:
             return team.run(function, job, folder=folder)
 

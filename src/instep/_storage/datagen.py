@@ -49,7 +49,7 @@ def datagen(
     if not workload.train:
         raise InputError(f"{workload.name} needs no data set: `instep storage run` writes its checkpoints.")
     load_format(workload.format)
-    store = store or open_store(workload, workload.data_folder)
+    store = store or open_store(workload, workload.data_folder, cluster.stall_timeout)
     layout = GeneratedNames(workload.num_files_train, workload.num_subfolders_train, workload.format)
     with explaining(store, "train", "listed"):
         existing = set(store.names("train"))
@@ -72,7 +72,7 @@ def datagen(
     finally:
         if placement().rank == 0:
             with suppress(OSError):
-                store.discard_unfinished()
+                store.discard_unfinished("train", layout.pattern())
     if not counts:
         return None
     files, size, seconds = zip(*counts, strict=True)

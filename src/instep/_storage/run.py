@@ -52,7 +52,7 @@ def run(workload: Workload, ranks: int, options: RunOptions, store: Store | None
         if options.profile:
             options = replace(options, trace_folder=held.scratch / "traces")
         if workload.train:
-            store = store or open_store(workload, workload.data_folder)
+            store = store or open_store(workload, workload.data_folder, options.cluster.stall_timeout)
             summary = _run_training(workload, ranks, options, store)
         else:
             summary = _run_checkpointing(workload, ranks, options)
@@ -141,7 +141,9 @@ def _weighed(workload: Workload, store: Store, names: Names) -> tuple[Workload, 
 
 
 def _checkpoints(workload: Workload, options: RunOptions) -> ShardFolder:
-    return ShardFolder(open_store(workload, workload.checkpoint_folder), keep=options.keep_checkpoints)
+    store = open_store(workload, workload.checkpoint_folder, options.cluster.stall_timeout)
+    for_a_later_run = not workload.train and not workload.num_checkpoints_read
+    return ShardFolder(store, keep=options.keep_checkpoints or for_a_later_run)
 
 
 def _run_checkpointing(workload: Workload, ranks: int, options: RunOptions) -> Summary | None:
@@ -151,6 +153,10 @@ def _run_checkpointing(workload: Workload, ranks: int, options: RunOptions) -> S
     checkpoints = _checkpoints(workload, options)
     scale = options.scale
     if scale == "auto":
+        if not (workload.num_checkpoints_write and workload.num_checkpoints_read):
+            raise InputError(
+                "The run that writes and the run that reads need one size. Give --scale a number."
+            )
         free = checkpoints.store.free_bytes()
         if free is None:
             raise InputError(
@@ -171,6 +177,11 @@ def _run_checkpointing(workload: Workload, ranks: int, options: RunOptions) -> S
     if not records:
         return None
     summary = checkpoint_summary(job, records, start)
+    if not workload.num_checkpoints_write or checkpoints.keep:
+        log.info(
+            "The checkpoints stay in %s, under instep-*. Remove them when you are done.",
+            checkpoints.store.locate(),
+        )
     if ranks < workload.num_processes:
         summary["warnings"].append(f"These are {ranks} of the job's {workload.num_processes} ranks.")
     return summary

@@ -40,6 +40,16 @@ _FORWARDED = (
     "TORCH_",
     "TF_",
     "KERAS_",
+    # Where S3 is and how to reach it. Each host uses its own credentials.
+    "AWS_ENDPOINT_URL",
+    "AWS_REGION",
+    "AWS_DEFAULT_",
+    "AWS_PROFILE",
+    "AWS_CONFIG_FILE",
+    "AWS_CA_BUNDLE",
+    "AWS_MAX_ATTEMPTS",
+    "AWS_RETRY_MODE",
+    "AWS_EC2_METADATA_DISABLED",
 )
 
 

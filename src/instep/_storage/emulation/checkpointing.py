@@ -1,4 +1,7 @@
-"""The checkpoint workload: all ranks write their shards, several times, and then read them back."""
+"""The checkpoint workload: all ranks write their shards, several times, and then read them back.
+
+The two halves may be two runs, so that caches can be emptied between them.
+"""
 
 import time
 from collections.abc import Callable
@@ -37,8 +40,11 @@ def save_and_load(job: Checkpointing) -> dict[str, Any]:
     total = len(names) + workload.num_checkpoints_read
     if job.trace_folder:
         world.start_trace(job.trace_folder)
-    checkpoints.prepare()
-    checksums, saves, loads = {}, [], []
+    shard = {"workload": workload.name, "ranks": world.size, "rank": world.rank, "bytes": state.size}
+    if names:
+        checkpoints.prepare()
+    checksums = {} if names else checkpoints.kept(shard, workload.num_checkpoints_read)
+    saves, loads = [], []
     for name in names:
         if name != names[0]:
             _pause(world, workload.time_between_checkpoints)
@@ -46,7 +52,9 @@ def save_and_load(job: Checkpointing) -> dict[str, Any]:
         checksums[name] = state.checksum
         if world.rank == 0:
             progress(len(saves), total, "writing checkpoints")
-    for name in names[: workload.num_checkpoints_read]:
+    if names and checkpoints.keep:
+        checkpoints.describe(shard, checksums)
+    for name in list(checksums)[: workload.num_checkpoints_read]:
         with world.phase("evict"), explaining(checkpoints.store, name, "read"):
             checkpoints.store.evict(name)
         read = partial(checkpoints.read, name, source, state.size, checksums[name], world.beat)

@@ -103,15 +103,15 @@ class Prefetcher:
             self._has_room.notify(count)
 
     def _wait_for_data(self) -> None:
-        bytes_seen, last_progress = -1, perf_counter()
+        work_seen, last_progress = -1, perf_counter()
         while self.delivered < self._needed:
             if self._failure:
                 raise self._failure
             if self._has_data.wait(_LOOK_EVERY_SECONDS):
                 continue
-            bytes_now = sum(source.bytes_read for source in self._sources)
-            if bytes_now != bytes_seen:
-                bytes_seen, last_progress = bytes_now, perf_counter()
+            work_now = sum(source.bytes_read for source in self._sources) + self._sources[0].store.retries
+            if work_now != work_seen:
+                work_seen, last_progress = work_now, perf_counter()
                 self._on_progress()
             elif perf_counter() - last_progress > self._patience and self._next_due in self._in_flight:
                 source = self._in_flight[self._next_due]

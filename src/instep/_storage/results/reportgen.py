@@ -38,7 +38,8 @@ _SAME_IN_ALL = (
     "category",
 )
 _SAME_WITHIN = {"io": ("direct", "evicted", "checksums"), "metric": ("checkpoint_size_GB",)}
-_PATHS = ("dataset.data_folder", "checkpoint.checkpoint_folder", "storage.storage_root")
+# The rules ask for a new seed in each run.
+_MAY_DIFFER = ("train.seed", "dataset.data_folder", "checkpoint.checkpoint_folder", "storage.storage_root")
 
 
 def reportgen(folder: Path) -> dict[str, Any]:
@@ -54,6 +55,7 @@ def reportgen(folder: Path) -> dict[str, Any]:
     overall: dict[str, Any] = {
         key: first.get(key) for key in ("model", "num_files_train", "num_samples_per_file")
     } | {
+        "accelerator": first.get("accelerator_type"),
         "num_client_hosts": first.get("num_hosts"),
         "num_benchmark_runs": len(runs),
         "train_num_accelerators": first.get("num_accelerators"),
@@ -129,7 +131,7 @@ def _settings(summary: dict[str, Any]) -> dict[str, Any]:
 
     return {
         **{key: summary.get(key) for key in _SAME_IN_ALL},
-        **{key: value for key, value in section("parameters").items() if key not in _PATHS},
+        **{key: value for key, value in section("parameters").items() if key not in _MAY_DIFFER},
         **{f"{name}.{key}": section(name).get(key) for name, keys in _SAME_WITHIN.items() for key in keys},
         "comparable": summary.get("comparable"),
     }

@@ -11,7 +11,7 @@ from instep._storage.workloads.parameters import Workload
 __all__ = ["Handle", "Store", "open_store"]
 
 
-def open_store(workload: Workload, folder: str) -> Store:
+def open_store(workload: Workload, folder: str, stall_timeout: float = 60.0) -> Store:
     """The store whose root is `folder`, which is a URL or lies under `storage.storage_root`."""
     root = workload.storage_root
     if "://" not in folder and (workload.storage_type == "s3" or "://" in root):
@@ -31,4 +31,4 @@ def open_store(workload: Workload, folder: str) -> Store:
             "Direct I/O applies to file systems, and reads from S3 use no page cache. Leave it out."
         )
     bucket, _, prefix = place.partition("/")
-    return S3Store(bucket, prefix.strip("/"))
+    return S3Store(bucket, prefix.strip("/"), stall_timeout)

@@ -23,6 +23,10 @@ class Store(Protocol):
     remote: bool  # whether every byte read crosses the network, unseen by the kernel's disk counters
     transfer_size: int  # the default
 
+    @property
+    def retries(self) -> int:
+        """How often this process has had to ask again. While it grows, the store is slow and not silent."""
+
     def locate(self, name: str = "") -> str:
         """The full path or URL, for messages."""
 
@@ -46,8 +50,8 @@ class Store(Protocol):
     def remove_folder(self, folder: str) -> None:
         """Remove a folder if it is empty."""
 
-    def discard_unfinished(self) -> None:
-        """Remove what `create` left when its process was killed."""
+    def discard_unfinished(self, folder: str, names: str = ".*") -> None:
+        """Remove what killed writers left, of the files in `folder` whose names fit that pattern."""
 
     def evict(self, name: str) -> None:
         """Drop this one file from this host's page cache."""

@@ -28,6 +28,9 @@ class GeneratedNames:
             return ["train"]
         return [self._folder(number) for number in range(self.subfolders)]
 
+    def pattern(self) -> str:
+        return rf"train/(\d+/)?img_\d+_of_{self.files}\.{self.extension}"
+
     def _folder(self, number: int) -> str:
         if self.subfolders < 2:
             return "train"

@@ -34,6 +34,7 @@ class _Handle:
 
 class LocalStore:
     remote = False
+    retries = 0
 
     def __init__(self, root: Path, *, direct: bool = False) -> None:
         if direct and not hasattr(os, "O_DIRECT"):
@@ -49,13 +50,16 @@ class LocalStore:
         return str(self.root / name)
 
     def names(self, folder: str) -> Iterator[str]:
+        above = f"{folder}/" if folder else ""
         with suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
             for entry in entries:
                 if entry.is_dir():
+                    if not (folder or os.access(entry, os.R_OK)):  # as lost+found, at the top of a mount
+                        continue
                     with os.scandir(entry) as inner:
-                        yield from (f"{folder}/{entry.name}/{file.name}" for file in inner if file.is_file())
+                        yield from (f"{above}{entry.name}/{file.name}" for file in inner if file.is_file())
                 elif entry.is_file():
-                    yield f"{folder}/{entry.name}"
+                    yield f"{above}{entry.name}"
 
     def open(self, name: str) -> _Handle:
         try:
@@ -102,7 +106,7 @@ class LocalStore:
         with suppress(OSError):
             (self.root / folder).rmdir()
 
-    def discard_unfinished(self) -> None:
+    def discard_unfinished(self, folder: str, names: str = ".*") -> None:
         for name in list(self.names(_UNFINISHED)):
             if _SCRATCH_NAME.fullmatch(name.partition("/")[2]):
                 self.remove(name)

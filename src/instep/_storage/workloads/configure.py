@@ -11,7 +11,7 @@ from typing import Any
 
 from instep._base.errors import InputError, listing, suggest
 from instep._base.files import check_format, read_json
-from instep._storage.workloads.parameters import CLOSED, PARAMETERS, TRIAL, Workload, checked
+from instep._storage.workloads.parameters import CLOSED, DATA_SEED, PARAMETERS, TRIAL, Workload, checked
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +28,28 @@ def configure(
     category: str = CLOSED,
     from_run: Path | None = None,
     needs_accelerator: bool = True,
+    seed: int = DATA_SEED,
 ) -> Workload:
-    """`workload` is a built-in name, "forecast" or a TOML file; `params` are KEY=VALUE."""
+    """`workload` is a built-in name, "forecast" or a TOML file; `params` are KEY=VALUE.
+
+    `seed` serves where neither gives one.
+    """
     if (workload == "forecast") != (from_run is not None):
         raise InputError(
             "--workload forecast and --from-run go together: give the folder that `instep train` wrote."
         )
     if from_run is not None:
-        base = _forecast(from_run)
+        base = replace(_forecast(from_run), seed=seed)
     else:
-        base = _from_file(_find(workload), accelerator, needs_accelerator)
+        base = _from_file(_find(workload), accelerator, needs_accelerator, seed)
     changed = _changed(replace(base, category=category), params)
-    if not changed.train and changed.num_checkpoints_read > changed.num_checkpoints_write:
+    if changed.format == "jpeg" and changed.num_samples_per_file != 1:
+        raise InputError(
+            "A JPEG holds one sample. Set dataset.num_samples_per_file=1, or choose another format."
+        )
+    if not (changed.train or changed.num_checkpoints_write or changed.num_checkpoints_read):
+        raise InputError("checkpoint.num_checkpoints_write and _read are both 0. Leave one of them as it is.")
+    if not changed.train and changed.num_checkpoints_read > changed.num_checkpoints_write > 0:
         return replace(changed, num_checkpoints_read=changed.num_checkpoints_write)
     return changed
 
@@ -53,7 +63,7 @@ def _find(workload: str) -> Path:
     return Path(workload)
 
 
-def _from_file(path: Path, accelerator: str | None, needs_accelerator: bool) -> Workload:
+def _from_file(path: Path, accelerator: str | None, needs_accelerator: bool, seed: int) -> Workload:
     try:
         raw = path.read_bytes()
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -70,8 +80,7 @@ def _from_file(path: Path, accelerator: str | None, needs_accelerator: bool) -> 
     step_seconds = document.pop("accelerators", {})
     if not isinstance(step_seconds, dict):
         raise InputError(f"{path}: accelerators must be a table of step seconds, such as h100 = 0.25.")
-    given = {key: checked(key, value, str(path)) for key, value in _flat(document)}
-    values = {PARAMETERS[key].name: value for key, value in given.items()}
+    values = _values(document, path)
     if not values:
         raise InputError(f"{path} sets no parameter. `instep storage configview` prints an example.")
     if step_seconds and accelerator:
@@ -79,11 +88,17 @@ def _from_file(path: Path, accelerator: str | None, needs_accelerator: bool) -> 
             raise InputError(
                 f"{path.stem} has no step time for {accelerator!r}. {suggest(accelerator, step_seconds)}"
             )
-        values["computation_time"] = checked("train.computation_time", step_seconds[accelerator], str(path))
+        own = step_seconds[accelerator]
+        values |= _values(own if isinstance(own, dict) else {"train.computation_time": own}, path)
     elif step_seconds and needs_accelerator:
         raise InputError(f"{path.stem} needs --accelerator-type: one of {listing(step_seconds)}.")
     departures = () if path in BUILT_IN.values() else (f"the workload is the file {path.name}",)
-    return Workload(path.stem, accelerator or "", departures=departures, **values)
+    return Workload(path.stem, accelerator or "", departures=departures, **{"seed": seed} | values)
+
+
+def _values(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    given = {key: checked(key, value, str(path)) for key, value in _flat(table)}
+    return {PARAMETERS[key].name: value for key, value in given.items()}
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -91,7 +106,12 @@ def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            yield _own_name(prefix + key), value
+
+
+def _own_name(key: str) -> str:
+    """Since version 2.0, MLPerf Storage has `record_length_bytes`."""
+    return key.replace("record_length_bytes", "record_length")
 
 
 def _forecast(run: Path) -> Workload:
@@ -133,9 +153,13 @@ def _changed(base: Workload, params: Iterable[str]) -> Workload:
         key, equals, text = param.partition("=")
         if not equals:
             raise InputError(f"--param {param}: write it as KEY=VALUE, such as reader.read_threads=8.")
-        key = key.strip().lstrip("+").removeprefix("workload.")  # as DLIO's own command line has it
+        key = _own_name(
+            key.strip().lstrip("+").removeprefix("workload.")
+        )  # as DLIO's own command line has it
         value = checked(key, text, "--param")
         name, category = PARAMETERS[key].name, PARAMETERS[key].metadata["category"]
+        if name.startswith("num_checkpoints_") and value in (0, getattr(base, name)):
+            category = CLOSED  # The rules let one run write, and the next one read.
         if base.category == CLOSED and category != CLOSED:
             raise InputError(f"--param: {key} cannot be changed in a closed run. Add --category open.")
         if value != getattr(base, name) and (category == TRIAL or value == "synthetic"):

@@ -7,9 +7,10 @@ from typing import Any
 from instep._base.errors import InputError, suggest
 
 # Each is a module of `formats`, and the files' extension.
-FORMATS = ("hdf5", "npy", "npz", "parquet", "tfrecord")
+FORMATS = ("hdf5", "jpeg", "npy", "npz", "parquet", "tfrecord")
 # Who may set a parameter on the command line. TRIAL is open too, but the result is then not comparable.
 CLOSED, OPEN, TRIAL = "closed", "open", "trial"
+DATA_SEED = 123
 LARGEST_SAMPLE = 2**31 - 2**10  # neither a protobuf nor a Parquet value can reach 2 GiB
 
 
@@ -58,7 +59,7 @@ class Workload:
 
     epochs: int = _parameter("train", 1, least=1, most=10**4)
     computation_time: float = _parameter("train", 0.0, most=3600)
-    seed: int = _parameter("train", 123, OPEN)
+    seed: int = _parameter("train", DATA_SEED, CLOSED)
 
     checkpoint_folder: str = _parameter("checkpoint", "checkpoints", CLOSED)
     model_size: int = _parameter("checkpoint", 0)
@@ -67,7 +68,7 @@ class Workload:
     optimizer_size: int = _parameter("checkpoint", 0)
     num_processes: int = _parameter("checkpoint", 1, least=1, most=10**6)
     model_writers: int = _parameter("checkpoint", 1, least=1, most=10**6)
-    num_checkpoints_write: int = _parameter("checkpoint", 1, least=1, most=10**4)
+    num_checkpoints_write: int = _parameter("checkpoint", 1, most=10**4)
     num_checkpoints_read: int = _parameter("checkpoint", 1, most=10**4)
     time_between_checkpoints: float = _parameter("checkpoint", 0.0, most=3600)
 
