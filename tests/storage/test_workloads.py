@@ -115,11 +115,11 @@ def test_the_spread_shrinks_with_the_record_length():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_configview_prints_a_workload_file(tmp_path, capsys, name, encoding):
     change = 'dataset.data_folder=a "quoted" \\ földer=1'
-    path = tmp_path / "mine.toml"
+    path, kind = tmp_path / "mine.toml", "mi355" if name == "retinanet" else "h100"
     path.write_text(
-        printed(capsys, "configview", "-w", name, "-g", "H100", "-p", change), encoding, newline="\r\n"
+        printed(capsys, "configview", "-w", name, "-g", kind.upper(), "-p", change), encoding, newline="\r\n"
     )
-    assert configure(str(path)).parameters() == configure(name, "h100", [change]).parameters()
+    assert configure(str(path)).parameters() == configure(name, kind, [change]).parameters()
 
 
 @pytest.mark.parametrize(
