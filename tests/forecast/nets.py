@@ -50,4 +50,4 @@ def with_a_fault(lookback, horizon):
 
 
 def with_batch_statistics(lookback, horizon):
-    return torch.nn.Sequential(torch.nn.BatchNorm1d(lookback), Dense(lookback, horizon))
+    return torch.nn.Sequential(torch.nn.BatchNorm1d(lookback), Dense(lookback, horizon, dropout=0.3))

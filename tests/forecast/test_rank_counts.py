@@ -13,7 +13,7 @@ def weights(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["lstm", "linear"])
+@pytest.mark.parametrize("model", ["lstm", "linear", "tests.forecast.nets:with_batch_statistics"])
 def test_fp64_weights_agree_on_1_2_and_3_ranks(tmp_path, model):
     settings = SMALL | {"model": model, "precision": "fp64", "epochs": 3, "run_length": 4}
     runs = [instep.train(waves(), ranks=ranks, out=tmp_path / str(ranks), **settings) for ranks in (1, 2, 3)]

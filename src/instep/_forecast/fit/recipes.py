@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from instep._base.order import Order, share
+from instep._engines.autograd.network import ReferenceNetwork
+from instep._engines.autograd.ranks_alike import ranks_alike
 from instep._forecast.config.settings import Settings
 from instep._forecast.evaluate.scoring import validate
 from instep._forecast.fit.learner import WindowLearner
@@ -106,7 +108,8 @@ class Descent(Recipe):
             return Fit()
         count = DRAWN_STEPS * settings.batch_size if self._any_series else len(part)
         order = Order(count, settings.batch_size, settings.seed, run_length=settings.run_length)
-        sampler = (Drawn if self._any_series else EachOnce)(part, order)
+        users_own = ":" in self._spec.name
+        sampler = Drawn(part, order) if self._any_series else EachOnce(part, order, unsorted=users_own)
         learner = WindowLearner(
             network, self._spec, sampler, settings, lambda: self._validate_alike(network, val)
         )
@@ -119,7 +122,12 @@ class Descent(Recipe):
             profile=settings.profile,
             overlap=network if settings.overlap and isinstance(network, HeadFirst) else None,
         )
-        loop = Loop(learner, schedule, self._world, Checkpoints(checkpoints))
+        alike = learner
+        if users_own and isinstance(network, ReferenceNetwork):
+            alike = ranks_alike(
+                learner, network.module, self._world, order.batch(0), seed=settings.seed, exact=settings.exact
+            )
+        loop = Loop(alike, schedule, self._world, Checkpoints(checkpoints))
         progress = loop.run()
         network.load_state(learner.best_weights)
         steps = order.steps * settings.epochs
@@ -134,7 +142,7 @@ class Descent(Recipe):
         )
 
     def _validate_alike(self, network: Network, val: Part | None) -> tuple[float, float] | None:
-        """Buffers, such as batch statistics, differ by rank. Rank 0's are saved, so those are scored."""
+        """A module's buffers may differ by rank. Rank 0's are saved, so those are scored."""
         state = network.state() if self._world.size > 1 else {}
         if sum(tensor.numel() for tensor in state.values()) > network.weights.numel():
             network.load_state({name: self._world.broadcast(own, name=name) for name, own in state.items()})

@@ -18,9 +18,11 @@ class EachOnce:
 
     part: Part
     order: Order
+    unsorted: bool = False  # Draws go by a window's place in the batch, which sorting a slice would change.
 
     def load(self, epoch: int, batch: range, positions: range) -> Batch:
-        return self.part.batch(self.order.samples(epoch, positions))
+        numbers = self.order.samples(epoch, positions)
+        return self.part.at(self.part.origins.rows(numbers)) if self.unsorted else self.part.batch(numbers)
 
 
 @dataclass(frozen=True)
