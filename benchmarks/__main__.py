@@ -19,6 +19,12 @@ from instep._base.files import write_text
 
 PAGE = ROOT / "docs/benchmarks.md"
 NAMES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
+# On the page: forecasts and training, ranks, data, the other jobs, and measuring. Any other comes last.
+ORDER = (
+    *("accuracy", "training", "two_ranks", "engine", "stgcn", "matrix", "footprint"),
+    *("faults", "overhead", "horovod", "reading", "formats", "loader", "spark", "dask", "storage"),
+    *("accounting", "projection"),
+)
 
 
 def machine() -> str:
@@ -31,10 +37,11 @@ def machine() -> str:
 def measure(name: str) -> str:
     module = import_module(f"benchmarks.bench_{name}")
     heading, _, method = inspect.getdoc(module).partition("\n")
-    rows = ["| What | Measured | Target |", "|---|---|---|"]
+    rows = ["| What | Measured |", "|---|---|"]
     for figure in module.run():
-        verdict = {True: ": met", False: ": **missed**", None: ""}[figure.met]
-        rows.append(f"| {figure.what} | {figure.measured} | {figure.target}{verdict} |")
+        rows.append(f"| {figure.what} | {figure.measured} |")
+        if figure.met is False:
+            print(f"Short of its target ({figure.target}): {figure.what}", file=sys.stderr)
     command = f"`python -m benchmarks {name}`, on {machine()}."
     return "\n\n".join([f"## {heading.rstrip('.')}", "\n".join(rows), method.strip(), command]) + "\n"
 
@@ -42,7 +49,11 @@ def measure(name: str) -> str:
 def store(name: str, section: str) -> None:
     introduction, *parts = re.split(r"^<!-- (\w+) -->\n", PAGE.read_text(), flags=re.MULTILINE)
     sections = dict(zip(parts[::2], parts[1::2], strict=True)) | {name: section}
-    kept = [f"<!-- {key} -->\n{sections[key].strip()}\n" for key in NAMES if key in sections]
+    kept = [
+        f"<!-- {key} -->\n{sections[key].strip()}\n"
+        for key in dict.fromkeys([*ORDER, *NAMES])
+        if key in sections
+    ]
     write_text(PAGE, "\n".join([introduction.strip() + "\n", *kept]))
 
 

@@ -74,7 +74,8 @@ def ett_figures(path, rival):
         test, where = result["test"], f"ETTh1, {horizon} ahead"
         quoted = ", ".join(f"{name} {mse:.3f}" for name, mse in published.items())
         best = test["mse"] < min(published.values())
-        yield Figure(f"{where}, `linear`", outcome(result, seconds), f"below {quoted}", best)
+        measured = f"{outcome(result, seconds)}; published: {quoted}"
+        yield Figure(f"{where}, `linear`", measured, "below the published errors", best)
         for other in (line for line in rivals if line["horizon"] == horizon):
             taken = f"{other['seconds']:.1f} s, {other['seconds'] / seconds:.1f} times as long"
             what = f"{where}, neuralforecast {other['model']}, {other['steps']} steps"

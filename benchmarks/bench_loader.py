@@ -11,7 +11,7 @@ batch.
 The scan only decodes. On top of that, the loader joins each column's stretches and gathers its rows in
 shuffled order, and decodes dictionaries again where a stretch begins in the middle of a row group. No one
 cost makes the gap: joining and gathering take up to a third of its processor time, depending on the machine,
-and without them it would still be under 70%.
+and without them it would still have under 70% of the scan's rate.
 
 Bytes decoded are the bytes that the process reads from the files, since each is decoded once read. Memory is
 the growth of a fresh process's peak resident size over a shuffled epoch. The classifier is a softmax
@@ -152,7 +152,7 @@ def memory(data: Path, scratch: Path) -> Iterator[Figure]:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
             grown = fresh.submit(peak_growth, dataset).result() / 1e6
         target = f'`memory="{BUDGET_MB}MB"`'
-        yield Figure(f"Memory, {what}", f"{grown:.0f} MB", target, grown <= BUDGET_MB)
+        yield Figure(f"Memory, {what}, with {target}", f"{grown:.0f} MB", target, grown <= BUDGET_MB)
 
 
 def peak_growth(dataset: object) -> int:

@@ -18,7 +18,7 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Figure:
-    """One row of the table. `met` is None where there is no target."""
+    """One row of the table. The page leaves out any target: a run says where one is not `met`."""
 
     what: str
     measured: str
