@@ -9,7 +9,7 @@ PROJECT := pyproject.toml constraints.txt
 demo: .venv/has-core  ## train on real airport weather with 2 ranks
 	$(BIN)/instep demo
 
-setup: .venv/has-all  ## .venv with every extra and the development tools, and the programs that tests drive
+setup: .venv/has-all .venv/lowest  ## .venv with every extra and the development tools, and the programs that tests drive
 	@bash .ci/system-packages
 
 test: lint  ## linter, type checker, import rules and all tests
@@ -36,7 +36,8 @@ gpu-check:  ## on a machine with CUDA, in the environment that has its torch: GP
 	tests=$$?; PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks gpu && exit $$tests
 
 pins:  ## pin the versions that .venv holds
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -v '^nvidia-' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -v '^nvidia-' \
+		| sed 's/^tensorflow_cpu\(==.*\)/tensorflow\1\n&/' > constraints.txt
 
 # torch goes in first and by its exact version, so that a CPU build is taken where pip is given one.
 .venv/has-core: $(PROJECT)
@@ -46,5 +47,11 @@ pins:  ## pin the versions that .venv holds
 	touch $@
 
 .venv/has-all: .venv/has-core
-	$(PIP) --editable ".[all,dev]"
+	$(PIP) --editable ".[all-but-tensorflow,tensorflow-cpu,dev]"
 	touch $@
+
+# The oldest versions that pyproject.toml allows, for the test that runs on them.
+.venv/lowest: pyproject.toml | .venv/has-all
+	rm -rf $@ $@.partial
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial $$($(BIN)/python -m tests.release.lowest)
+	mv $@.partial $@

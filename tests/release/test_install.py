@@ -6,11 +6,16 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.forecast.signals import SMALL, flags, waves
+from tests.release.lowest import pins
+from tests.s3_server import s3_server  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 # What the extras and the tests bring. The core must run without them.
@@ -72,4 +77,40 @@ def test_bash_completes_commands_and_flags(instep_command, tmp_path):
     assert call("bash", "-c", script, "_", "instep", "tra", cwd=tmp_path).split() == ["train"]
     assert call("bash", "-c", script, "_", "instep", "train", "--look", cwd=tmp_path).split() == [
         "--lookback"
+    ]
+
+
+@pytest.mark.slow
+def test_the_lower_bounds_train_on_two_ranks_limit_threads_and_write_to_s3(tmp_path, s3_server):  # noqa: F811
+    lowest = Path(sys.prefix, "lowest")
+    if not lowest.is_dir():
+        pytest.skip("`make setup` installs the lower bounds")
+    installed = {each.name: Version(each.version) for each in distributions(path=[str(lowest)])}
+    assert installed == {name: Version(version) for name, version in (pin.split("==") for pin in pins())}
+    script = f"""
+import numpy, threadpoolctl
+assert [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+import instep
+from instep._storage.stores.s3 import S3Store
+store = S3Store({s3_server.bucket("lowest").removeprefix("s3://")!r}, "")
+store.write("a", [memoryview(b"bytes")])
+assert store.open("a").read_into(memoryview(bytearray(9)), 0, 9) == 5
+run = instep.train("data.csv", model="cnn", lookback=6, horizon=2, epochs=1, ranks=2, cache="always")
+assert len(run.predict("data.csv")) == 2
+"""
+    waves().to_csv(tmp_path / "data.csv", index=False)
+    path = os.pathsep.join([str(lowest), str(ROOT / "src")])
+    call(
+        sys.executable,
+        "-c",
+        script,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": path, "INSTEP_CACHE": "cache"},
+    )
+
+
+def test_no_extra_puts_the_cpu_build_of_tensorflow_over_another_unasked():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert [name for name, needs in extras.items() if "tensorflow-cpu" in " ".join(needs)] == [
+        "tensorflow-cpu"
     ]
