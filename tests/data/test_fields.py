@@ -132,6 +132,17 @@ def test_times_that_xarray_does_not_decode():
     assert times(np.float32([0.1, 0.2, 0.3, 0.4]), "hours").step_seconds == pytest.approx(360, rel=1e-12)
 
 
+def test_times_as_text_in_a_zone_or_absent():
+    hours, values = pd.date_range("2024-03-31", periods=5, freq="h"), np.arange(5.0) ** 2
+    text = xr.Dataset(
+        {"T2": ("Time", values), "Times": ("Time", hours.strftime("%Y-%m-%d_%X").values.astype("S"))}
+    )
+    assert labels(read(text)) == list(map(str, hours))
+    zoned = hours.tz_localize("UTC").tz_convert("Europe/Berlin")
+    assert labels(read(xr.DataArray(values, {"time": zoned}))) == list(map(str, zoned))
+    assert read(xr.DataArray(values)).values.ravel().tolist() == values.tolist()
+
+
 def test_stations_are_series_however_they_are_stored(tmp_path):
     data = stations()
     flat = {
@@ -153,6 +164,19 @@ def test_stations_are_series_however_they_are_stored(tmp_path):
     assert forecast.name.values.tolist() == ["Oslo", "Bern", "Rome"] and forecast.lat[0] == 59.9
     np.testing.assert_array_equal(forecast.rain.T, data.rain[:, -3:])
     assert len(read(data, ReadOptions(series_column="none")).columns) == 3
+
+
+def test_a_file_for_each_station_and_one_for_each_run(tmp_path):
+    data = stations()
+    for number in range(3):
+        saved(data.isel(n=number, time=slice(6 * number, 6 * number + 6)), tmp_path / f"station{number}.nc")
+        saved(data + number, tmp_path / f"run{number}.nc")
+    assert read(tmp_path / "station*").series == ["Bern", "Oslo", "Rome"]
+    for files, shape in (("station*", (9, 3)), ("run*", (3, 3, 3))):
+        dataset = read(tmp_path / files)
+        assert not dataset.repairs and as_frame(repeated(dataset), data, dataset).rain.shape == shape
+    with pytest.raises(InputError, match="two series with the name 'Oslo'"):
+        read(data.isel(n=[0, 0, 1]))
 
 
 def test_files_may_divide_a_field_by_time_and_by_variable(tmp_path):

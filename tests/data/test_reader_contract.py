@@ -141,6 +141,10 @@ def netcdf3(path):
     field().to_netcdf(path, engine="scipy")
 
 
+def netcdf5(path):
+    field().to_netcdf(path, format="NETCDF3_64BIT_DATA", engine="netcdf4")
+
+
 def netcdf4(path):
     field().to_netcdf(path, engine="netcdf4")
 
@@ -183,6 +187,7 @@ WRITERS = [
     isd_lite,
     netcdf3,
     netcdf4,
+    netcdf5,
     json_lines,
     json_columns,
     comtrade,
@@ -263,7 +268,7 @@ def test_a_cut_file_is_named(sample, tmp_path, change):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_damage_gives_finite_data_or_an_input_error(sample, tmp_path, written):
-    if sample in (written[mat73], written[feather], written[netcdf4]):
+    if sample in (written[mat73], written[feather], written[netcdf4], written[netcdf5]):
         pytest.skip("these formats' libraries trust their offsets")
     rng = random.Random(0)
 

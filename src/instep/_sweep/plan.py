@@ -68,7 +68,7 @@ def make_plan(
     """A new plan, or the one in `folder` with these cells added. `threads` serves where none are set."""
     earlier = read_plan(folder) if (folder / "sweep.json").exists() else None
     shared = {"threads": earlier.settings.get("threads") if earlier else threads, **settings}
-    paths = [str(Path(path).expanduser().absolute()) for path in data]
+    paths = [path if "://" in path else str(Path(path).expanduser().absolute()) for path in data]
     plan = SweepPlan(
         folder.resolve(), str(Path.cwd()), paths, json.loads(json.dumps(shared)), list(cells), Network()
     )

@@ -14,7 +14,7 @@ from instep._base.errors import InputError, listing
 from instep._base.machine import usable_memory
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.fields.field import Field, Variable
-from instep._data.fields.times import find_time, read_times
+from instep._data.fields.times import ZONE, find_time, read_times
 from instep._data.limits import MAX_COLUMNS, check_shape
 from instep._data.names import plain, require_names
 from instep._data.notes import NOT_ASKED_FOR
@@ -25,6 +25,7 @@ from instep._data.series.keys import sounds_like_series
 _BLOCK_CELLS = 1 << 21
 _KEPT_ATTRS = ("units", "long_name", "standard_name", "axis", "positive", "cell_methods", "cf_role")
 _FLAG_ATTRS = {"flag_values", "flag_masks", "flag_meanings"}
+_ID_ROLES = ("timeseries_id", "trajectory_id")
 _PACKING = ("scale_factor", "add_offset")
 
 
@@ -44,6 +45,11 @@ def decoded(data: Any) -> Any:
     if isinstance(data, xarray.DataArray):
         data = data.to_dataset(name=data.name or "value")
     data = data.copy()
+    for name, variable in list(data.variables.items()):
+        if not isinstance(variable.dtype, np.dtype):  # pandas' own types, which xarray cannot decode
+            column = pa.array(variable.to_index())
+            zone = {ZONE: column.type.tz} if getattr(column.type, "tz", None) else {}
+            data[name] = (variable.dims, column.to_numpy(zero_copy_only=False), variable.attrs | zone)
     for variable in data.variables.values():
         # What was never written holds NetCDF's default, which can no longer be told once it is unpacked.
         attrs = variable.attrs
@@ -60,14 +66,21 @@ def time_of(data: Any, options: ReadOptions, where: str) -> str:
 def field_part(data: Any, where: str, name: str, options: ReadOptions) -> Part:
     """`data` is `decoded`. Its values are loaded a block at a time, as the part's rows are taken."""
     time = time_of(data, options, where)
-    if not data[time].ndim:  # a file for each time
-        data = data.set_coords(time).expand_dims(time)
+    signals, ignored = _signals(data, time, list(data[time].dims), options, where)
+    # A file for each time, or for each station. Values get the new dimension only as they are loaded.
+    for own, variable in list(data.variables.items()):
+        if not variable.ndim and (own == time or variable.attrs.get("cf_role") in _ID_ROLES):
+            data = data.drop_vars(own).assign_coords({own: (own, variable.values[None], variable.attrs)})
     time_dims = list(data[time].dims)
     series_dim, series_column, owners = _series_of(data, time_dims, options, where)
-    signals, ignored = _signals(data, time, time_dims, options, where)
     dims = time_dims + [series_dim] * (bool(series_dim) and owners is None and series_dim not in time_dims)
     field = _field(data, time, signals, dims, series_dim, series_column)
     width = sum(math.prod(field.shape(signal)) for signal in signals)
+    names = field.coordinates[series_column].values if series_column else []
+    for twice in [name for name, count in Counter(names).items() if count > 1][:1]:
+        raise InputError(
+            f"{where} has two series with the {series_column} {twice!r}. Name another --series-column."
+        )
     if width > MAX_COLUMNS:
         raise InputError(
             f"{where} has {width:,} cells in {listing(signals)}, and the limit is {MAX_COLUMNS:,}. Name "
@@ -121,7 +134,7 @@ def _series_of(
     ids = {
         variable.dims[0]: str(name)
         for name, variable in data.variables.items()
-        if variable.ndim == 1 and variable.attrs.get("cf_role") in ("timeseries_id", "trajectory_id")
+        if variable.ndim == 1 and variable.attrs.get("cf_role") in _ID_ROLES
     }
     for variable in data.variables.values():
         if (dim := variable.attrs.get("instance_dimension")) in data.dims:
@@ -282,7 +295,7 @@ def _load(
 ) -> np.ndarray:
     """A block of one variable as (rows, cells), in floats and in memory of its own."""
     variable = data.variables[name]
-    piece = variable.isel({next(iter(sizes)): block}).load()
+    piece = variable.isel({next(iter(sizes)): block}, missing_dims="ignore").load()
     fresh = piece.data.flags.owndata
     piece = piece.set_dims(sizes | {dim: field.sizes[dim] for dim in field.cell_dims(name)})
     values = piece.values.astype(

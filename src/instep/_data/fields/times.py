@@ -14,8 +14,9 @@ from instep._data.names import require_names
 from instep._data.options import parse_period
 from instep._data.parts import DATE, NO_TIME, NUMBER, Stamps
 
+ZONE = "time_zone"  # an attribute, for times that are held in UTC
 _YEARS = {"gregorian": REAL, "proleptic_gregorian": REAL, "365_day": "noleap", "366_day": "all_leap"}
-_NAME = re.compile(r"(?i)t|.*times?|time_.*|dates?|days?|months?|years?|steps?")
+_NAME = re.compile(r"(?i)t|.*times?|time_.*|dates?|days?|months?|years?|steps?|dim_0")
 _EPOCH = "microseconds since 1970-01-01"
 
 
@@ -37,8 +38,8 @@ def find_time(data: Any, named: str | None, bounds: set[str], where: str) -> str
     marked = [dim for dim in data.dims if data[dim].attrs.get("axis") == "T" or _NAME.fullmatch(str(dim))]
     if dated and (data[dated[0]].ndim or not marked):
         return str(dated[0])
-    if marked:
-        return str(marked[0])
+    if marked or (named == "none" and data.dims):
+        return str([*marked, *data.dims][0])
     has = f"Its dimensions are {listing(data.dims)}. Name one with --time-column"
     if not data.dims or all(str(dim).startswith("phony_dim") for dim in data.dims):
         has = (
@@ -51,7 +52,7 @@ def read_times(variable: Any, where: str) -> Stamps:
     """In the variable's shape, with NO_TIME or NaN where it has none."""
     values = np.asarray(variable.values)
     if values.dtype.kind == "M":
-        return Stamps({DATE: values.astype("M8[us]").view(np.int64)})
+        return Stamps({DATE: values.astype("M8[us]").view(np.int64)}, zone=variable.attrs.get(ZONE))
     if values.dtype.kind == "m":
         return Stamps({NUMBER: values / np.timedelta64(1, "s")})
     if values.dtype.kind in "iuf" and not _is_dated(variable):
@@ -66,12 +67,15 @@ def read_times(variable: Any, where: str) -> Stamps:
         if values.dtype.kind in "iuf":
             calendar = str(variable.attrs.get("calendar") or REAL).lower()
             times = _counted(values, str(variable.attrs["units"]), calendar, cftime)
-        elif _is_dated(variable):
+        elif hasattr(values.flat[0], "calendar"):
             calendar = values.flat[0].calendar
             times = np.asarray(cftime.date2num(values, _EPOCH, calendar), np.int64)
         else:
-            calendar, times = REAL, values.astype(str).astype("M8[us]").view(np.int64)
-    except (ValueError, TypeError, OverflowError) as error:
+            calendar, times = (
+                REAL,
+                np.char.replace(values.astype(str), "_", "T").astype("M8[us]").view(np.int64),
+            )
+    except (ValueError, TypeError, OverflowError, IndexError) as error:
         raise InputError(
             f"{where} has times that cannot be read ({error}). Correct their units and calendar, or pass "
             "--time-column none to take the rows in their order."
@@ -87,8 +91,11 @@ def _seconds_in(variable: Any) -> float | None:
 
 
 def _is_dated(variable: Any) -> bool:
-    if variable.dtype.kind == "O" and variable.size:
-        return hasattr(variable[(0,) * variable.ndim].values.item(), "calendar")
+    if variable.dtype.kind in "OSU" and variable.size:
+        first = variable[(0,) * variable.ndim].values.item()
+        return hasattr(first, "calendar") or bool(
+            variable.ndim and re.match(r"(b')?\d{4}-\d\d-\d\d", str(first))
+        )
     return variable.dtype.kind == "M" or " since " in str(variable.attrs.get("units")).lower()
 
 

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._data.fields.conventions import decoded, field_part, time_of
@@ -75,13 +77,13 @@ def _open(source: Source) -> Any:
     content = source.seekable()
     if extra == "grib":
         return _open_grib(source, content, library, raw, xarray)
-    if source.head.startswith(_CLASSIC):  # NetCDF's own library reads zeros past the end of a cut file
+    # Given the name of a classic file that was cut short, NetCDF's own library reads zeros past its end.
+    if source.head.startswith(_CLASSIC):
         return xarray.open_dataset(content, engine="scipy", **raw)
-    if isinstance(content, str):
+    if isinstance(content, str) and not source.head.startswith(b"CDF"):
         return xarray.open_dataset(content, engine="netcdf4", **raw)
-    return xarray.open_dataset(
-        xarray.backends.NetCDF4DataStore(library.Dataset("-", memory=content.read())), **raw
-    )
+    memory = np.memmap(content, mode="r") if isinstance(content, str) else content.read()
+    return xarray.open_dataset(xarray.backends.NetCDF4DataStore(library.Dataset("-", memory=memory)), **raw)
 
 
 def _open_grib(source: Source, content: Any, cfgrib: Any, raw: dict[str, bool], xarray: Any) -> Any:

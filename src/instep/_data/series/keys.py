@@ -79,7 +79,9 @@ def find_series(
     if len(files.names) > 1:
         several_series = part.whole and not keys
         # Files that continue each other's series are joined. Files that cover the same times are not.
-        if several_series or (times is not None and not part.series_column and _overlap(keys, files, times)):
+        if several_series or (
+            times is not None and (part.gridded or not part.series_column) and _overlap(keys, files, times)
+        ):
             keys = {_FILE + "_" * (_FILE in keys): files} | keys
         elif not (keys or part.numbered) and times is not None and _files_disagree(files, times, values):
             keys = {_FILE: files}
