@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import instep
 from instep import InputError
+from instep._cli.main import main
 from instep._data import Dataset, ReadOptions, as_frame, forecast_table, read, write_forecast
 from instep._data.storing import cache
 from tests.data.samples import labels
@@ -294,6 +296,22 @@ def test_a_reader_that_is_not_installed_names_its_extra(tmp_path, monkeypatch, n
     (tmp_path / name).write_bytes(b"\0" * 64)
     with pytest.raises(InputError, match=rf"{name} needs the package {module}.*instep\[{extra}\]"):
         read(tmp_path / name)
+
+
+@pytest.mark.slow
+def test_a_field_is_forecast_from_the_command_line_and_from_python(tmp_path):
+    times = xr.date_range("2000-01-01", periods=244, freq="6h", calendar="360_day", use_cftime=True)
+    data = grid(times, names=("tas", "ps", "pr"))
+    data["tas"] = data.tas.copy(data=data.tas[0].values + np.sin(np.arange(244) * np.pi / 2)[:, None, None])
+    past, run = saved(data.isel(time=slice(0, 240)), tmp_path / "a.nc"), tmp_path / "run"
+    flags = "--target tas --past ps --model linear --lookback 8 --horizon 4 --ranks 1 --interval 0.8"
+    assert not main(
+        ["forecast", str(past), *flags.split(), "--run", str(run), "--out", str(tmp_path / "next.nc")]
+    )
+    written = xr.load_dataset(tmp_path / "next.nc")
+    assert list(written) == ["tas", "tas_lower", "tas_upper"] and written.tas.units == "K"
+    xr.testing.assert_allclose(written.tas, data.tas[240:], rtol=0, atol=0.05)
+    xr.testing.assert_allclose(instep.load(run).predict(xr.load_dataset(past), interval=0.8), written)
 
 
 def test_a_table_is_not_written_as_netcdf(tmp_path):

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def add_forecast_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--out", dest="file", required=True, type=Path, metavar="FILE", help=".csv, .tsv or .parquet"
+        "--out", dest="file", required=True, type=Path, metavar="FILE", help=".csv, .tsv, .parquet or .nc"
     )
     parser.add_argument("--future", nargs="+", metavar="FILE", help="the known inputs, by series and time")
     parser.add_argument(

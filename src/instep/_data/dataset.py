@@ -67,6 +67,10 @@ class Dataset:
     def season(self) -> int | None:
         return self.calendar.season
 
+    def expand(self, names: Sequence[str]) -> Sequence[str]:
+        """In a field, a variable's name stands for its cells."""
+        return self.field.expand(names, self.columns) if self.field else names
+
     def series_bounds(self) -> np.ndarray:
         """Series i has the rows from bounds[i] up to bounds[i + 1]."""
         first = np.searchsorted(self.segments.series, np.arange(len(self.series)))

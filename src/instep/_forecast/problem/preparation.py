@@ -150,7 +150,9 @@ def _read(data: Any, settings: Settings, parent: Result | None) -> tuple[Dataset
         data if isinstance(data, Dataset) else read_for_training(data, settings, layout), settings
     )
     roles = {
-        role: require_names(settings.roles[role], dataset.columns, f"for --{role}", dataset.source)
+        role: require_names(
+            dataset.expand(settings.roles[role]), dataset.columns, f"for --{role}", dataset.source
+        )
         for role in ROLES
     }
     inputs = [name for role in ROLES for name in roles[role]]

@@ -44,7 +44,7 @@ def forecast(
         made = predict(own._model, data, future=future, interval=interval, keep_readings=keep_readings)
     if out is not None:
         write_prediction(made, out)
-    return as_frame(made.table(), data)
+    return as_frame(made.table(), data, made.dataset)
 
 
 @contextmanager

@@ -25,8 +25,8 @@ def check_destination(out: str | os.PathLike[str], sources: Iterable[Any]) -> No
 
 def write_prediction(made: "Prediction", out: str | os.PathLike[str]) -> int:
     """Returns how many rows it has."""
-    from instep._data import write_table
+    from instep._data import write_forecast
 
     table = made.table()
-    write_table(table, Path(out))
+    write_forecast(table, made.dataset, Path(out))
     return len(table)

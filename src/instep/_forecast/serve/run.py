@@ -71,10 +71,11 @@ class Run:
             "interval": interval,
             "horizon": horizon,
         }
-        table = predict(
+        made = predict(
             self._model, data, **asked, keep_readings=keep_readings, runtime=runtime, reading=reading
-        ).table()
-        return table if output == "arrow" else as_frame(table, data if output is None else None)
+        )
+        table = made.table()
+        return table if output == "arrow" else as_frame(table, data if output is None else None, made.dataset)
 
     def evaluate(self, data: Any = None, *, runtimes: Sequence[str] = ("torch",), **reading: Any) -> Scores:
         """Errors beside the baselines, in the shape of `result["test"]`, on rows that the fit has not learnt.
