@@ -14,5 +14,9 @@ set -eu
 # A requeued job keeps its number, and so continues its own run.
 out="runs/$SLURM_JOB_ID"
 
+# Only processes that know this are let into the ranks' first meeting.
+INSTEP_SECRET=$(head -c 24 /dev/urandom | base64)
+export INSTEP_SECRET
+
 # Some releases of srun do not inherit --cpus-per-task from sbatch.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit instep train "$@" --out "$out" --resume

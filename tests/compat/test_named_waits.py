@@ -1,5 +1,10 @@
 """The watchdog's judgement of named operations, in the states that real ranks are hard to hold in."""
 
+import _thread
+import queue
+
+import pytest
+
 from instep._ranks.watchdog.judge import Judge
 from instep._ranks.watchdog.status import Status
 
@@ -50,3 +55,19 @@ def test_the_last_report_of_a_frozen_rank_is_not_believed():
 
 def test_a_rank_that_has_joined_holds_nobody_up():
     assert first_verdict(waiting("join()"), waiting("a"), None) == ("busy", [2], 61)
+
+
+@pytest.mark.parametrize("in_backward", [True, False])
+def test_a_thread_that_runs_gradient_hooks_as_on_a_gpu_is_not_a_second_caller(in_backward):
+    import torch
+
+    from instep.compat.horovod._channel import _runs_beside_main_thread
+
+    answers, weight = queue.Queue(), torch.ones(1, requires_grad=True)
+
+    def ask(*_):
+        answers.put(_runs_beside_main_thread())
+
+    weight.register_hook(ask)
+    _thread.start_new_thread(weight.sum().backward if in_backward else ask, ())  # As C++ starts one.
+    assert answers.get(timeout=60) is not in_backward

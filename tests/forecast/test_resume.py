@@ -74,6 +74,14 @@ def test_max_restarts_goes_on_by_itself(waves_csv, uninterrupted, tmp_path, faul
 
 
 @pytest.mark.slow
+def test_min_ranks_goes_on_without_a_rank(waves_csv, uninterrupted, tmp_path, fault):
+    fault.write_text("2 13 SIGKILL")
+    run = instep.train(waves_csv, ranks=3, min_ranks=2, out=tmp_path / "run", **JOB)
+    assert fault.read_text() == "reached" and len(run.result["ranks"]) == 2
+    assert weights(tmp_path / "run") == weights(uninterrupted)
+
+
+@pytest.mark.slow
 def test_sigterm_checkpoints_and_a_second_job_is_kept_out(waves_csv, uninterrupted, tmp_path, fault):
     fault.write_text("0 11 wait")
     out = tmp_path / "run"

@@ -1,6 +1,8 @@
 """One contract over every launcher that a site may have, on one host and on two."""
 
 import json
+import os
+import pty
 import subprocess
 import sys
 import time
@@ -11,8 +13,9 @@ import pytest
 
 import instep
 from tests.forecast.signals import SMALL, flags, waves
-from tests.launch.cluster import need, two_hosts
+from tests.launch.cluster import ADDRESSES, need, two_hosts
 from tests.launch.processes import BIN, FAULTY, INSTEP, ROOT, Job, eventually
+from tests.world.test_store_gate import PING
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +49,23 @@ world.allreduce(1.0, name="sum")
 world.barrier(name="end")
 spent = {phase: seconds - before[phase] for phase, seconds in world.account()["seconds"].items()}
 print(json.dumps([world.rank, world.local_size, world.host, spent]))
+"""
+# As tm_spawn does: words and no shell, no stdin, output to the job's own file, and another folder.
+TMRSH = """#!/bin/sh
+host=$1 log=$PWD/job.out; shift; cd /
+exec {hosts}/$host env -i PYTHON_JOB_MARK=$PYTHON_JOB_MARK PYTHONPATH=$PYTHONPATH "$@" </dev/null >>$log 2>&1
+"""
+SIZE = "from instep._ranks.world import placement; print('size', placement().size)"
+TWO_STORES = """
+import instep, os, time, torch.distributed as dist
+world = instep.init()
+if "INSTEP_RANK" in os.environ:
+    dist.init_process_group("gloo")
+world.barrier()
+print("ready", flush=True)
+while not os.path.exists("go"):
+    time.sleep(0.05)
+print("sum", world.allreduce(1, name="new, so it is agreed through the store"))
 """
 
 
@@ -155,6 +175,72 @@ def test_a_cut_cable_ends_the_job_on_both_hosts(own_cluster, tmp_path):
             job.kill()
 
 
+@pytest.mark.parametrize("launcher", ["instep run", "by hand"])
+def test_a_job_listens_on_one_interface_and_serves_only_its_own_processes(own_cluster, tmp_path, launcher):
+    hosts, script = own_cluster, [sys.executable, "-c", TWO_STORES]
+    if launcher == "instep run":
+        run = [*INSTEP, "run", "-H", "alpha,beta", "--remote-shell", hosts.remote_shell]
+        jobs = [Job([*hosts.on("alpha"), *run, *script], tmp_path)]
+    else:
+        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "alpha", "MASTER_PORT": "29511", "INSTEP_SECRET": "s"}
+        jobs = [Job([*hosts.on("alpha"), *script], tmp_path, RANK="0", **shared)]
+
+    def open_ports():
+        sockets = [line.split()[3].rsplit(":", 1) for line in hosts.run("alpha", "ss", "-Hltn").splitlines()]
+        assert {address for address, _ in sockets} <= {"127.0.0.1", ADDRESSES["alpha"]}
+        return [port for address, port in sockets if address != "127.0.0.1"]
+
+    try:
+        (store,) = eventually(open_ports)[:1] if launcher == "by hand" else [None]
+        if store:
+            assert hosts.run("beta", sys.executable, "-c", PING, "alpha", store) == "False\n"
+            jobs.append(Job([*hosts.on("beta"), *script], tmp_path, RANK="1", **shared))
+        jobs[0].await_output("ready", 2 // len(jobs))
+        assert open_ports()
+        if not store:
+            (rank,) = (p for p in jobs[0].members() if p.environ().get("RANK") == "0")
+            store = rank.environ()["MASTER_PORT"]
+            assert hosts.run("beta", sys.executable, "-c", PING, "alpha", store) == "False\n"
+        (tmp_path / "go").touch()
+        assert sum(job.finish().stdout.count("sum 2") for job in jobs) == 2
+    finally:
+        for job in jobs:
+            job.kill()
+
+
+def test_mpich_with_a_pmi_port_is_refused_until_it_has_a_size(cluster, tmp_path):
+    need(str(BIN / "mpiexec"))
+    command = [
+        *cluster.on("alpha"),
+        BIN / "mpiexec",
+        "-launcher",
+        "fork",
+        "-pmi-port",
+        "-n",
+        2,
+        sys.executable,
+    ]
+    command += ["-c", "import instep; print('sum', instep.init().allreduce(1))"]
+    assert "Set WORLD_SIZE" in Job(command, tmp_path).finish(None).stderr
+    assert Job(command, tmp_path, WORLD_SIZE="2").finish().stdout.count("2") == 2
+
+
+def test_a_shell_from_srun_runs_alone_and_its_own_steps_do_not(cluster, tmp_path):
+    (tmp_path / "size.py").write_text(SIZE)
+    size = f"{sys.executable} {tmp_path}/size.py"
+    ours, theirs = pty.openpty()
+    command = [*cluster.on("alpha"), "env", f"SLURM_CONF={cluster.slurm()}", "srun", "--pty", "-N1", "-n3"]
+    with subprocess.Popen([*command, "bash", "--norc"], stdin=theirs, stdout=theirs, cwd=tmp_path) as shell:
+        os.write(ours, f"{size} > alone; srun --overlap -n2 {size} > step < /dev/null; exit\n".encode())
+        try:
+            shell.wait(90)
+        finally:
+            shell.kill()
+            os.close(ours)
+            os.close(theirs)
+    assert [(tmp_path / name).read_text() for name in ("alone", "step")] == ["size 1\n", "size 2\n" * 2]
+
+
 def test_ssh_carries_arguments_as_they_are(cluster, tmp_path):
     words = ["sh", "-c", 'echo "$(hostname) $RANK $1"', "sh", "a  'b'; $c"]
     command = [
@@ -248,11 +334,14 @@ def test_the_slurm_job_script_saves_on_a_signal_and_goes_on_when_run_again(clust
 
 
 def test_the_pbs_job_script(cluster, alone, tmp_path):
-    """Without PBS: the script gets the variables that it documents, and a stand-in for its remote shell."""
+    """Without PBS: the script gets the variables that it documents, and a stand-in for pbs_tmrsh."""
     (tmp_path / "nodes").write_text("alpha\nbeta\nbeta\n")
+    (tmp_path / "pbs_tmrsh").write_text(TMRSH.format(hosts=cluster.folder))
+    (tmp_path / "pbs_tmrsh").chmod(0o755)
     variables = {"PBS_NODEFILE": "nodes", "PBS_O_WORKDIR": str(tmp_path), "PBS_JOBID": "7.server"}
-    variables |= {"REMOTE_SHELL": cluster.remote_shell, "ARGS": " ".join(alone.words)}
+    variables |= {"PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}", "ARGS": " ".join(alone.words)}
     Job([*cluster.on("alpha"), "bash", ROOT / "examples/train.pbs"], tmp_path, **variables).finish()
+    assert not list(tmp_path.glob(".instep-*"))
     check_run(tmp_path / "runs/7", alone, ["alpha", "beta", "beta"])
 
 

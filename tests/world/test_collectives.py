@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import instep
+from instep._ranks.accounting import meters
 from instep._ranks.launch import Ranks
-from instep._ranks.world import join
+from instep._ranks.world import devices, join
 from tests.launch.processes import lag
 
 ORACLES = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max, "product": np.prod}
@@ -164,3 +165,54 @@ def test_each_rank_gets_its_own_gpu_where_there_are_enough():
         (f"cuda:{rank % count}", "nccl" if count > 1 else "gloo", "cuda", [2, 2, 2]) for rank in (0, 1)
     ]
     assert instep.launch(on_own_gpu, 2) == expected
+
+
+def lose_a_gpu():
+    import torch
+
+    world = instep.init()
+    world.allreduce_(values := torch.ones(4, device=world.device))
+    if world.rank == 1:
+        raise ValueError("no such label")
+    world.allreduce_(values)
+
+
+@pytest.mark.gpu
+def test_a_failure_ends_a_collective_that_waits_on_a_gpu():
+    with pytest.raises(instep.RankError, match="no such label"):
+        instep.launch(lose_a_gpu, 2, device="cuda")
+
+
+def one_more_batch_on_a_gpu():
+    import torch
+    import torch.distributed as dist
+
+    world = instep.init()
+    dist.init_process_group(world.backend)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(world.device))
+    for _ in range(3 + world.rank):
+        model(torch.ones(2, 4, device=world.device)).sum().backward()
+    dist.barrier()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+def test_ddp_on_gpus_is_watched():
+    with pytest.raises(instep.RankError, match=r'rank 1: "all_reduce".* in one_more_batch_on_a_gpu'):
+        instep.launch(one_more_batch_on_a_gpu, 2, device="cuda")
+
+
+@pytest.mark.gpu
+def test_a_gpus_energy_is_read():
+    pytest.importorskip("pynvml")
+    assert meters.gpu_joules("cuda:0") > 0
+
+
+def test_gpus_are_told_apart_where_torch_gives_no_uuid(monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: object())
+    identifiers = set()
+    for host, visible in [("a", "0"), ("a", "1,0"), ("b", "0"), ("a", "GPU-5e"), ("a", "")]:
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        identifiers.add(devices.gpu_identifier("cuda:0"))
+    assert identifiers == {b"a 0", b"a 1", b"b 0", b"GPU-5e"}

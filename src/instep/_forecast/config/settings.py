@@ -103,6 +103,7 @@ class Settings:
     resume: bool = _setting(False, bool, "continue the run in --out, at any rank count", local=True)
     checkpoint_every: int | None = _setting(None, int, "steps (default: each epoch)", local=True)
     max_restarts: int = _setting(0, int, "restarts from the last checkpoint", least=0, local=True)
+    min_ranks: int | None = _setting(None, int, "go on without lost ranks, down to this many", local=True)
     stall_timeout: float | None = _setting(
         None, float, "seconds that ranks wait for one with no progress (default: 60)", least=0, local=True
     )

@@ -63,9 +63,15 @@ def _train_on_own_ranks(request: Request) -> Run:
     count = settings.ranks or 1
     ranks = None
     with ExitStack() as stack:
-        if count > 1 or settings.max_restarts:
+        if count > 1 or settings.max_restarts or settings.min_ranks:
             preload = ["torch", "instep._forecast.fit.rank"]
-            ranks = Ranks(count, preload=preload, max_restarts=settings.max_restarts, **_runtime(settings))
+            ranks = Ranks(
+                count,
+                preload=preload,
+                max_restarts=settings.max_restarts,
+                min_ranks=settings.min_ranks,
+                **_runtime(settings),
+            )
             stack.enter_context(ranks)
         from instep._forecast.fit.task import Task, write_tables
 
@@ -87,10 +93,11 @@ def _join(request: Request) -> World:
             f"--ranks is {settings.ranks}, and {placement().launcher} started {placement().size}. "
             "Leave --ranks out under a launcher."
         )
-    if settings.max_restarts:
+    if settings.max_restarts or settings.min_ranks:
         raise InputError(
-            f"--max-restarts cannot restart ranks that {placement().launcher} started. "
-            "Use the launcher's own restarts, and give instep --out DIR --resume."
+            f"{flag('max_restarts' if settings.max_restarts else 'min_ranks')} cannot restart ranks that "
+            f"{placement().launcher} started. Use the launcher's own restarts, "
+            "and give instep --out DIR --resume."
         )
     world = init(**_runtime(settings))
     for name, held in {"device": world.device.partition(":")[0], "backend": world.backend}.items():
@@ -194,7 +201,7 @@ def _run_and_record(run: Callable[[], Outcome], task: "Task", prepared: "Prepare
 
 def _resume_command(folder: Path, settings: Settings) -> str:
     """With the flags that a resumed run does not take from its folder."""
-    kept = ["threads", "backend", "device", "checkpoint_every", "max_restarts", "stall_timeout"]
+    kept = ["threads", "backend", "device", "checkpoint_every", "max_restarts", "min_ranks", "stall_timeout"]
     if placement().size == 1 and settings.ranks != 1:
         kept.insert(0, "ranks")
     words = ["instep", "train", "--out", str(folder), "--resume"]

@@ -1,5 +1,6 @@
 """Memory and energy, from the counters that the system offers."""
 
+import os
 import re
 import resource
 import sys
@@ -51,15 +52,29 @@ class EnergyMeter:
         return self._microjoules / 1e6 if self._readings else None
 
 
+def gpu_name(device: str) -> str:
+    """The UUID of `cuda:N`. torch 2.4 has none, so then its number or name among all the host's devices."""
+    import torch
+
+    if uuid := getattr(torch.cuda.get_device_properties(device), "uuid", None):
+        return f"GPU-{uuid}"
+    index, visible = device.partition(":")[2], os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[int(index)].strip() if visible else index
+
+
 def gpu_joules(device: str) -> float | None:
     """The device's energy since its driver loaded, where NVML is installed and the device counts it."""
     if device.startswith("cuda"):
         with suppress(Exception):
             import pynvml
-            import torch
 
             pynvml.nvmlInit()
-            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+            name = gpu_name(device)
+            handle = (
+                pynvml.nvmlDeviceGetHandleByIndex(int(name))
+                if name.isdigit()
+                else pynvml.nvmlDeviceGetHandleByUUID(name)
+            )
             return pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000
     return None
 

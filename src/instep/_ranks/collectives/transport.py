@@ -1,6 +1,7 @@
 """What a backend must do, and the two that torch.distributed provides."""
 
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -139,6 +140,9 @@ class TorchTransport:
     def abort(self) -> None:
         """Make a wait on another thread raise. When a receive times out, gloo closes every connection."""
         self._aborted = True
+        if nccl := self._nccl:
+            # Or its kernels spin on the GPU for ever. It may block, and the caller has a process to end.
+            threading.Thread(target=getattr(nccl, "abort", None) or nccl._shutdown, daemon=True).start()
         gloo, token = self._gloo, [self._tokens[0][0].clone()]
         for peer in range(self._size) if gloo else ():
             with suppress(RuntimeError):  # A peer that has gone refuses at once, and closes nothing else.
@@ -177,10 +181,10 @@ class TorchTransport:
         work.wait()
         done = torch.cuda.current_stream(tensor.device).record_event()
         self._unfinished = True
-        while not done.query():
-            if self._aborted:
-                raise RuntimeError("the job has failed")
+        while not done.query() and not self._aborted:
             time.sleep(0)  # Lets other threads and signal handlers run.
+        if self._aborted:  # An aborted collective ends too, with no result.
+            raise RuntimeError("the job has failed")
         self._unfinished = False
 
     def _wait(self, work: Any) -> None:

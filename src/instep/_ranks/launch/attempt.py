@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import shutil
 import signal
 import time
@@ -55,8 +56,9 @@ class Attempt:
     ) -> dict[int, bytearray]:
         """Each rank's pickled result. Raises the first failure, once no process of the job is left."""
         spans_hosts = len(self._links) > 1
+        order["secret"] = secrets.token_hex(16) if spans_hosts else None
         self.unanswered.add(self._links[0])
-        self._links[0].send("listen", spans_hosts=spans_hosts, name=self._links[0].name)
+        self._links[0].send("listen", name=self._links[0].name, secret=order["secret"])
         while self._master is None:
             self._supervisor.listen(0.5)
             self._check_agents(self._links[:1])

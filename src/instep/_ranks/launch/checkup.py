@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from instep._base.errors import InstepError
+from instep._base.errors import InputError, InstepError
 from instep._base.machine import usable_cores
 from instep._ranks.accounting.meters import EnergyMeter
 from instep._ranks.launch.ranks import launch
@@ -28,6 +28,7 @@ _EXTRAS = {
     "tensorflow": ("tensorflow", "tensorflow-cpu"),
     "spark": ("pyspark",),
     "dask": ("distributed",),
+    "gpu": ("nvidia-ml-py",),
     "mpi": ("mpi4py",),
     "onnx": ("onnxruntime", "onnxruntime-gpu"),
 }
@@ -67,8 +68,13 @@ def _machine() -> Iterator[Finding]:
 
 
 def _launchers() -> Iterator[Finding]:
-    if (place := placement()).launcher:
-        yield Finding("this process", "ok", f"rank {place.rank} of {place.size}, started by {place.launcher}")
+    try:
+        if (place := placement()).launcher:
+            yield Finding(
+                "this process", "ok", f"rank {place.rank} of {place.size}, started by {place.launcher}"
+            )
+    except InputError as error:
+        yield Finding("this process", "warning", str(error))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     for program in ("torchrun", "mpiexec", "srun", "qsub", "ssh"):
         found = shutil.which(program, path=path)

@@ -27,7 +27,7 @@ from instep._ranks.watchdog.client import exit_now
 from instep._ranks.watchdog.link import Link, Message, readable
 from instep._ranks.watchdog.reporter import Reporter, report_interval
 from instep._ranks.watchdog.status_page import StatusPage, scratch_root
-from instep._ranks.world import rendezvous
+from instep._ranks.world import rendezvous, store_gate
 from instep._ranks.world.threads import check_thread_limit, thread_budget, thread_variables
 
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT)
@@ -58,7 +58,7 @@ class HostAgent:
                     if message["kind"] == "prepare":
                         self._prepare(message)
                     elif message["kind"] == "listen":
-                        self._listen(message["spans_hosts"], message["name"])
+                        self._listen(message["name"], message["secret"])
                     elif message["kind"] == "start":
                         self._keep(message)
                 except InputError as error:
@@ -87,11 +87,25 @@ class HostAgent:
         gc.freeze()
         gc.enable()
 
-    def _listen(self, spans_hosts: bool, name: str) -> None:
-        """Hold a port for torch.distributed's store, which is served only if a rank ever connects."""
-        address = rendezvous.own_address(name) if spans_hosts else rendezvous.LOOPBACK
-        self._listener = socket.create_server((address, 0), backlog=4096)
-        self._link.send("listening", address=address, port=self._listener.getsockname()[1])
+    def _listen(self, name: str, secret: str | None) -> None:
+        """Hold a port for torch.distributed's store, which is served only if a rank ever connects.
+
+        Only a job over several hosts has a secret.
+        """
+        address = rendezvous.own_address(name) if secret else rendezvous.LOOPBACK
+        listener = socket.create_server((address, 0), backlog=4096)
+        self._link.send("listening", address=address, port=listener.getsockname()[1])
+        if secret:
+            with listener:
+                self._fork(partial(_guard_store, listener, secret))
+        else:
+            self._listener = listener
+
+    def _vouch_for_ranks(self, variables: dict[str, str], secret: str) -> None:
+        gate = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
+        # A command may have no use for the store. One that has will say that it cannot reach it.
+        with suppress(OSError), store_gate.enrol(gate, secret, 15) as line:
+            self._fork(partial(_vouch, line))
 
     def _keep(self, order: Message) -> None:
         try:
@@ -116,6 +130,8 @@ class HostAgent:
                 "INSTEP_STATUS_FOLDER": str(folder),
                 "INSTEP_STARTED": repr(started),
             }
+            if order["secret"]:
+                self._vouch_for_ranks(shared, order["secret"])
             for rank in self._ranks:
                 self._start_rank(rank, shared, order, folder)
             pids = list(self._pids.values())
@@ -261,12 +277,34 @@ def _execute(command: list[str]) -> NoReturn:
         exit_now(127)
 
 
-def _serve_store(listener: socket.socket) -> None:
+def _stay_through_signals() -> None:
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _serve_store(listener: socket.socket) -> None:
+    _stay_through_signals()
     store = rendezvous.serve_store(listener)
     while store:
         signal.pause()
+
+
+def _guard_store(listener: socket.socket, secret: str) -> None:
+    _stay_through_signals()
+    stores = []
+
+    def serve() -> int:
+        stores.append(rendezvous.serve_store(socket.create_server((rendezvous.LOOPBACK, 0), backlog=4096)))
+        return stores[0].port
+
+    store_gate.guard(listener, secret, serve)
+
+
+def _vouch(line: socket.socket) -> None:
+    import psutil
+
+    _stay_through_signals()
+    store_gate.vouch(line, partial(psutil.Process(os.getppid()).children, recursive=True))
 
 
 def main() -> None:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from instep._base.errors import InputError
+from instep._ranks.launch.call_back import through_relay
 
 SSH = "ssh -o BatchMode=yes -o ConnectTimeout=15 -o ServerAliveInterval=15"
+_WITHOUT_STREAMS = ("pbs_tmrsh", "pbsdsh")  # They take words, and send the output to the job's own file.
 
 
 class Host(NamedTuple):
@@ -72,6 +74,7 @@ def remote_command(shell: str, host: str, command: list[str]) -> list[str]:
         words = shlex.split(shell)
     except ValueError as error:
         raise InputError(f"The remote shell {shell!r} cannot be read: {error}.") from error
-    if "{host}" in shell:
-        return [word.replace("{host}", host) for word in words] + command
-    return [*words, host, shlex.join(command)]
+    starter = [word.replace("{host}", host) for word in words] if "{host}" in shell else [*words, host]
+    if Path(starter[0]).name in _WITHOUT_STREAMS:
+        return through_relay(host, starter)
+    return [*starter, *command] if "{host}" in shell else [*starter, shlex.join(command)]

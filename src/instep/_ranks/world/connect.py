@@ -101,28 +101,31 @@ def connect(
 
 def _meet(place: Placement, request: Request, exchange: Exchange, announce: bool) -> _Meeting:
     """Find out who shares a host, and start one watchdog process on each."""
-    card = {"host": rendezvous.host_identity(), "pid": os.getpid(), "token": secrets.token_hex(16)}
+    card = {"host": rendezvous.host_identity(), "pid": os.getpid(), "token": secrets.token_hex(24)}
     cards = [json.loads(text) for text in exchange(json.dumps(card))]
     ranks = [rank for rank, theirs in enumerate(cards) if theirs["host"] == card["host"]]
     place = place._replace(local_rank=ranks.index(place.rank), local_size=len(ranks))
     folder = scratch_root() / f"instep-{cards[ranks[0]]['token'][:12]}"
     address, store, head, listener = LOOPBACK, None, None, None
     if len(ranks) < place.size:
-        import torch.distributed as dist
-
-        offer = {}
+        offer, secret = {}, cards[0]["token"]
         if place.rank == 0:
             master = rendezvous.master_address(place)
             address = rendezvous.own_address(master[0] if master else None)
             listener = socket.create_server((address, 0), backlog=4096)
-            store = rendezvous.serve_store(socket.create_server((address, 0), backlog=4096))
-            offer = {"address": address, "store": store.port, "watchdog": listener.getsockname()[1]}
+            gate = socket.create_server((address, 0), backlog=4096)
+            offer = {
+                "address": address,
+                "store": gate.getsockname()[1],
+                "watchdog": listener.getsockname()[1],
+            }
+            store = rendezvous.serve_guarded_store(gate, secret)
         offer = json.loads(exchange(json.dumps(offer))[0])
         if place.rank:
             address = rendezvous.own_address(offer["address"])
             head = (offer["address"], offer["watchdog"])
             sidecar.check_reachable(head, place.rank, request.stall_timeout)
-            store = dist.TCPStore(offer["address"], offer["store"], None, False, NEVER)
+            store = rendezvous.reach_store(offer["address"], offer["store"], secret, NEVER)
     page = StatusPage(rendezvous.private_folder(folder), ranks)
     if place.local_rank == 0:
         settings = sidecar.SidecarSettings(
@@ -150,7 +153,7 @@ def _open(calls: Sequencer, meeting: _Meeting, watchdog: WatchdogClient, backend
         if not calls.spans_hosts:
             store = dist.FileStore(str(meeting.page.folder / f"store-{calls.sequence}"), -1)
             store.set_timeout(NEVER)
-        elif store is None:  # `instep run --hosts`, whose first host serves the store.
+        elif store is None:  # `instep run --hosts`, whose agents serve the store and vouch for ranks.
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             store = dist.PrefixStore(
                 f"instep/{calls.sequence}", dist.TCPStore(host, port, None, False, NEVER)

@@ -1,9 +1,11 @@
 """Settle the backend, and give each local rank its own device."""
 
 import os
+import socket
 from typing import Any
 
 from instep._base.errors import InputError, suggest
+from instep._ranks.accounting.meters import gpu_name
 from instep._ranks.collectives.transport import BACKENDS
 from instep._ranks.world.environment import Placement
 
@@ -53,9 +55,8 @@ def choose_gpu_backend(backend: str, gpus: list[bytes]) -> str:
 
 
 def gpu_identifier(device: str) -> bytes:
-    import torch
-
-    return str(getattr(torch.cuda.get_device_properties(device), "uuid", device)).encode()
+    name = gpu_name(device)
+    return (f"{socket.gethostname()} {name}" if name.isdigit() else name).encode()
 
 
 def nvtx(device: str) -> Any:

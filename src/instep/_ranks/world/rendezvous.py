@@ -4,8 +4,9 @@ import ipaddress
 import os
 import socket
 import time
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from instep._ranks.collectives.mpi_transport import mpi_world
 from instep._ranks.collectives.transport import NEVER
 from instep._ranks.watchdog.status_page import scratch_root
 from instep._ranks.watchdog.wording import name_ranks
-from instep._ranks.world.environment import Placement, first_slurm_host
+from instep._ranks.world import store_gate
+from instep._ranks.world.environment import MPI_LAUNCHERS, Placement, first_slurm_host
 from instep._ranks.world.threads import launcher_pid
 
 Exchange = Callable[[str], list[str]]
@@ -40,7 +42,7 @@ def find_exchange(place: Placement, stall_timeout: float) -> Exchange:
         return _through(dist.FileStore(str(folder / name), place.size), place, patience)
     if address := master_address(place):
         return _through(_tcp_store(*address, place, patience), place, patience)
-    if place.launcher in ("mpich", "openmpi"):
+    if place.launcher in MPI_LAUNCHERS:
         return mpi_world(place.rank, place.size, "Finding the other hosts without MASTER_ADDR").allgather
     raise InputError(
         f"This is rank {place.rank} of {place.size}, but nothing says where rank 0 is. "
@@ -115,10 +117,23 @@ def serve_store(listener: socket.socket) -> Any:
     import torch.distributed as dist
 
     host, port = listener.getsockname()[:2]
-    host = LOOPBACK if host == "0.0.0.0" else host
     return dist.TCPStore(
         host, port, None, True, NEVER, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+
+
+def serve_guarded_store(listener: socket.socket, secret: str) -> Any:
+    """A TCPStore that other hosts reach at this socket, if they know the secret."""
+    store = serve_store(socket.create_server((LOOPBACK, 0), backlog=4096))
+    weakref.finalize(store, store_gate.start(listener, secret, store.port))
+    return store
+
+
+def reach_store(host: str, port: int, secret: str | None, timeout: timedelta) -> Any:
+    import torch.distributed as dist
+
+    with store_gate.vouching((host, port), secret) if secret else nullcontext():
+        return dist.TCPStore(host, port, None, False, timeout)
 
 
 def _started_by_hand(place: Placement) -> bool:
@@ -126,23 +141,38 @@ def _started_by_hand(place: Placement) -> bool:
     return place.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" not in os.environ
 
 
-def _tcp_store(host: str, port: int, place: Placement, patience: float) -> Any:
-    import torch.distributed as dist
+def _address_as(host: str) -> str:
+    """The one address of this host at which others look for `host`."""
+    if is_loopback(host):
+        return LOOPBACK
+    # A host may know its own name as a loopback address, or be known by an address that it does not have.
+    with suppress(OSError), socket.create_server((host, 0)) as probe:
+        if not is_loopback(address := probe.getsockname()[0]):
+            return address
+    return own_address(host)
 
-    if place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+
+def _tcp_store(host: str, port: int, place: Placement, patience: float) -> Any:
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    secret = None if is_torchruns else os.environ.get("INSTEP_SECRET")
+    if place.rank == 0 and not is_torchruns:
         try:
-            return serve_store(
-                socket.create_server((LOOPBACK if is_loopback(host) else "", port), backlog=4096)
-            )
+            listener = socket.create_server((_address_as(host), port), backlog=4096)
         except OSError as error:
             raise InputError(
                 f"Rank 0 cannot listen on port {port}: {error.strerror}. Set another MASTER_PORT."
             ) from error
+        return serve_guarded_store(listener, secret) if secret else serve_store(listener)
     deadline = time.monotonic() + patience
     while True:  # TCPStore's own retries back off for seconds, and fill the screen with C++ frames.
         try:
             socket.create_connection((host, port), timeout=min(patience, 10)).close()
-            return dist.TCPStore(host, port, None, False, timedelta(seconds=max(patience, 30)))
+            return reach_store(host, port, secret, timedelta(seconds=max(patience, 30)))
+        except store_gate.SecretRefused as error:
+            raise InputError(
+                f"Rank {place.rank} was turned away at {host}:{port}. Give every rank the same "
+                "INSTEP_SECRET, and each job its own MASTER_PORT."
+            ) from error
         except OSError as error:
             if time.monotonic() > deadline:
                 detail = f" Rank {place.rank} cannot reach it at {host}:{port}: {error}."

@@ -17,9 +17,10 @@ _POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
 def job_cores() -> int:
     """The cores that all of a job's ranks on this host may use between them."""
     shared = affinity(0)
-    if (launcher := placement().launcher) not in (None, "instep"):
-        # Open MPI and Slurm bind each rank to its share, which must not be divided a second time.
-        shared = shared | affinity(launcher_pid(launcher))
+    with suppress(InputError):  # Half a launcher matters only to those who join its job.
+        if (launcher := placement().launcher) not in (None, "instep"):
+            # Open MPI and Slurm bind each rank to its share, which must not be divided a second time.
+            shared = shared | affinity(launcher_pid(launcher))
     return min(len(shared), cpu_quota())
 
 

@@ -133,7 +133,7 @@ class Channel:
             )
         # One count for all kinds, so that ranks which part ways are told so at once.
         operation.issue(self, next(self._serials), operation.name or f"unnamed {next(self._unnamed)}")
-        self._threaded |= threading.current_thread() is not threading.main_thread()
+        self._threaded |= _runs_beside_main_thread()
         if self.group.size == 1:
             run_all([operation], self.group)
             return
@@ -269,3 +269,10 @@ class Channel:
                 "blocking": bool(blocked) and not self._threaded,
             }
         return report
+
+
+def _runs_beside_main_thread() -> bool:
+    """On a GPU, gradient hooks run on a thread of torch's own, while the caller of `backward` waits."""
+    thread = threading.current_thread()
+    for_backward = thread.name.startswith("Dummy-") and torch._C._current_graph_task_id() >= 0
+    return thread is not threading.main_thread() and not for_backward
