@@ -70,9 +70,10 @@ class LogReceiver:
 
     def _watch(self, context: Any, over: threading.Event) -> None:
         try:
-            scheduler, seen = context._jsc.sc().taskScheduler(), set[str]()
+            scheduler, fields, seen = context._jsc.sc().taskScheduler(), dict[str, Any](), set[str]()
             while not over.wait(_SECONDS_BETWEEN_LOOKS):
-                messages = {text for text in _barrier_messages(scheduler) if text.startswith(self._token)}
+                latest = _barrier_messages(scheduler, fields)
+                messages = {text for text in latest if text.startswith(self._token)}
                 for message in messages - seen:
                     self.read(json.loads(message[len(self._token) + 1 :]))
                 seen = messages
@@ -82,25 +83,22 @@ class LogReceiver:
             )
 
 
-def _barrier_messages(scheduler: Any) -> Iterator[str]:
-    """The latest `allGather` message of every running barrier task. Spark has no public way to read them."""
+def _barrier_messages(scheduler: Any, fields: dict[str, Any]) -> Iterator[str]:
+    """The latest `allGather` message of every running barrier task. `fields` keeps what reflection found.
+
+    Spark has no public way to read them, nor any other by which a running task can reach the driver:
+    accumulators arrive when the task ends, and TorchDistributor opens a port of its own.
+    """
+
+    def private(owner: Any, name: str) -> Any:
+        if name not in fields:
+            # Scala puts the class's name before that of a field which an inner class uses.
+            declared = owner.getClass().getDeclaredFields()
+            fields[name] = {field.getName().rpartition("$")[2]: field for field in declared}[name]
+            fields[name].setAccessible(True)
+        return fields[name].get(owner)
+
     if coordinator := scheduler.barrierCoordinator():
-        states = _private_field(coordinator, "states").elements()
+        states = private(coordinator, "states").elements()
         while states.hasMoreElements():
-            state = states.nextElement()
-            yield from filter(None, _private_field(state, "messages"))
-
-
-_fields: dict[tuple[int, str], Any] = {}
-
-
-def _private_field(owner: Any, name: str) -> Any:
-    key = id(owner._gateway_client), name
-    if key not in _fields:
-        # Scala puts the class's name before that of a field which an inner class uses.
-        declared = {
-            field.getName().rpartition("$")[2]: field for field in owner.getClass().getDeclaredFields()
-        }
-        declared[name].setAccessible(True)
-        _fields[key] = declared[name]
-    return _fields[key].get(owner)
+            yield from filter(None, private(states.nextElement(), "messages"))
