@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from instep import InputError
 from instep.spark._columns import decode, fitted_shape
-from instep.spark._driver.forecasting import whole_series
+from instep.spark._executor.forecasting import whole_series
 from instep.spark._executor.spool import Spool
 
 VECTOR = pa.struct(

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from pyspark.errors import PythonException
 
 import instep
 import instep.spark
@@ -40,3 +41,51 @@ def test_many_series_get_the_forecasts_that_the_run_itself_gives(spark, tmp_path
         instep.spark.forecast(run, frame)
     with pytest.raises(instep.InputError, match="sales"):
         instep.spark.forecast(run, frame.withColumnRenamed("sales", "takings"), ["shop", "till"])
+
+
+@pytest.fixture(scope="module")
+def shops(tmp_path_factory):
+    """A run of the default model, its rows, and the known inputs of the six hours after them."""
+    random, hours = np.random.default_rng(0), np.arange(126)
+    times, heat = pd.Timestamp("2024-01-01") + pd.to_timedelta(hours, "h"), random.normal(size=len(hours))
+    rows = pd.concat(
+        pd.DataFrame({
+            "shop": shop,
+            "at": times,
+            "heat": heat,
+            "offer": np.where(hours % 5, "none", "half price"),
+            "sales": 10 * shop + 3 * heat + 4 * (hours % 5 == 0) + np.sin(hours * np.pi / 12),
+        })
+        for shop in range(1, 6)
+    )  # fmt: skip
+    past, future = rows[rows["at"] < times[-6]], rows[rows["at"] >= times[-6]].drop(columns="sales")
+    roles = {"target": ["sales"], "known": ["heat", "offer"], "series_column": "shop"}
+    return instep.train(past, out=tmp_path_factory.mktemp("shops") / "run", horizon=6, **roles), past, future
+
+
+def test_known_inputs_and_quantiles_give_what_the_run_itself_gives(spark, shops):
+    run, past, future = shops
+    expected = run.predict(past, future=future, quantiles=[0.1, 0.9])
+    frame = spark.createDataFrame(past.sample(frac=1, random_state=0)).repartition(3)
+    with_a_stranger = pd.concat([future, future.assign(shop=future.shop + 10)]).astype({"shop": "int32"})
+    at_the_end = frame.unionByName(spark.createDataFrame(future), allowMissingColumns=True)
+    for rows, ahead in [
+        (frame, spark.createDataFrame(with_a_stranger[::-1])),
+        (frame, spark.createDataFrame(future[future.shop == 1].drop(columns="shop"))),
+        (at_the_end, None),
+    ]:
+        found = instep.spark.forecast(run, rows, future=ahead, quantiles=[0.1, 0.9]).toPandas()
+        found = found.sort_values(["shop", "at"], ignore_index=True)
+        pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-3)
+
+
+def test_a_series_never_takes_the_future_of_another(spark, shops):
+    run, past, future = shops
+    frame = spark.createDataFrame(past[past.shop < 3]).coalesce(1)
+    only_first = spark.createDataFrame(future[future.shop == 1])
+    with pytest.raises(PythonException, match=r"""no value of 'heat' .*"shop":2"""):
+        instep.spark.forecast(run, frame, future=only_first).collect()
+    with pytest.raises(instep.InputError, match="no value of 'heat'"):
+        instep.spark.forecast(run, frame)
+    with pytest.raises(instep.InputError, match="future is not a Spark DataFrame"):
+        instep.spark.forecast(run, frame, future=future)

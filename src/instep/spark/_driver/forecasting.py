@@ -1,57 +1,65 @@
 """Apply a forecast run to a long DataFrame of many series."""
 
 import hashlib
-import pickle
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from instep._base.errors import InputError
 from instep.spark._driver.cluster import classic_session
 from instep.spark._driver.frames import field_of, named
-from instep.spark._executor.prediction import MODELS
+from instep.spark._executor.forecasting import FUTURE, HISTORY, LABEL, SeriesForecaster
 
-_ROWS_AT_ONCE = 200_000
-_LABEL, _PLACE = "instep_series", "instep_place"
+_PLACE = "place"
 
 
-def forecast(run: Any, frame: Any, series_column: str | Sequence[str] | None = None, **options: Any) -> Any:
+def forecast(
+    run: Any,
+    frame: Any,
+    series_column: str | Sequence[str] | None = None,
+    *,
+    future: Any = None,
+    quantiles: Sequence[float] | None = None,
+    **options: Any,
+) -> Any:
     """The next `horizon` rows of every series in `frame`, as a lazy DataFrame.
 
     Args:
         run: What `instep.load` or `instep.train` returned. Executors need not see its folder.
-        frame: Rows of many series, in any order.
+        frame: Rows of many series, in any order. They are read as training read its own.
         series_column: The column, or columns, that tell the series apart. The default is training's.
-        **options: Those of `run.predict`, such as `interval` and `time_column`.
+        future: A DataFrame of the known inputs, by series and time. With no series column it serves every
+            series. They may instead be in rows at the end of `frame` whose targets are empty.
+        quantiles: Such as (0.1, 0.5, 0.9). Adds `NAME_q0.1` and so on. The default is training's.
+        **options: Those of `run.predict`, such as `interval`, `horizon` and `time_column`.
     """
     if not hasattr(run, "predict") or not hasattr(run, "result"):
         raise InputError(f"run is a {type(run).__name__}. Give what instep.load(folder) returns.")
+    for name, given in {"frame": frame, "future": frame if future is None else future}.items():
+        if not isinstance(given, DataFrame):
+            raise InputError(f"{name} is not a Spark DataFrame. Make one with spark.createDataFrame.")
     classic_session(frame.sparkSession)
-    given = series_column or run.result["config"].get("series_column")
-    if not given:
-        raise InputError("Give series_column: the column that tells the DataFrame's series apart.")
-    keys = given.split(",") if isinstance(given, str) and given not in frame.columns else given
-    keys = [keys] if isinstance(keys, str) else list(keys)
-    fields = [field_of(frame, key) for key in keys]
-    pickled = cloudpickle.dumps(run)
-    forecaster = _Forecaster(pickled, hashlib.sha256(pickled).hexdigest(), keys, options)
-
-    # Keys go to the reader as one label, which it cannot take for a number, and which its errors can show.
-    label = F.to_json(F.struct(*map(named, keys)), {"ignoreNullFields": "false"})
-    labelled = frame.withColumns({_LABEL: label, _PLACE: F.monotonically_increasing_id()})
-    first = frame.select(label).first()
+    keys = [field_of(frame, name) for name in _key_names(run, frame, series_column)]
+    rows = _labelled(frame, keys, HISTORY)
+    first = rows.select(LABEL).first()
     if first is None:
         raise InputError(
             "The DataFrame has no rows to forecast from. Check the filters and joins that make it."
         )
-    one_series = labelled.where(F.col(_LABEL) == first[0]).repartition(1).sortWithinPartitions(_PLACE)
+    if future is not None and any(key.name in future.columns for key in keys):
+        rows = rows.unionByName(_labelled(future, keys, FUTURE), allowMissingColumns=True)
+    elif future is not None:
+        options["future"] = _for_every_series(future)
+    pickled = cloudpickle.dumps(run)
+    digest, names = hashlib.sha256(pickled).hexdigest(), [key.name for key in keys]
+    forecaster = SeriesForecaster(pickled, digest, names, options | {"quantiles": quantiles})
+
+    one_series = rows.where(F.col(LABEL) == first[0]).repartition(1).sortWithinPartitions(_PLACE)
     answer = one_series.mapInArrow(
         lambda batches: forecaster.probe(batches), "schema binary, error string"
     ).first()
@@ -59,55 +67,36 @@ def forecast(run: Any, frame: Any, series_column: str | Sequence[str] | None = N
         raise InputError(answer.error)
     made = pa.ipc.read_schema(pa.py_buffer(answer["schema"]))
     schema = from_arrow_schema(made, prefer_timestamp_ntz=True)
-    schema = type(schema)([*fields, *schema.fields])
-    grouped = labelled.repartition(_LABEL).sortWithinPartitions(_LABEL, _PLACE)
+    schema = type(schema)([*keys, *schema.fields])
+    grouped = rows.repartition(LABEL).sortWithinPartitions(LABEL, _PLACE)
     return grouped.mapInArrow(lambda batches: forecaster.forecasts(batches, made), schema)
 
 
-@dataclass(frozen=True)
-class _Forecaster:
-    run: bytes
-    digest: str
-    keys: list[str]
-    options: dict[str, Any]
-
-    def probe(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The schema of one series' forecast, which only the reader of its times knows."""
-        schema = error = None
-        try:
-            schema = self._predict(pa.Table.from_batches(list(batches)))[1].schema.serialize().to_pybytes()
-        except InputError as refusal:
-            error = str(refusal)
-        yield pa.record_batch(
-            {"schema": pa.array([schema], pa.binary()), "error": pa.array([error], pa.string())}
-        )
-
-    def forecasts(self, batches: Iterator[pa.RecordBatch], made: pa.Schema) -> Iterator[pa.RecordBatch]:
-        for table in whole_series(batches, _ROWS_AT_ONCE):
-            keys, values = self._predict(table)
-            columns = [*keys.columns, *values.cast(made).columns]
-            yield from pa.table(columns, [*self.keys, *made.names]).to_batches()
-
-    def _predict(self, table: pa.Table) -> tuple[pa.Table, pa.Table]:
-        run = MODELS.get(self.digest, lambda: pickle.loads(self.run))
-        rows = table.drop_columns([*self.keys, _PLACE])
-        result = run.predict(rows, **{**self.options, "output": "arrow", "series_column": _LABEL})
-        if _LABEL not in result.column_names:  # One series needs no name.
-            return table.select(self.keys).take(np.zeros(len(result), np.int64)), result
-        sources = pc.index_in(result[_LABEL], table[_LABEL].combine_chunks())
-        return table.select(self.keys).take(sources), result.drop_columns([_LABEL])
+def _key_names(run: Any, frame: Any, given: str | Sequence[str] | None) -> list[str]:
+    stored = run.result.get("layout") or run.result["config"]  # Runs of format 1 kept only their flags.
+    given = given or stored.get("series_column")
+    if not given or (given == "none" and given not in frame.columns):
+        raise InputError("Give series_column: the column that tells the DataFrame's series apart.")
+    if not isinstance(given, str):
+        return list(given)
+    return [given] if given in frame.columns else given.split(",")
 
 
-def whole_series(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
-    """Sorted batches, joined into tables of about `rows` rows that cut no series in two."""
-    held: list[pa.RecordBatch] = []
-    for batch in filter(len, batches):
-        labels = batch[_LABEL]
-        last_starts = pc.index(labels, labels[-1]).as_py()
-        is_boundary = last_starts or (held and held[-1][_LABEL][-1] != labels[0])
-        if is_boundary and sum(map(len, held)) + last_starts >= rows:
-            yield pa.Table.from_batches([*held, batch[:last_starts]])
-            held, batch = [], batch[last_starts:]
-        held.append(batch)
-    if held:
-        yield pa.Table.from_batches(held)
+def _labelled(frame: Any, keys: list[Any], side: str) -> Any:
+    """Keys go to the reader as one label, which it cannot take for a number, and which its errors can show.
+
+    The columns travel in a struct, so that a union with the other side changes none of their types.
+    """
+    own = [named(field_of(frame, key.name).name).try_cast(key.dataType).alias(key.name) for key in keys]
+    label = F.to_json(F.struct(*own), {"ignoreNullFields": "false"})
+    place = F.monotonically_increasing_id()
+    return frame.select(label.alias(LABEL), place.alias(_PLACE), F.struct("*").alias(side))
+
+
+def _for_every_series(future: Any) -> pa.Table:
+    """It is the size of one series. Its times are in the session's zone, as those that tasks get."""
+    table, zone = future.toArrow(), future.sparkSession.conf.get("spark.sql.session.timeZone")
+    zoned = (
+        pa.field(f.name, pa.timestamp("us", zone)) if getattr(f.type, "tz", None) else f for f in table.schema
+    )
+    return table.cast(pa.schema(zoned))
