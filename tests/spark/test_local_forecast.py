@@ -87,5 +87,9 @@ def test_a_series_never_takes_the_future_of_another(spark, shops):
         instep.spark.forecast(run, frame, future=only_first).collect()
     with pytest.raises(instep.InputError, match="no value of 'heat'"):
         instep.spark.forecast(run, frame)
+    with pytest.raises(instep.InputError, match="future has no column 'shop'"):
+        instep.spark.forecast(
+            run, frame, future=spark.createDataFrame(future.rename(columns={"shop": "store"}))
+        )
     with pytest.raises(instep.InputError, match="future is not a Spark DataFrame"):
         instep.spark.forecast(run, frame, future=future)

@@ -11,11 +11,12 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from instep._base.errors import InputError
+from instep._data.names import present
 from instep.spark._driver.cluster import classic_session
 from instep.spark._driver.frames import field_of, named
 from instep.spark._executor.forecasting import FUTURE, HISTORY, LABEL, SeriesForecaster
 
-_PLACE = "place"
+_PLACE, _ROWS = "place", "instep_rows"
 
 
 def forecast(
@@ -44,19 +45,22 @@ def forecast(
         if not isinstance(given, DataFrame):
             raise InputError(f"{name} is not a Spark DataFrame. Make one with spark.createDataFrame.")
     classic_session(frame.sparkSession)
-    keys = [field_of(frame, name) for name in _key_names(run, frame, series_column)]
+    stored = run.result.get("layout") or run.result["config"]  # Runs of format 1 kept only their flags.
+    names = _key_names(frame, series_column or stored.get("series_column"))
+    keys = [field_of(frame, name) for name in names]
     rows = _labelled(frame, keys, HISTORY)
     first = rows.select(LABEL).first()
     if first is None:
         raise InputError(
             "The DataFrame has no rows to forecast from. Check the filters and joins that make it."
         )
-    if future is not None and any(key.name in future.columns for key in keys):
+    if future is not None:
+        future = _for_each_series(
+            future, frame, names, options.get("time_column") or stored.get("time_column")
+        )
         rows = rows.unionByName(_labelled(future, keys, FUTURE), allowMissingColumns=True)
-    elif future is not None:
-        options["future"] = _for_every_series(future)
     pickled = cloudpickle.dumps(run)
-    digest, names = hashlib.sha256(pickled).hexdigest(), [key.name for key in keys]
+    digest = hashlib.sha256(pickled).hexdigest()
     forecaster = SeriesForecaster(pickled, digest, names, options | {"quantiles": quantiles})
 
     one_series = rows.where(F.col(LABEL) == first[0]).repartition(1).sortWithinPartitions(_PLACE)
@@ -72,9 +76,7 @@ def forecast(
     return grouped.mapInArrow(lambda batches: forecaster.forecasts(batches, made), schema)
 
 
-def _key_names(run: Any, frame: Any, given: str | Sequence[str] | None) -> list[str]:
-    stored = run.result.get("layout") or run.result["config"]  # Runs of format 1 kept only their flags.
-    given = given or stored.get("series_column")
+def _key_names(frame: Any, given: str | Sequence[str] | None) -> list[str]:
     if not given or (given == "none" and given not in frame.columns):
         raise InputError("Give series_column: the column that tells the DataFrame's series apart.")
     if not isinstance(given, str):
@@ -93,10 +95,15 @@ def _labelled(frame: Any, keys: list[Any], side: str) -> Any:
     return frame.select(label.alias(LABEL), place.alias(_PLACE), F.struct("*").alias(side))
 
 
-def _for_every_series(future: Any) -> pa.Table:
-    """It is the size of one series. Its times are in the session's zone, as those that tasks get."""
-    table, zone = future.toArrow(), future.sparkSession.conf.get("spark.sql.session.timeZone")
-    zoned = (
-        pa.field(f.name, pa.timestamp("us", zone)) if getattr(f.type, "tz", None) else f for f in table.schema
-    )
-    return table.cast(pa.schema(zoned))
+def _for_each_series(future: Any, frame: Any, keys: list[str], time_column: str | None) -> Any:
+    """A future that lacks a series column serves each of its values. The reader would average repeats."""
+    lacking = [key for key in keys if key not in future.columns]
+    if not lacking:
+        return future
+    own = [*present(time_column, future.columns), *(key for key in keys if key not in lacking)]
+    if future.groupBy(*map(named, own)).agg(F.count("*").alias(_ROWS)).where(F.col(_ROWS) > 1).first():
+        raise InputError(
+            f"future has no column {lacking[0]!r}, so it needs one row for each time, and it has more. "
+            "Give it the series and time columns that the other rows have."
+        )
+    return future.crossJoin(frame.select(*map(named, lacking)).distinct())
