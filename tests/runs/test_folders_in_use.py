@@ -13,6 +13,7 @@ import pytest
 from instep import InputError
 from instep._cli.main import main
 from instep._runs import claim, is_own, new_folder
+from instep._training.checkpoints import Checkpoints
 
 DATA = str(Path(__file__).parents[1] / "release/stored/0.1.0/data.csv")
 MODEL = ["--model", "linear", "--lookback", "4", "--horizon", "2"]
@@ -86,7 +87,7 @@ def test_a_job_works_beside_other_files_and_knows_its_own(command, folder):
     assert not [path for path in written if path.name.startswith(".")]
 
     before = contents(folder)
-    for other in COMMANDS.keys() - {command} if command != "run" else ["run"]:
+    for other in [other for other in COMMANDS if other != command or other in ("run", "storage")]:
         assert main(COMMANDS[other]) == 2, other
     assert contents(folder) == before
 
@@ -106,6 +107,17 @@ def test_a_file_put_in_place_of_insteps_own_is_kept(folder):
         assert (folder / name).read_text() == MINE
         (folder / name).unlink()
     assert main(COMMANDS["sweep"]) == 0
+
+
+def test_a_users_copies_of_checkpoints_outlive_newer_ones(folder):
+    copies = ["step-000000001-best.safetensors", "step-1.safetensors", "step-best.safetensors"]
+    put(folder, copies)
+    for step in range(2, 6):
+        Checkpoints(folder).save(step, b"weights")
+    assert {path.name for path in folder.iterdir()} == {
+        *copies,
+        *(f"step-00000000{n}.safetensors" for n in (4, 5)),
+    }
 
 
 def test_a_link_is_the_users_whatever_it_points_to(folder):

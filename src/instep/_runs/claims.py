@@ -108,7 +108,10 @@ def _check(folder: Path, writes: Collection[str], flag: str) -> None:
         raise InputError(f"{flag} {folder} is a file. Give a new folder.")
     was_held = _was_held(folder / _LOCK, flag)
     records = [name for name in RECORDS if is_own(folder / name)]
-    if others := [name for name in records if name not in writes]:
+    others = [name for name in records if name not in writes]
+    if not records and is_own(folder / "trace.json"):
+        others = ["trace.json"]  # All that `instep run --profile` has for a record.
+    if others:
         raise InputError(f"{folder} already holds a run ({others[0]}), which is kept. Choose another {flag}.")
     for name in writes:
         path = folder / name

@@ -153,7 +153,8 @@ class Checkpoints:
 
 
 def _newest_first(names: list[str]) -> list[str]:
-    return sorted(fnmatch.filter(names, "step-*.safetensors"), reverse=True)
+    """A copy that the user keeps here under another name is neither read nor deleted."""
+    return sorted(fnmatch.filter(names, f"step-{'[0-9]' * 9}.safetensors"), reverse=True)
 
 
 def _pieces(content: bytes, beat: Callable[[], None]) -> Iterator[memoryview]:

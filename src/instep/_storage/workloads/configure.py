@@ -93,7 +93,8 @@ def _from_file(path: Path, accelerator: str | None, needs_accelerator: bool, see
     elif step_seconds and needs_accelerator:
         raise InputError(f"{path.stem} needs --accelerator-type: one of {listing(step_seconds)}.")
     departures = () if path in BUILT_IN.values() else (f"the workload is the file {path.name}",)
-    return Workload(path.stem, accelerator or "", departures=departures, **{"seed": seed} | values)
+    values.setdefault("seed", seed)
+    return Workload(path.stem, accelerator or "", departures=departures, **values)
 
 
 def _values(table: dict[str, Any], path: Path) -> dict[str, Any]:
