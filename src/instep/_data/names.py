@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import TypeVar
 
 from instep._base.errors import InputError, listing
@@ -12,6 +13,7 @@ T = TypeVar("T")
 UNNAMED = "Unnamed: "  # and its place: what pandas calls a column that has no name
 
 
+@lru_cache(4096)
 def plain(name: str) -> str:
     """The name without its letter case, accents' encoding, or choice of separator."""
     return re.sub(r"[\s_\-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())

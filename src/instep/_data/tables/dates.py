@@ -114,9 +114,9 @@ def _shape(token: str) -> str:
     return "b" if token in MONTH_OF else token if token in ("q", "w", "m") else "?"
 
 
-def start_of(text: str) -> str:
+def _rewritten(text: str) -> str:
     for pattern, replacement in _REWRITES.items():
-        text = re.sub(pattern, replacement, text)
+        text = re.sub(pattern, replacement, text) if re.match(pattern, text) else text
     return text
 
 
@@ -142,8 +142,9 @@ def looks_like_clock(text: str) -> bool:
     )
 
 
+@lru_cache(4096)
 def looks_like_date(text: str) -> bool:
-    match = len(text) < 100 and re.match(_CUT.replace(r"\x{a0}", r"\xa0"), start_of(text))
+    match = len(text) < 100 and re.match(_CUT.replace(r"\x{a0}", r"\xa0"), _rewritten(text))
     return bool(match and parse_date(match["date"] + (match["year"] or "")))
 
 

@@ -175,6 +175,11 @@ def _styles(
     if options.decimal or not (with_commas or separator not in (",", "") or known == "," or others):
         return {name: Style(options.decimal, units[name]) for name in cells}
     texts = {name: column for name, column in cells.items() if pa.types.is_string(column.type)}
+    firsts = (
+        cell for column in list(texts.values())[:20] for cell in numbers.sample_cells(column, MISSING, 20)
+    )
+    if not (with_commas or others) and numbers.evident_mark(firsts) == ".":
+        return {name: Style(None, units[name]) for name in cells}
     for most in (40, 5000):
         some = {name: numbers.sample_cells(column, MISSING, most) for name, column in texts.items()}
         marks = {name: numbers.evident_mark(sample) for name, sample in some.items()}

@@ -4,6 +4,7 @@ import codecs
 import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
 
 from instep._base.errors import InputError
@@ -41,8 +42,6 @@ def decoded(content: bytes) -> str:
 
 def find_separator(lines: list[str]) -> str:
     """A space stands for any run of spaces and tabs, and a table of one column gets a semicolon."""
-    from clevercsv import Detector
-
     lines = [line.strip("\r\n") for line in lines if line.strip()] or [""]
     if named := re.fullmatch(r'"?sep=([!#-/:-@^|~ \t])"?\s*', lines[0]):  # as Excel writes it
         return named[1]
@@ -53,14 +52,27 @@ def find_separator(lines: list[str]) -> str:
     ):
         return ";"  # decimal commas below one name
     # Titles and legends would mislead it, so it is shown the lines that have the most numbers.
-    counts = {line[:400]: len(re.findall(r"\d+", line[:400])) for line in lines if not line.startswith("#")}
-    most = sorted(counts, key=counts.__getitem__, reverse=True)[:10]
-    sample = [re.sub(r'"[^"]*("|$)', "0", line) for line in most if 2 * counts[line] > counts[most[0]] - 1]
-    dialect = Detector().detect("\n".join(sample), list(",;\t|"), method="consistency") if sample else None
-    if dialect and dialect.delimiter:
-        return str(dialect.delimiter)
+    starts = [line[:300] for line in lines[:: 1 + len(lines) // 100] + lines[-2:] if not line.startswith("#")]
+    counts = {start: len(re.findall(r"\d+", start)) for start in starts}
+    most = sorted(counts, key=counts.__getitem__, reverse=True)[:6]
+    sample = [line for line in most if 2 * counts[line] >= counts[most[0]]]
     spaced = sum(len(line.split()) > 1 and not looks_numeric(line.strip()) for line in sample)
-    return " " if 2 * spaced > len(sample) else ";"
+    return _detected("\n".join(map(_outline, sample))) or (" " if 2 * spaced > len(sample) else ";")
+
+
+def _outline(line: str) -> str:
+    """The line with 1 for whatever has a digit, so that units, dates and quotes count for no separator."""
+    line = re.sub(r'"[^"]*("|$)', "1", line)
+    line = re.sub(r"\d(,\d{3}){2,}", "1", line) if re.search(r"[;\t|]", line) else line
+    return re.sub(r"[^,;\t|]+", lambda run: "1" if re.search(r"\d", run[0]) else "a", line)
+
+
+@lru_cache(64)
+def _detected(sample: str) -> str | None:
+    from clevercsv import Detector
+
+    dialect = Detector().detect(sample, list(",;\t|"), method="consistency") if sample else None
+    return dialect.delimiter if dialect else None
 
 
 def utf8_blocks(source: Source, encoding: str | None) -> Iterator[bytes]:

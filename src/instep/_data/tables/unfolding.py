@@ -96,7 +96,7 @@ def find_unfolding(head: Cells, options: ReadOptions) -> Unfolding | None:
 def _runs(names: list[str]) -> list[tuple[str, dict[str, str]]]:
     """The parts of a time that these names may be, with each one's label."""
     months = {name: str(MONTH_OF[word]) for name in names if (word := plain(name).rstrip(".")) in MONTH_OF}
-    runs = [("month", months)] if len(months) == len(set(months.values())) == 12 else []
+    runs = [("month", months)] if len(months) == len(set(months.values())) >= 6 else []
     found = {name: match for name in names if (match := _NUMBERED.fullmatch(plain(name)))}
     if len({match[1] for match in found.values()}) == 1:
         letter, labels = (
