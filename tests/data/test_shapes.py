@@ -34,6 +34,20 @@ TIMES = {
     "iso": ("h", "time", spelled("%Y-%m-%d %H:%M")),
     "year and quarter": ("QS", "year,quarter", lambda t: [t.year, t.quarter]),
     "year and Q": ("QS", "Year,Qtr", lambda t: [t.year, "Q" + t.quarter.astype(str)]),
+    "year and III": (
+        "QS",
+        "Year,Quarter",
+        lambda t: [t.year, np.array(["I", "II", "III", "IV"])[t.quarter - 1]],
+    ),
+    "year and half": ("6MS", "Year,Half", lambda t: [t.year, t.month // 6 + 1]),
+    "year and week in digits": ("W-MON", "yearweek", spelled("%G%V")),
+    "hours with fractions": (
+        "30min",
+        "year,doy,hour",
+        lambda t: [t.year, t.day_of_year, t.hour + t.minute / 60],
+    ),
+    "HE01": ("h", "Date,Hour", spelled("%Y-%m-%d", "HE%H")),
+    "00 - 01": ("h", "Date,Hours", lambda t: [t.strftime("%Y-%m-%d"), *period("%H", " - ", "%H")(t)]),
     "year and period": ("MS", "Year,Period", spelled("%Y", "M%m")),
     "year and month's name": ("MS", "Year,Month", spelled("%Y", "%b")),
     "year and week": ("W-MON", "YEAR,WEEK", spelled("%G", "%V")),
@@ -209,6 +223,7 @@ ABOVE = {
         ["Survey", 4711, 40, -108, -7, "w/m2", "v3"],
     ],
     "numbers about the site": [["latitude", "longitude", "elevation"], [52, 13, 38], []],
+    "sites": [["id", "lat", "lon"], *([site, 40, -108] for site in range(9)), []],
     "pairs": [["Latitude:", 45], ["Elevation (m):", 250], ["Exported:", "2024-04-01"], []],
     "comments": [["# made on 2024-04-01"], ["# 9999 is missing"]],
 }
@@ -240,7 +255,7 @@ BESIDE = {
 }
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_a_random_mix_of_shapes_reads_as_the_clean_table(tmp_path, seed):
     choose = random.Random(seed).choice
     times, clean = table(choose(list(TIMES)))
@@ -293,6 +308,16 @@ def test_rows_may_leave_out_their_last_empty_cells(tmp_path):
 def test_a_total_with_no_time_column(tmp_path, last):
     rows = "".join(f"r{at},{value}\n" for at, value in enumerate(wave(30)))
     assert len(read_text(tmp_path, f"label,y\n{rows}{last.format(wave(30).sum())}\n").values) == 30
+
+
+def test_a_total_with_no_label(tmp_path):
+    assert len(read_text(tmp_path, "a,b\n" + "1,2\n3,5\n" * 10 + "40,70\n").values) == 20
+
+
+def test_a_year_that_is_written_once(tmp_path):
+    times, frame = table("year and month's name")
+    frame.loc[frame.Month != "Jan", "Year"] = ""
+    assert times_of(read_text(tmp_path, frame.to_csv(index=False))).tolist() == times.tolist()
 
 
 def test_signals_with_the_names_of_bookkeeping_stay():

@@ -53,7 +53,7 @@ def _in_terms_of(own: Calendar, trained: Calendar) -> Calendar | None:
         step = trained.step / trained.scale * own.scale
     else:
         return None
-    return replace(own, step=round(step) if abs(step - round(step)) < 1e-9 * step else step)
+    return replace(own, step=round(step) if abs(step - round(step)) < 1e-4 else step)
 
 
 def _counted(times: np.ndarray, starts: np.ndarray, calendar: Calendar, dense: bool) -> Steps | None:

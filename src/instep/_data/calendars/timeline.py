@@ -233,6 +233,10 @@ def _from_digits(numbers: np.ndarray, digits: int, name: str) -> np.ndarray | No
     ):  # year and day
         first, day = civil_days(numbers // 1000, *np.ones((2, 1), np.int64)), numbers % 1000
         return (first + day - 1) * DAY if 1 <= day.min() <= day.max() <= 366 else None
+    if digits == 6 and 1500 <= numbers[0] // 100 < 2200 and re.search("week|yyyyww", name):
+        fourth = civil_days(numbers // 100, np.array(1), np.array(4))  # which lies in ISO's first week
+        week = numbers % 100
+        return (fourth - (fourth + 3) % 7 + 7 * (week - 1)) * DAY if week.max() <= 53 else None
     if digits not in (4, 6, 8, 10, 12, 14) or not 1500 <= int(str(numbers[0])[:4]) < 2200:
         return None
     if digits <= 6 and not re.search(r"year|yr|jahr|date|month|period|yyyy|^ds$", name):

@@ -19,7 +19,7 @@ from instep._data.storing.blocks import row_blocks
 
 # A column of whole numbers with the first kind of name is never a signal. One with the second may be.
 IDENTIFIER = re.compile(
-    r"(.*_)?id|(stations?|store|item|sensor|site|series|device|logger|meter)_?(id|no|nr|nbr|number|code)|"
+    r"(.*_)?id|(.*_)?(stations?|store|item|sensor|site|series|device|logger|meter)_?(id|no|nr|nbr|number|code)|"
     r"station|series|stn|wmo|wban|usaf"
 )
 _SERIES_WORD = re.compile(

@@ -79,6 +79,9 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
             "--time-column, or pass --time-column none to take the rows in their order."
         )
     values = matrix.finish()
+    if not (stamps or texts or labels or first.unnamed) and len(sizes) == 1 and _ends_with_total(values):
+        values, sizes[0] = values[:-1], sizes[0] - 1
+        repairs["rows_not_data"] += 1
     timeline = settle_times(stamps, first, source, options) if stamps else None
     del stamps
     files = Labels(
@@ -95,6 +98,14 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
     for name, own in texts.items():
         _encode(observations, name, own, trained)
     return observations
+
+
+def _ends_with_total(values: np.ndarray) -> bool:
+    """With no time and no label, a total shows only in being the sum of the rows above it."""
+    if not 10 < len(values) < 100_000:
+        return False
+    sums, last = np.nansum(values[:-1], axis=0), values[-1]
+    return bool(np.allclose(last, sums, rtol=1e-9, atol=0) and (np.abs(last) > 3 * np.abs(values[:-1])).all())
 
 
 def _encode(observations: Observations, name: str, texts: Texts, trained: Layout | None) -> None:

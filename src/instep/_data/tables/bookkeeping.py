@@ -38,20 +38,31 @@ def whole_numbers(column: pa.Array) -> np.ndarray | None:
     return values if len(values) and not (values % 1).any() else None
 
 
+def _are_years(column: pa.Array) -> bool:
+    """With a fraction, as in 1958.208."""
+    values = parse_numbers(column[:50], Style())[0]
+    return bool(
+        len(values) > 2 and ((values > 1500) & (values < 2200)).all() and (np.abs(np.diff(values)) < 1).all()
+    )
+
+
 def _reason(name: str, column: pa.Array, others: set[str], time: TimeColumns | None) -> str | None:
     word, unnamed = plain(name), name.startswith((UNNAMED, "__index_level_"))
     if time and re.search("time|dat[eu]|start|end|begin|from|to", word):
         paired = time.number and bound_of(name) == "end" and bound_of(time.number) == "start"
-        if paired or are_digit_dates(column):
+        if paired or are_digit_dates(column) or (re.search("dat[eu]", word) and _are_years(column)):
             return "another time"
     counter, identifier = (
         unnamed or _COUNTER.fullmatch(word),
         IDENTIFIER.fullmatch(word) or re.search("[a-z]I[Dd]$", name),
     )
     flag = _FLAG.search(word) or ((own := _FLAG_OF.fullmatch(word)) and own[1] in others)
-    if not (counter or identifier or flag) or (values := whole_numbers(column)) is None:
+    tally = word in ("counter", "cnt", "n", "i")  # or else a count of something
+    if not (counter or tally or identifier or flag) or (values := whole_numbers(column)) is None:
         return None
     steps = np.diff(values)
+    if tally:
+        return "row numbers" if len(steps) > 9 and (np.abs(steps) == 1).all() and np.ptp(steps) == 0 else None
     # NO is also nitric oxide. A logger starts again at 0 now and then, and a table may have the newest first.
     if counter and (
         not name[0].isalpha() or len(values) < 2 or max(np.mean(steps >= 1), np.mean(steps == -1)) > 0.9

@@ -80,10 +80,13 @@ def find_header(rows: list[list[str]], where: str, separator: str = "") -> Heade
     if first is None:
         names = rows[filled[0]]
         return Header(_named(names, len(names), []), filled[0] + 1, len(names), len(names))
-    # A row or two of facts about the site may look like data, until other names follow.
-    for number in (n for n in filled if first < n <= first + 4 and n < filled[-1] - 4):
+    # Facts about the sites may look like data, until other names follow with more rows.
+    for number in (n for n in filled if first < n < (first + filled[-1]) / 2 and n < filled[-1] - 4):
         row = rows[number]
-        if _are_words(row) and len(row) >= width and row not in rows[:first] and not _is_comment(row):
+        apart = number <= first + 4 or not "".join(rows[number - 1]).strip()
+        if apart and _are_words(row) and len(row) >= width and not _is_comment(row):
+            if any(2 * len({*row} & {*earlier} - {""}) >= sum(map(bool, row)) for earlier in rows[:first]):
+                continue  # the header again
             first = next((later for later in data if later > number), first)
             break
     above = {number: _as_names(rows[number], width, body, separator) for number in filled if number < first}
@@ -188,7 +191,7 @@ def _as_names(row: list[str], width: int, body: list[list[str]], separator: str)
         timed = next((at for at, cell in enumerate(cells) if names_time([cell]) or field_called(cell)), 0)
         cell = body[0][timed] if timed < width else ""
         if kind_of(cell) == "date" or (
-            kind_of(cell) == "number" and (timed or names_time(cells) or len(cell) > 7)
+            kind_of(cell) == "number" and (timed or names_time(cells) or re.fullmatch(r"\d{6,}", cell))
         ):
             return cells
     return cells if len(cells) == width and not cells[0].startswith("```") else None

@@ -24,12 +24,14 @@ TIME_NAME = re.compile(
     r"(_?[(\[]?(utc|gmt|local|s|sec|seconds|ms|min|h|epoch|unix)[)\]]?)?"
 )
 _COUNTER_NAME = re.compile(
-    r"(time_?)?(step|idx|index)|cycle|sample|frame|tick|seconds?|hours?|days?|week|month|year|yyyy(mm(dd)?|ddd|doy)"
+    r"(time_?)?(step|idx|index)|cycle|sample|frame|tick|seconds?|hours?|days?|week|month|year|yyyy(mm(dd)?|ddd|doy|ww)|"
+    r"year_?(week|month)"
 )
 _BOUND = re.compile(r"(?:^|_)(?:(start|begin|beginn|beginning|from|von)|end|ende|ending|to|bis)(?:_|$)")
 _FIELDS = {
     "year": "year|yr|yyyy|yy|jahr|fiscal_year|ano|año|année|annee",
     "quarter": "quarter|qtr|qrt|q|quartal|trimestre",
+    "half": "half|half_?year|semester|halbjahr",
     "month": "month|mon|mo|mm|mnth|monat|mes|mois",
     "week": "week|wk|ww|kw|woche|iso_?week|week_?(of_?year|no|num|number)|epi_?week",
     "doy": "doy|ddd|yday|jday|jd|day_?of_?(the_)?year|julian(_?day)?",
@@ -42,6 +44,7 @@ _FIELDS = {
 _FIELD = re.compile("|".join(f"(?P<{word}>{names})" for word, names in _FIELDS.items()))
 _MOST = {
     "year": 9999,
+    "half": 2,
     "quarter": 4,
     "month": 12,
     "week": 53,
@@ -52,8 +55,12 @@ _MOST = {
     "second": 60,
 }
 _SECONDS = {"hour": 3600, "minute": 60, "second": 1}
-_INTERVAL = re.compile(r"(settlement|trading|delivery)?_?(period|interval|slot|half_?hour)(_?(id|no))?|sp")
-_MARKS = {"quarter": "Q", "week": "W"}
+_INTERVAL = re.compile(
+    r"(settlement|trading|delivery)?_?(period|interval|slot|half_?hour)(_?(id|no))?|sp|hours|std"
+)
+_COUNT = re.compile(r"^[A-Za-z]{0,2} ?(\d+)(?:[.,]0*|\s*-\s*\d\d?)?$")
+_MARKS = {"half": "Q", "quarter": "Q", "week": "W"}
+_ROMAN = ("I", "II", "III", "IV")
 
 
 @dataclass
@@ -63,7 +70,7 @@ class TimeColumns:
     # By column: "hour", "minute", "second" or "hhmm"; or a count's seconds and an offset, as "1800s-1800".
     units: dict[str, str] = field(default_factory=dict)
     number: str | None = None  # instead of all the others
-    cycle: str = "month"  # and perhaps its day; or "quarter", "week" or "doy"
+    cycle: str = "month"  # and perhaps its day; or "half", "quarter", "week" or "doy"
 
     @property
     def names(self) -> list[str]:
@@ -83,8 +90,10 @@ class TimeColumns:
         if not self.dates:
             return Stamps({NUMBER: _seconds(cells[self.names[0]])}, clock_only=True)
         column = cells[self.dates[0]]
+        if len(self.names) > 1:
+            column = _filled_down(column)
         if len(self.dates) > 1:
-            column = self._joined([cells[name].cast(pa.string()) for name in self.dates])
+            column = self._joined([_bare(own) for own in (column, *(cells[name] for name in self.dates[1:]))])
             order = "ymd"
         elif not pa.types.is_temporal(column.type):
             column = column.cast(pa.string())
@@ -93,7 +102,7 @@ class TimeColumns:
             column = pc.binary_join_element_wise(days, _clock_texts(cells[self.clock]), from_texts([" "])[0])
         stamps = parse_stamps(column, order)
         for name, unit in self.units.items():
-            count = parse_numbers(cells[name], style)[0]
+            count = _counts(cells[name])
             if unit == "hhmm":
                 count, unit = count // 100 * 60 + count % 100, "minute"
             size, offset = (_SECONDS[unit], 0) if unit in _SECONDS else map(int, unit.split("s"))
@@ -105,10 +114,10 @@ class TimeColumns:
         return stamps
 
     def _joined(self, fields: list[pa.Array]) -> pa.Array:
-        year, *rest = (
-            pc.replace_substring_regex(own, r"^\s*([QqMmWw](\d))?|[.,]0*\s*$|\s+$", r"\2") for own in fields
-        )
-        if self.cycle == "doy":
+        year, *rest = fields
+        if self.cycle == "half":
+            rest = [pc.replace_substring(rest[0], "2", "3")]
+        elif self.cycle == "doy":
             rest = [pc.utf8_lpad(rest[0], 3, "0")]
         elif self.cycle == "month" and len(rest) == 1:
             rest.append(from_texts(["1"])[0])
@@ -188,10 +197,10 @@ def _calendar_fields(cells: Cells, kinds: dict[str, str]) -> dict[str, str]:
         word, short = field_called(name), plain(name)
         if found.get("hour", "") == before and re.fullmatch(r"(mm|min)(_\d+)?", short):
             word = "minute"
-        before, lettered = name, word in ("month", *_MARKS) or short == "period"
+        before, lettered = name, word in ("month", "hour", *_MARKS) or short == "period"
         if not ((word or lettered) and (kinds[name] == "number" or (kinds[name] == "text" and lettered))):
             continue
-        numbers = parse_numbers(column, Style())[0]
+        numbers = _counts(column)
         numbers = numbers[~np.isnan(numbers)]
         most, letter = numbers.max(initial=0), str(column[0]).strip()[:1].upper()
         if short == "period":
@@ -202,13 +211,10 @@ def _calendar_fields(cells: Cells, kinds: dict[str, str]) -> dict[str, str]:
             word = "doy"
         elif word == "hour" and 25 < most <= 2400 and (numbers % 100 < 60).all() and not (numbers % 5).any():
             found.setdefault("hhmm", name)
-        whole = (numbers >= 0).all() and (word == "second" or not (numbers % 1).any())
-        if (
-            word
-            and whole
-            and most <= _MOST[word]
-            and (len(numbers) or word == "month" or letter == _MARKS.get(word))
-        ):
+        whole = (numbers >= 0).all() and (
+            word == "second" or not (numbers % (0.25 if word == "hour" else 1)).any()
+        )
+        if word and whole and most <= _MOST[word] and (len(numbers) or word == "month"):
             found.setdefault(word, name)
     return found
 
@@ -232,7 +238,7 @@ def _search(cells: Cells, kinds: dict[str, str], where: str) -> TimeColumns | No
         name for name in packed if name in named or len(cells[name].unique()) > 1 or "yy" in plain(name)
     ]
     # The finest that the table has. Beside a month, weeks that count no further than 6 are the month's own.
-    cycles = [["month", "day"], ["doy"], ["week"], ["month"], ["quarter"]]
+    cycles = [["month", "day"], ["doy"], ["week"], ["month"], ["quarter"], ["half"]]
     if {"month", "week"} <= {*fields} and _most(cells[fields["week"]]) <= 6:
         cycles.remove(["week"])
     cycle = next((words for words in cycles if {"year", *words} <= {*fields}), None)
@@ -272,13 +278,13 @@ def _units(cells: Cells, kinds: dict[str, str], fields: dict[str, str], days: Ti
     if "hhmm" in fields:
         return {fields["hhmm"]: "hhmm"}
     if len(cells[days.dates[-1]].unique()) == len(cells[days.dates[-1]]):
-        return units
-    for name in (name for name in cells if kinds[name] == "number" and name not in days.dates):
-        if not units and plain(name) in ("time", "zeit") and _most(cells[name]) <= 2400:
+        return {} if units and (_counts(cells[fields["hour"]]) % 1 > 0).any() else units  # hours worked
+    for name in (name for name in cells if kinds[name] in ("number", "text") and name not in days.dates):
+        if not units and plain(name) in ("time", "zeit") and 0 < _most(cells[name]) <= 2400:
             return {name: "hour" if _most(cells[name]) <= 24 else "hhmm"}
         if _INTERVAL.fullmatch(plain(name)) and len(units) < 2:
-            counts = parse_numbers(cells[name], Style())[0]
-            first, each = np.nanmin(counts), len(np.unique(counts[~np.isnan(counts)]))
+            counts = _counts(cells[name])
+            first, each = np.nanmin(counts, initial=2), len(np.unique(counts[~np.isnan(counts)]))
             each = {25: 24, 50: 48, 100: 96}.get(each, each)
             if first in (0, 1) and each in ((2, 4, 6, 12) if units else (24, 48, 96, 144, 288)):
                 size = (3600 if units else 86400) // each
@@ -291,7 +297,29 @@ def _units(cells: Cells, kinds: dict[str, str], fields: dict[str, str], days: Ti
 
 
 def _most(column: pa.Array) -> float:
-    return float(np.nanmax(parse_numbers(column, Style())[0], initial=0))
+    return float(np.nanmax(_counts(column), initial=0))
+
+
+def _bare(column: pa.Array) -> pa.Array:
+    """The number in Q3, HE07, III, 00 - 01 or 3.0, as text."""
+    encoded = column.cast(pa.string()).dictionary_encode()
+    texts = [text.strip() for text in encoded.dictionary.to_pylist()]
+    texts = [str(_ROMAN.index(text) + 1) if text in _ROMAN else _COUNT.sub(r"\1", text) for text in texts]
+    return from_texts([text.replace(",", ".") for text in texts]).take(encoded.indices)
+
+
+def _counts(column: pa.Array) -> np.ndarray:
+    return parse_numbers(_bare(column) if pa.types.is_string(column.type) else column, Style())[0]
+
+
+def _filled_down(column: pa.Array) -> pa.Array:
+    """A year or a date that is written only where it changes, as in merged cells."""
+    given = column
+    if pa.types.is_string(column.type):
+        given = pc.if_else(
+            pc.match_substring_regex(column, r"\S"), column, pa.nulls(len(column), pa.string())
+        )
+    return pc.fill_null_forward(given) if given.null_count > len(given) / 2 else column
 
 
 def _main_date(names: list[str], cells: Cells, where: str) -> tuple[str, bool]:
