@@ -255,7 +255,7 @@ BESIDE = {
 }
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 187])
 def test_a_random_mix_of_shapes_reads_as_the_clean_table(tmp_path, seed):
     choose = random.Random(seed).choice
     times, clean = table(choose(list(TIMES)))

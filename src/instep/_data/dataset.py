@@ -255,10 +255,9 @@ class Dataset:
             raise InputError(f"{folder} is damaged: {error}. Delete it and read the data again.") from error
         held |= {"calendar": Calendar(**held["calendar"]), "segments": held["segments"].view(np.recarray)}
         held["field"] = Field.from_json(held["field"]) if held.get("field") else None
-        if "layout" in held:
-            return cls(**held | {"layout": Layout.from_json(held["layout"])})
         known = {name: held[name] for name in ("columns", "time_column", "series_column", "calendar")}
-        return cls(**held, layout=Layout(**known))
+        held["layout"] = Layout.from_json(held["layout"]) if "layout" in held else Layout(**known)
+        return cls(**held)
 
 
 def _link_or_write(array: np.ndarray, path: Path) -> None:

@@ -138,7 +138,10 @@ class TextTable:
             row = (
                 [] if text.endswith(_BLANK) else next(csv.reader([text[:100_000]], delimiter=self.separator))
             )
-            if len(row) < self.header.fewest or "".join(row[len(names) :]).strip():
+            fewest = (
+                len(names) if number - 1 in ragged else self.header.fewest
+            )  # a legend's rows are short too
+            if len(row) < fewest or "".join(row[len(names) :]).strip():
                 ragged[number], row = row, []
             rows.append(dict(zip(names, row, strict=False)))
         places = np.fromiter(skipped, np.int64)

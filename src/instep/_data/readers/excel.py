@@ -49,8 +49,8 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
             sheet = _choose_sheet(book, source, options.sheet)
             where = f"{source}, sheet {sheet.title!r}" if len(book.worksheets) > 1 else str(source)
-            rows = list(_text_rows(sheet, where))
-    rows, notes = _without_empty_columns(rows, where)
+            sparse = list(_text_rows(sheet, where))
+    rows, notes = _without_empty_columns(sparse, where)
     header = find_header(rows[:SEARCHED_ROWS], where)
     body = rows[header.first_row :]
     while body and not any(body[-1]):

@@ -73,7 +73,7 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
         raise InputError(f"{source} has no rows of data. Check that it was written whole.")
 
     trained = options.layout
-    if trained and trained.time_column and not (stamps or first.unnamed or options.time_column):
+    if trained and trained.calendar.has_dates and not (stamps or first.unnamed or options.time_column):
         raise InputError(
             f"{source} has no time column, and training had {trained.time_column!r}. Name it with "
             "--time-column, or pass --time-column none to take the rows in their order."

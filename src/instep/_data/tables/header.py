@@ -188,10 +188,11 @@ def _as_names(row: list[str], width: int, body: list[list[str]], separator: str)
             )
     # More names than cells, if the time's name stands over the times. Spaces may only part a name.
     if len(cells) > width and separator != " " and _are_words(cells):
-        timed = next((at for at, cell in enumerate(cells) if names_time([cell]) or field_called(cell)), 0)
+        named = [at for at, cell in enumerate(cells) if names_time([cell]) or field_called(cell)]
+        timed = min(named, default=0)
         cell = body[0][timed] if timed < width else ""
         if kind_of(cell) == "date" or (
-            kind_of(cell) == "number" and (timed or names_time(cells) or re.fullmatch(r"\d{6,}", cell))
+            kind_of(cell) == "number" and (named or re.fullmatch(r"\d{6,}", cell))
         ):
             return cells
     return cells if len(cells) == width and not cells[0].startswith("```") else None

@@ -17,6 +17,7 @@ from instep._data.tables.dates import parse_stamps
 from instep._data.tables.header import kind_of, names_time
 from instep._data.tables.numbers import MISSING, looks_numeric, parse_number
 from instep._data.tables.roles import Roles
+from instep._data.tables.time_columns import field_called
 
 _SUMMARY = re.compile(
     r"(grand |sub)?(totals?|sum|summe|gesamt|mean|average|avg|min(imum)?|max(imum)?|count|std)\b.*"
@@ -58,7 +59,8 @@ def find_stray_rows(
         if verdict == _NOTE and parted and words > 1 and words == len(shown) and not _is_header(row):
             names = place
             data_follows = place + 1 < size and not stray[place + 1]
-            if data_follows and place not in ragged and (names_time(shown) or not stamps):
+            timed = not stamps or names_time(shown) or any(map(field_called, shown))
+            if data_follows and timed and place not in ragged:
                 return _end_at(
                     place, list(next(_texts(cells, np.array([place + 1]), roles))[1].values()), stray, stamps
                 )
