@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from instep._base.urls import locate
 from instep._cli.main import main
 from instep._storage.emulation.prefetch import Prefetcher
 from instep._storage.emulation.shards import ShardFolder
@@ -129,6 +130,13 @@ def test_aws_region_wins_as_in_awss_other_tools(proxy, store, monkeypatch):
     monkeypatch.setenv("AWS_REGION", "eu-north-1")
     list(store.names("train"))
     assert "/eu-north-1/s3/" in proxy.requests[-1][2]["Authorization"]
+    for options, region in [
+        ({}, "eu-north-1"),
+        ({"client_kwargs": {"region_name": "us-west-2"}}, "us-west-2"),
+    ]:
+        filesystem, path = locate("s3://faults", skip_instance_cache=True, **options)  # as the loader does
+        filesystem.ls(path)
+        assert f"/{region}/s3/" in proxy.requests[-1][2]["Authorization"]
 
 
 def test_datagen_and_a_run_outlive_faults(proxy, tmp_path, capsys):

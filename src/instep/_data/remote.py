@@ -13,6 +13,7 @@ from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import read_json, replacing, write_json
 from instep._base.machine import cache_root
+from instep._base.urls import locate
 from instep._data.limits import MAX_FILES
 
 logger = logging.getLogger(__name__)
@@ -27,14 +28,13 @@ def fetch(url: str) -> tuple[Path, str, str] | None:
 
     None for a Zarr store, which is read where it is.
     """
-    import fsspec
     from filelock import FileLock
 
     if url.startswith(("s3://", "s3a://")):
         require("s3fs", extra="s3", purpose=f"Reading {url}")
     entry = cache_root() / "downloads" / hashlib.sha256(url.encode(errors="replace")).hexdigest()[:24]
     try:
-        filesystem, path = fsspec.url_to_fs(url)
+        filesystem, path = locate(url)
         filesystem.invalidate_cache()
         listed = _list(filesystem, path.rstrip("/"), on_web=url.startswith(("http://", "https://")))
         if listed is None:

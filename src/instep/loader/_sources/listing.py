@@ -18,6 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 from instep._base.errors import InputError, listing
 from instep._base.extras import require
 from instep._base.files import natural_key
+from instep._base.urls import locate
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def _expand(name: str, storage_options: Mapping[str, Any]) -> tuple[str, list[Fi
     if name.startswith(("s3://", "s3a://")):
         require("s3fs", extra="s3", purpose=f"Reading {name}")
     try:
-        filesystem, path = fsspec.url_to_fs(name, **storage_options)
+        filesystem, path = locate(name, **storage_options)
         filesystem.invalidate_cache()
         if filesystem.isfile(path):
             root, details = path.rpartition("/")[0], {path: filesystem.info(path)}
