@@ -1,20 +1,24 @@
-"""100 seeded faults.
+"""Seeded faults.
 
-The job is `instep.train` of an LSTM with `--exact`, on 2 to 4 ranks, with a checkpoint every third step and
-a stall timeout of 4 s. In 92 trials one rank raises, is killed, crashes, exits early, is stopped, holds the
-GIL, sleeps, spins, or reduces under another name, dtype or shape. It does so at a function call drawn at
-random from those of one stage: connecting, start-up, the steps, validation, writing a checkpoint, or the
-final scores. These ranks are forked from a process that has already imported torch, as `instep.launch`
-does. In the other 8, a whole `instep train` command gets SIGKILL or SIGTERM at a random time. Every trial
-is then resumed on another number of ranks, and its `weights.safetensors` is compared with that of an
-uninterrupted run on one rank. Times run from the fault until the last rank is gone. A job that is still
-running after 60 s counts as a hang. A rank has no heartbeat before it connects, so one that holds the GIL
-then is called busy, and not frozen.
+There are 1,000 trials, or as many as `FAULT_TRIALS` says, on 2 to 4 ranks with a stall timeout of 4 s. One
+rank raises, is killed, crashes, exits early, is stopped, holds the GIL, sleeps, spins, or reduces under
+another name, dtype or shape. Ranks are forked from a process that has already imported torch.
+
+A third of the trials are in unedited DistributedDataParallel, Lightning and Horovod scripts, at a line drawn
+at random. The rest are in `instep.train` of an LSTM with `--exact` and a checkpoint every third step, at a
+function call drawn at random from those of one stage: connecting, start-up, the steps, validation, writing a
+checkpoint, or the final scores. In one in twelve of these, a whole `instep train` command gets SIGKILL or
+SIGTERM at a random time instead. Each is then resumed on another number of ranks, and its
+`weights.safetensors` is compared with that of an uninterrupted run on one rank.
+
+Times run from the fault until the last rank is gone. A job that is still running after 60 s counts as a hang.
+A rank has no heartbeat before it calls instep's `init`, so one that holds the GIL then is called busy.
 """
 
 import json
 import os
 import random
+import re
 import secrets
 import shutil
 import signal
@@ -22,9 +26,11 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,11 +38,13 @@ import numpy as np
 import psutil
 
 import instep
-from benchmarks.fault_injection import DEATHS, MISMATCHES, SIGNALS, STALLS, Fault, train
-from benchmarks.harness import Figure
+from benchmarks.fault_injection import DEATHS, MISMATCHES, SCRIPTS, SIGNALS, STALLS, Fault, run_script, train
+from benchmarks.harness import Figure, extra_packages
 from instep._ranks.launch import Ranks
+from instep._ranks.launch.ranks import call_watched
 
-SEED, IN_RANKS, IN_COMMANDS = 0, 92, 8
+SEED, TRIALS = 0, int(os.environ.get("FAULT_TRIALS", 1000))
+LIGHTNING = ("lightning==2.6.6", "lightning-utilities==0.15.3", "torchmetrics==1.9.0")
 STALL_TIMEOUT, HANG_SECONDS = 4, 60
 SIZES = (1, 2, 3, 4)
 SETTINGS = {"model": "lstm", "lookback": 8, "horizon": 2, "batch_size": 64, "epochs": 3, "exact": True}
@@ -73,19 +81,24 @@ def run() -> Iterator[Figure]:
     with TemporaryDirectory() as folder, ExitStack() as stack:
         campaign, trials = Campaign(Path(folder), stack), []
         kinds = [*DEATHS, *STALLS, *DEATHS, *MISMATCHES]
-        for number in range(IN_RANKS + IN_COMMANDS):
-            draw = random.Random(f"{SEED} {number}")
-            if number < IN_RANKS:
-                trials.append(campaign.strike_rank(kinds[number % len(kinds)], draw))
+        for number in range(TRIALS):
+            draw, turn = random.Random(f"{SEED} {number}"), number // 3
+            if number % 3 == 0:
+                # 11 kinds and 3 scripts: every 33 turns have each pair once.
+                kind = (*DEATHS, *STALLS, *MISMATCHES)[turn % 11]
+                trials.append(campaign.strike_script(list(SCRIPTS)[turn % 3], kind, draw))
+            elif number % 18 == 1:
+                trials.append(campaign.strike_command(("SIGKILL", "SIGTERM")[number // 18 % 2], draw))
             else:
-                trials.append(campaign.strike_command(("SIGKILL", "SIGTERM")[number % 2], draw))
+                trials.append(campaign.strike_rank(kinds[(number - turn) % len(kinds)], draw))
             print(number, trials[-1], file=sys.stderr)
     yield from figures(trials)
 
 
 def figures(trials: list[Trial]) -> Iterator[Figure]:
     stages = Counter(trial.stage for trial in trials)
-    yield Figure("Faults by stage", ", ".join(f"{stage} {count}" for stage, count in stages.most_common()))
+    counts = ", ".join(f"{stage} {count}" for stage, count in stages.most_common())
+    yield Figure("Faults, by stage or script", f"{len(trials):,}: {counts}")
     hangs, left = sum(trial.hung for trial in trials), sum(trial.left_behind for trial in trials)
     yield Figure("Hangs", str(hangs), "0", hangs == 0)
     in_ranks = [trial for trial in trials if trial.stage != "command"]
@@ -94,7 +107,8 @@ def figures(trials: list[Trial]) -> Iterator[Figure]:
     wrong = [f"{trial.kind} in {trial.stage}" for trial in in_ranks if not trial.explained]
     but = f"; not for {', '.join(wrong)}" if wrong else ""
     yield Figure("The exact cause named", f"{len(in_ranks) - len(wrong)} of {len(in_ranks)}{but}")
-    yield Figure("Resumed to the same bytes", f"{resumed} of {len(trials)}", "all", resumed == len(trials))
+    own = sum(trial.stage not in SCRIPTS for trial in trials)
+    yield Figure("instep's own, resumed to the same bytes", f"{resumed} of {own}", "all", resumed == own)
     yield Figure("Processes left behind", str(left), "0", left == 0)
     for what, kinds, allowed in (
         ("a rank raises, dies or exits", DEATHS, 5),
@@ -102,6 +116,8 @@ def figures(trials: list[Trial]) -> Iterator[Figure]:
         ("a stall", STALLS, STALL_TIMEOUT + 5),
     ):
         seconds = [trial.seconds for trial in in_ranks if trial.kind in kinds]
+        if not seconds:
+            continue
         measured = f"median {np.median(seconds):.2f} s, at most {max(seconds):.2f} s"
         yield Figure(f"Time to end after {what}", measured, f"{allowed} s", max(seconds) <= allowed)
 
@@ -115,13 +131,24 @@ class Campaign:
         self.mark = os.environ["FAULT_CAMPAIGN"] = secrets.token_hex(8)
         options = {"preload": PRELOAD, "threads": 1, "stall_timeout": STALL_TIMEOUT}
         self.teams = {size: stack.enter_context(Ranks(size, **options)) for size in SIZES}
-        self.calls = {}
+        sys.path.append(str(extra_packages("lightning", *LIGHTNING)))
+        options["preload"] = ["torch", "torch._dynamo", "lightning", train.__module__]
+        self.script_teams = {size: stack.enter_context(Ranks(size, **options)) for size in SIZES[1:]}
+        self.calls, self.lines = {}, {}
         for size in SIZES:
             shutil.rmtree(self.out, ignore_errors=True)
             self.calls[size] = self._train(size, None, counting=True)
             if size == 1:
                 self.expected = self._weights()
+        for name, size in product(SCRIPTS, self.script_teams):
+            self.lines[name, size] = min(self._run_script(name, size, None))
         self.agents = self._processes()
+
+    def strike_script(self, name: str, kind: str, draw: random.Random) -> Trial:
+        size = draw.choice(SIZES[2:] if kind in MISMATCHES else SIZES[1:])
+        line = draw.randrange(int(0.9 * self.lines[name, size]))
+        fault = Fault(kind, draw.randrange(size), name, line, self.scratch / "struck")
+        return self._clear(self._strike(fault, size, partial(self._run_script, name, size, fault)))
 
     def strike_rank(self, kind: str, draw: random.Random) -> Trial:
         size = draw.choice(SIZES[2:] if kind in MISMATCHES else SIZES[1:])  # Two ranks have no majority.
@@ -133,11 +160,15 @@ class Campaign:
         # After a job's last collective nobody waits for a rank, so there is nothing to mismatch or hold up.
         reach = 0.5 if stage == "finish" else 0.9
         fault = Fault(kind, rank, stage, draw.randrange(int(reach * count)), self.scratch / "struck")
-        trial = Trial(kind, stage, named=False, explained=False)
         shutil.rmtree(self.out, ignore_errors=True)
+        return self._resume(self._strike(fault, size, partial(self._train, size, fault)), size, draw)
+
+    def _strike(self, fault: Fault, size: int, job: Callable[[], object]) -> Trial:
+        kind, rank = fault.kind, fault.rank
+        trial = Trial(kind, fault.stage, named=False, explained=False)
         fault.record.unlink(missing_ok=True)
         try:
-            self._train(size, fault)
+            job()
             said = "The job finished."
         except Hang:
             trial.hung, said = True, "The job hung."
@@ -145,12 +176,14 @@ class Campaign:
             said, failure = str(error), error.failure
             trial.named, trial.explained = failure["ranks"] == [rank], failure["cause"] == CAUSES[kind]
             if kind in (*STALLS, *MISMATCHES):
-                trial.named &= bool(failure["collective"]) and f"Rank {rank} is at " in said
+                trial.named &= bool(
+                    failure["collective"] and re.search(f"(Rank {rank} is|  rank {rank}: .*) at ", said)
+                )
         ended, struck = time.time(), json.loads(fault.record.read_text())
         trial.seconds = ended - struck["time"]
         if not (trial.named and trial.explained):
             print(f"{fault} on {size} ranks, at {struck['line']}:\n{said}", file=sys.stderr)
-        return self._resume(trial, size, draw)
+        return trial
 
     def strike_command(self, kind: str, draw: random.Random) -> Trial:
         size, trial = draw.choice(SIZES[1:]), Trial(kind, "command")
@@ -180,11 +213,15 @@ class Campaign:
         trial.seconds = time.monotonic() - began
         return self._resume(trial, size, draw)
 
-    def _resume(self, trial: Trial, size: int, draw: random.Random) -> Trial:
+    def _clear(self, trial: Trial) -> Trial:
         for process in self._processes() - self.agents:
             trial.left_behind += 1
             with suppress(psutil.Error):
                 process.kill()
+        return trial
+
+    def _resume(self, trial: Trial, size: int, draw: random.Random) -> Trial:
+        self._clear(trial)
         try:
             self._train(draw.choice([other for other in SIZES if other != size]), None)
             trial.resumed = self._weights() == self.expected
@@ -197,6 +234,12 @@ class Campaign:
         with _deadline(HANG_SECONDS):
             return self.teams[size].run(
                 train, self.data, settings, fault, counting, folder=self.scratch / "launcher"
+            )
+
+    def _run_script(self, name: str, size: int, fault: Fault | None) -> list[int]:
+        with _deadline(HANG_SECONDS):
+            return self.script_teams[size].run(
+                call_watched, run_script, (name, fault), {}, folder=self.scratch / "launcher"
             )
 
     def _weights(self) -> bytes:

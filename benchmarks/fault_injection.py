@@ -1,8 +1,9 @@
-"""A training job in which one rank goes wrong at a chosen function call."""
+"""Training jobs in which one rank goes wrong at a chosen function call, or line of an unedited script."""
 
 import ctypes
 import json
 import os
+import runpy
 import signal
 import sys
 import time
@@ -18,6 +19,9 @@ from instep._ranks.world import current
 
 PACKAGE = str(Path(instep.__file__).parent)
 WORLD = str(Path(PACKAGE, "_ranks"))
+SCRIPTS = {
+    name: Path(__file__).parent / f"unedited/{name}_script.py" for name in ("ddp", "lightning", "horovod")
+}
 
 SIGNALS = ("SIGKILL", "SIGSTOP")
 DEATHS = ("raise", "SIGKILL", "crash", "exit")
@@ -31,7 +35,7 @@ class Injected(Exception):
 
 @dataclass(frozen=True)
 class Fault:
-    """`rank` does `kind` at the `call`th function call that instep makes in `stage`."""
+    """`rank` does `kind` at the `call`th call that instep makes in `stage`, or line of that script."""
 
     kind: str
     rank: int
@@ -74,6 +78,40 @@ def train(data: Path, settings: dict, fault: Fault | None, counting: bool) -> Co
     finally:
         sys.setprofile(None)
     return calls
+
+
+def run_script(name: str, fault: Fault | None) -> int:
+    """Run on every rank. Returns how many of the script's lines it ran."""
+    import torch
+    import torch.distributed as dist
+
+    script, lines = str(SCRIPTS[name]), 0
+    sys.path.insert(0, f"{PACKAGE}/compat/horovod/_alias")
+    fault = fault if fault and fault.rank == int(os.environ["RANK"]) else None
+
+    def stray_call() -> None:
+        """With a name, a dtype or a shape that no other rank has at this point."""
+        values = torch.ones(4001, dtype=torch.int32 if fault.kind == "dtype" else torch.float32)
+        if name == "horovod":
+            sys.modules["horovod.torch"].allreduce(values, name="stray" if fault.kind == "name" else "loss")
+        else:
+            dist.reduce(values, 0) if fault.kind == "name" else dist.all_reduce(values)
+
+    def watch(frame: FrameType, event: str, _: object) -> object:
+        nonlocal lines
+        if frame.f_code.co_filename != script:
+            return None
+        lines += event == "line"
+        connected = current() or dist.is_initialized()
+        if fault and event == "line" and lines > fault.call and (connected or fault.kind not in MISMATCHES):
+            sys.settrace(None)
+            fault.record.write_text(json.dumps({"time": time.time(), "line": f"{name}:{frame.f_lineno}"}))
+            stray_call() if fault.kind in MISMATCHES else go_wrong(fault.kind)
+        return watch
+
+    sys.settrace(watch)
+    runpy.run_path(script, run_name="__main__")
+    return lines
 
 
 def _inside_world(frame: FrameType) -> bool:

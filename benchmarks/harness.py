@@ -53,6 +53,14 @@ def rival_python(name: str, *pip_installs: list[str]) -> Path:
     return python
 
 
+def extra_packages(name: str, *requirements: str) -> Path:
+    """A folder for `sys.path` with just these packages, which use this environment's torch."""
+    folder = ROOT / ".rivals" / name
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(folder)]
+    _build_once(folder, [[*install, *requirements]])
+    return folder
+
+
 def rival_conda(name: str, *packages: str) -> Path:
     """The prefix of a rival's conda-forge environment, built on first use."""
     folder = ROOT / ".rivals" / name

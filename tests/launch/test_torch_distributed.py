@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import instep
 from instep._ranks.launch import Ranks
-from instep._ranks.launch.ranks import _call
+from instep._ranks.launch.ranks import call_watched
 from tests.launch.processes import INSTEP, Job, lag
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def run(tmp_path_factory):
 
         def run(function, *args):
             folder = tmp_path_factory.mktemp("job")
-            return ranks.run(_call, joined, (function, args, folder), {}, folder=folder)
+            return ranks.run(call_watched, joined, (function, args, folder), {}, folder=folder)
 
         yield run
 

@@ -281,13 +281,16 @@ def launch(
     folder = Path(out) if out else Path(tempfile.mkdtemp(prefix="instep-logs-"))
     try:
         with team:
-            return team.run(_call, fn, tuple(args), dict(kwargs or {}), folder=folder, echo=_show_rank_0)
+            return team.run(
+                call_watched, fn, tuple(args), dict(kwargs or {}), folder=folder, echo=_show_rank_0
+            )
     finally:
         if not out and not (folder / failure.FILE).exists():
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_watched(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A user's function may use torch.distributed. instep's own jobs do not, and are spared a thread."""
     folder, rank, size = (os.environ[f"INSTEP_{name}"] for name in ("STATUS_FOLDER", "RANK", "SIZE"))
     last_words = in_rank.install(folder, int(rank), int(size))
     try:
