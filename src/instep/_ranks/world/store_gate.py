@@ -36,6 +36,7 @@ class SecretRefused(OSError):
 class _Gate:
     def __init__(self, secret: str, store_port: Callable[[], int]) -> None:
         self._secret, self._store_port = secret, cache(store_port)
+        self._starting = asyncio.Lock()
         # By host, each voucher with its open questions, oldest first.
         self._vouchers: dict[str, dict[StreamWriter, list[asyncio.Future[bool]]]] = {}
 
@@ -50,7 +51,9 @@ class _Gate:
             if first == _VOUCHER:
                 await self._hear_voucher(host, reader, writer)
             elif await self._is_vouched_for(host, port):
-                from_store, to_store = await asyncio.open_connection("127.0.0.1", self._store_port())
+                async with self._starting:  # The first call may import torch, and vouchers must not wait.
+                    store_port = await asyncio.to_thread(self._store_port)
+                from_store, to_store = await asyncio.open_connection("127.0.0.1", store_port)
                 to_store.write(first)
                 await asyncio.gather(_copy(reader, to_store), _copy(from_store, writer))
         writer.close()
@@ -133,6 +136,7 @@ def enrol(gate: tuple[str, int], secret: str, seconds: float) -> socket.socket:
     """A connection on which the gate will ask its questions."""
     line = socket.create_connection(gate, timeout=seconds)
     try:
+        line.settimeout(_PATIENCE)
         with line.makefile("rb") as stream:
             line.sendall(_VOUCHER)
             line.sendall(_proof(secret, stream.read(_PROOF_BYTES)))

@@ -26,6 +26,7 @@ _SAME_CALLS = (
 )
 _RAISE_TIMEOUT = "If this is meant to be slow, raise --stall-timeout, or print a line as it goes."
 _MOST_LINES = 8
+_STORE_SECONDS = 120.0  # The store imports torch when the first rank connects, which can be slow.
 
 
 class TorchJudge:
@@ -136,6 +137,8 @@ class TorchJudge:
         overdue = {n: wait for n, wait in waits.items() if waited(n, wait) > timeout}
         if cycle := deadlocked({n: Wait("", "", 0, False, True, w.absent) for n, w in overdue.items()}):
             return _deadlock({n: overdue[n] for n in cycle}, timeout)
+        starting = all(call.name == "init_process_group" for call in self.ledger.last.values())
+        timeout += _STORE_SECONDS * starting
         if alive and not waits and all(min(inside.get(n, 0), idle[n]) > timeout for n in alive):
             calls = {n: call for n, call in self.ledger.last.items() if n in alive}
             lines = _sides({n: f'"{call.name}" at {call.place}' for n, call in calls.items()})

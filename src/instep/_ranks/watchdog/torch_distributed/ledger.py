@@ -79,7 +79,7 @@ class Ledger:
             if not channel.calls or (channel.label, channel.ranks[-1]) in self._unpaired:
                 continue
             counts = {rank: channel.counts.get(rank, 0) for rank in channel.ranks}
-            least, ahead = min(counts.values()), set()
+            least, ahead = min(counts.values()), set[int]()
             for number in sorted(filter(least.__lt__, channel.calls)) if max(counts.values()) > least else ():
                 absent = tuple(rank for rank, count in counts.items() if count < number)
                 for rank in channel.calls[number].keys() - ahead:

@@ -52,8 +52,13 @@ def before_failing(last_words: Callable[[], None]) -> None:
             ctypes.CFUNCTYPE(None),
         )
         set_terminate.restype = handler
-        ours = handler(lambda: (last_words(), theirs()))
-        theirs = set_terminate(ours)
+
+        @handler
+        def ours() -> None:
+            last_words()
+            theirs()
+
+        theirs: Any = set_terminate(ours)
         atexit.register(lambda _: set_terminate(theirs), ours)
 
 
@@ -110,8 +115,9 @@ class FlightRecord:
         if not finished and not (fresh and any(followed.runs for followed in self.groups.values())):
             return
         self._described_at = self._log.fields[call_log.ISSUED]
+        c10d: Any = torch._C._distributed_c10d
         # These bytes are this process's own. The JSON form has no frames.
-        dump = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, True, not finished))
+        dump = pickle.loads(c10d._dump_fr_trace(True, True, not finished))
         calls = dump.get("entries", [])
         for call in calls[-_MOST_DESCRIBED:] if finished else calls[:_MOST_DESCRIBED]:
             followed, sequence = self.groups.get(call["process_group"][0]), call["collective_seq_id"]

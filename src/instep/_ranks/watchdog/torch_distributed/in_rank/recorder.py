@@ -196,7 +196,7 @@ class Recorder:
         def wrapper(group: Any, *args: Any, **kwargs: Any) -> Any:
             def details() -> tuple[Any, ...]:
                 tensors = args[0] if args else kwargs.get("tensors", kwargs.get("tensor"))
-                options = args[1] if len(args) > 1 else kwargs.get("opts")
+                options: Any = args[1] if len(args) > 1 else kwargs.get("opts")
                 reduction = int(options.reduceOp.op) if hasattr(options, "reduceOp") else None
                 return group, tensors, True, reduction, getattr(options, "rootRank", None)
 
