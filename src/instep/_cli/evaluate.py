@@ -41,4 +41,4 @@ def main(args: argparse.Namespace) -> None:
             raise
         scores = evaluate(runtimes=["torch"])
         logger.warning("ONNX is left out: %s", error)
-    print(to_json(scores)) if args.json else print_scores(scores, run.result["model"]["name"])
+    print(to_json(scores)) if args.json else print_scores(scores, run)

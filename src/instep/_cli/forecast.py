@@ -24,7 +24,7 @@ def main(args: argparse.Namespace) -> None:
     check_destination(args.file, [args.data, args.future])
     with trained(args.data, args.run, given_settings(args) | {"config": args.config}) as run:
         if placement().rank == 0:
-            print_run(run, kept=args.run is not None)
+            print_run(run, kept=args.run is not None, with_next=False)
             asked = {name: getattr(args, name) for name in ("future", "interval", "keep_readings")}
             rows = write_prediction(predict(run._model, args.data, **asked), args.file)
             print(f"Wrote {rows:,} rows to {args.file}")

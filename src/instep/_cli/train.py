@@ -29,7 +29,7 @@ def main(args: argparse.Namespace) -> None:
         if speaks:
             run = load(_newest_run(args), trust_code=bool(args.trust_code))
             scores = run.evaluate(args.data or None, runtimes=[runtime])
-            print(to_json(scores)) if args.json else print_scores(scores, run.result["model"]["name"])
+            print(to_json(scores)) if args.json else print_scores(scores, run)
         return
     run = train(args.data, config=args.config, **given_settings(args))
     if speaks:

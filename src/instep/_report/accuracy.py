@@ -1,20 +1,25 @@
-"""How good one run's forecasts are: baselines, lead times, columns, intervals, candidates and modes."""
+"""How good one run's forecasts are: baselines, columns, intervals, learning curves and modes."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from instep._report.page import Cell, Line, Page, Tone
+from instep._report.breakdown import beside, bias_cell
+from instep._report.page import Cell, Line, Page
 from instep._report.record import RunRecord, dig, figure
-from instep._report.timing import seconds_cell, share_cell
-from instep._report.units import count, number, percent
+from instep._report.timing import share_cell
+from instep._report.units import count, number
+from instep._report.verdict import Trial, against, band_reading
 
-BASELINES = {"persistence": "repeating the last row", "seasonal": "repeating the last season"}
 MOST_COLUMNS = 2000
 
 
 def baselines(run: RunRecord) -> dict[str, float]:
     """Each baseline's test MSE."""
-    errors = {name: run.figure("test", "baselines", name, "mse") for name in BASELINES}
+    errors = {
+        name: run.figure("test", "baselines", name, "mse")
+        for name in dig(run.result, "test", "baselines") or ()
+    }
     return {name: error for name, error in errors.items() if error is not None}
 
 
@@ -22,49 +27,24 @@ def best_baseline(run: RunRecord) -> tuple[str, float] | None:
     return min(baselines(run).items(), key=lambda pair: pair[1], default=None)
 
 
-def against(error: float, baseline: float) -> str:
-    """How an error stands to a baseline's, as in "38% below"."""
-    if error == baseline:
-        return "equal to"
-    if not baseline:
-        return "above"
-    ratio = error / baseline
-    if ratio >= 2:
-        return f"{number(ratio, 3)} times"
-    if 0 < ratio < 0.05:
-        return f"{number(1 / ratio, 2)} times below"
-    return f"{percent(abs(1 - ratio))} {'below' if ratio < 1 else 'above'}"
-
-
-def verdict(run: RunRecord) -> tuple[str, Tone] | None:
-    """One plain sentence on the model beside the baselines."""
-    error, rivals = run.figure("test", "mse"), baselines(run)
-    if error is None or not rivals:
-        return None
-    best = min(rivals, key=rivals.__getitem__)
-    figures = f"its test MSE is {number(error)}, against {number(rivals[best])}"
-    if error > rivals[best]:
-        return f"This model loses to {BASELINES[best]}: {figures}.", "bad"
-    if error == rivals[best]:
-        return f"This model is no better than {BASELINES[best]}: {figures}.", "warn"
-    beaten = f"{BASELINES[best]}{', the stronger baseline' if len(rivals) > 1 else ''}"
-    return f"This model beats {beaten}: {figures}.", "good"
-
-
-def add_accuracy(page: Page, run: RunRecord) -> None:
-    test = run.result.get("test")
-    if not test:
-        return
+def add_accuracy(page: Page, trial: Trial) -> None:
     page.heading("Accuracy")
-    windows = f"all {count(test['windows'], 'test window')}" if test.get("windows") else "the test windows"
-    page.text(f"Errors over {windows}, on columns standardised by the training rows. Lower is better.")
-    _add_baselines(page, run)
-    with page.side_by_side():
-        lines = [lead_line(run, run.model, "mse", 0), lead_line(run, "persistence", "persistence", None)]
-        add_lead_errors(page, [*lines, replace(lead_line(run, "seasonal", "seasonal", 1), style="dashed")])
-        add_learning_curves(page, run)
-    _add_coverage(page, test.get("coverage") or {})
-    _add_columns(page, test.get("columns") or {})
+    windows = figure(trial.scores, "windows")
+    page.text(
+        f"Over {f'all {count(int(windows), trial.unit)}' if windows else f'the {trial.unit}s'}. "
+        "MASE is the mean error over the series' own mean change from one season to the next, "
+        "before these rows."
+    )
+    _add_baselines(page, trial)
+    if len(trial.columns) > 1 and not trial.field:
+        _add_columns(page, trial)
+    _add_coverage(page, trial.scores.get("coverage") or {})
+
+
+def add_squared_lead_errors(page: Page, run: RunRecord) -> None:
+    """For a run that kept no breakdown."""
+    lines = [lead_line(run, run.model, "mse", 0), lead_line(run, "persistence", "persistence", None)]
+    add_lead_errors(page, [*lines, replace(lead_line(run, "seasonal", "seasonal", 1), style="dashed")])
 
 
 def add_lead_errors(page: Page, lines: list[Line]) -> None:
@@ -91,8 +71,6 @@ def epoch_line(run: RunRecord, name: str, key: str, colour: int) -> Line:
 
 
 def add_learning_curves(page: Page, run: RunRecord) -> None:
-    if len(run.history) < 2 and run.status == "done":
-        return
     lines = [epoch_line(run, "training", "train_loss", 2), epoch_line(run, "validation", "val_mse", 0)]
     best = run.figure("best_epoch")
     marker = None if best is None else (best, "weights kept")
@@ -104,21 +82,6 @@ def add_learning_curves(page: Page, run: RunRecord) -> None:
 def spans_decades(lines: list[Line]) -> bool:
     values = [value for line in lines for value in line.y if value is not None]
     return bool(values) and min(values) > 0 and max(values) > 20 * min(values)
-
-
-def add_candidates(page: Page, run: RunRecord) -> None:
-    candidates = run.result.get("candidates")
-    if not candidates:
-        return
-    page.heading("Candidates")
-    page.text("The model was chosen on validation error alone; the test rows played no part.")
-    best = min((error for c in candidates if (error := figure(c, "val_mse")) is not None), default=None)
-    rows = []
-    for candidate in candidates:
-        error = figure(candidate, "val_mse")
-        chosen = Cell("chosen", tone="good") if error is not None and error == best else ""
-        rows.append([candidate.get("model"), error, seconds_cell(figure(candidate, "seconds")), chosen])
-    page.table(["Model", "Validation MSE", "Time", "Outcome"], rows)
 
 
 def add_modes(page: Page, run: RunRecord) -> None:
@@ -157,41 +120,59 @@ def add_modes(page: Page, run: RunRecord) -> None:
     )
 
 
-def _add_baselines(page: Page, run: RunRecord) -> None:
-    error = run.figure("test", "mse")
-    rows: list[list[object]] = [[run.model, error, run.figure("test", "mae"), ""]]
-    for name, baseline in baselines(run).items():
-        period = run.figure("test", "baselines", name, "period")
-        label = f"{name}: {BASELINES[name]}{f' of {number(period)} rows' if period else ''}"
-        standing = error is not None and Cell(
-            against(error, baseline), tone="good" if error < baseline else "bad"
-        )
-        rows.append([label, baseline, run.figure("test", "baselines", name, "mae"), standing or None])
-    page.table(["Forecaster", "MSE", "MAE", "Model against it"], rows)
+def _add_baselines(page: Page, trial: Trial) -> None:
+    error, best = trial.overall("model"), trial.strongest()
+
+    def row(name: str) -> dict[str, object]:
+        own, standing = trial.overall(name), None
+        if name != "model" and error is not None and own is not None:
+            standing = Cell(against(error, own), tone="good" if error < own else "bad")
+        label = trial.model if name == "model" else trial.repeating(name)
+        return {
+            "Forecaster": label + " (the strongest baseline)" * (name == best and len(trial.baselines) > 1),
+            f"Mean error of {trial.subject}" if trial.subject else "Mean error, standardised": own,
+            "RMSE": trial.of_one(name, "rmse", trial.columns[0]) if len(trial.columns) == 1 else None,
+            "MASE": trial.of_one(name, "mase"),
+            "MSE, standardised": trial.of_one(name, "mse"),
+            "The model's mean error is": standing,
+        }
+
+    page.records([row(name) for name in ("model", *trial.baselines)])
 
 
 def _add_coverage(page: Page, coverage: dict[str, Any]) -> None:
     if not coverage:
         return
-    page.subheading("Prediction intervals")
+    page.subheading("Bands")
     rows = []
     for level in sorted(coverage, key=float):
-        stated, held = float(level), figure(coverage, level)
-        reading: Cell | None = None
-        if held is not None:
-            wide = "wider than needed" if held > stated + 0.05 else "about right"
-            reading = Cell("too narrow", tone="bad") if held < stated - 0.05 else Cell(wide)
-        rows.append([f"{stated * 100:g}%", share_cell(held), reading])
-    page.table(["Interval, from validation errors", "Test values inside", "The interval is"], rows)
+        reading = None
+        if (held := figure(coverage, level)) is not None:
+            text, tone = band_reading(float(level), held)
+            reading = Cell(text, tone=tone)
+        rows.append([f"{float(level) * 100:g}%", share_cell(held), reading])
+    page.table(["Band", "Values inside", "The band is"], rows)
 
 
-def _add_columns(page: Page, columns: dict[str, Any]) -> None:
-    if not columns:
-        return
-    page.subheading("Errors by column, in the data's own units")
-    names = list(columns)
+def _add_columns(page: Page, trial: Trial) -> None:
+    page.subheading("By column, in the data's own units")
+    names = trial.columns
     if len(names) > MOST_COLUMNS:
         page.text(f"The {MOST_COLUMNS:,} largest of {len(names):,}; result.json has them all.")
-        names = sorted(names, key=lambda name: -(figure(columns, name, "rmse") or 0))[:MOST_COLUMNS]
-    rows = ([name, figure(columns, name, "mae"), figure(columns, name, "rmse")] for name in names)
-    page.table(["Column", "MAE", "RMSE"], rows)
+        names = sorted(names, key=lambda name: -(trial.of_one("model", "rmse", name) or 0))[:MOST_COLUMNS]
+
+    def row(name: str) -> dict[str, object]:
+        best, own = trial.strongest(name), partial(trial.of_one, "model", column=name)
+        error, rival = beside(own("mae"), trial.of_one(best, "mae", name) if best else None)
+        return {
+            "Column": name,
+            "Mean error": error,
+            "Strongest baseline's": rival,
+            "Which repeats the": best and trial.called(best),
+            "RMSE": own("rmse"),
+            "MASE": own("mase"),
+            "Bias": bias_cell(own("bias")),
+            "In 90% band": share_cell(own("coverage")),
+        }
+
+    page.records([row(name) for name in names])

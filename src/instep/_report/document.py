@@ -5,13 +5,17 @@ from pathlib import Path
 
 from instep._base.errors import InputError, listing
 from instep._report import accuracy
+from instep._report.breakdown import add_breakdown
 from instep._report.comparison import add_comparison, largest, setting_text
-from instep._report.examples import add_forecasts
+from instep._report.contributions import add_contributions
+from instep._report.examples import add_forecasts, add_next_forecast
+from instep._report.maps import add_maps
 from instep._report.outcome import add_diagnosis, add_failure
 from instep._report.page import Page, Tile
 from instep._report.record import RunRecord, dig, figure, read_runs
 from instep._report.timing import add_operators, add_rank_times
 from instep._report.units import count, duration, is_number, number, prefixed
+from instep._report.verdict import Trial, tiles, verdict_on
 
 
 def write_report(run_folders: Sequence[Path], out: Path) -> None:
@@ -39,19 +43,29 @@ def _run_page(run: RunRecord) -> Page:
     page = Page(run.name, " \N{MIDDLE DOT} ".join(_description(run)))
     if run.status != "done":
         add_failure(page, run)
-    page.tiles(_headlines(run))
-    if verdict := accuracy.verdict(run):
-        page.notice(verdict[0], tone=verdict[1])
-    add_diagnosis(page, run)
+    trial, found = Trial.of(run), run.forecasts or {}
+    add_next_forecast(page, run)
+    if found.get("next"):
+        page.interlude()
+    page.tiles(tiles(trial))
+    if verdict := verdict_on(run):
+        page.notice(verdict.title, verdict.sentences, verdict.tone)
+    if trial.scores:
+        accuracy.add_accuracy(page, trial)
+        if not found.get("breakdown"):
+            accuracy.add_squared_lead_errors(page, run)
+    add_maps(page, trial, found.get("maps") or [])
+    add_breakdown(page, trial, found.get("breakdown") or [])
     add_forecasts(page, [run])
-    accuracy.add_accuracy(page, run)
-    if run.history and not run.result.get("test"):
+    add_contributions(page, run)
+    accuracy.add_modes(page, run)
+    if len(run.history) > 1 or (run.history and run.status != "done"):
         page.heading("Training")
         accuracy.add_learning_curves(page, run)
-    accuracy.add_candidates(page, run)
-    accuracy.add_modes(page, run)
     if run.ranks:
         page.heading("Time")
+        page.tiles(_costs(run))
+        add_diagnosis(page, run)
         add_rank_times(page, run.ranks)
         add_operators(page, run.folder / "trace.json")
     _add_settings(page, run)
@@ -76,10 +90,7 @@ def _description(run: RunRecord) -> Iterator[str]:
         yield f"{count(len(run.ranks), 'rank')} on {count(hosts, 'host')}"
 
 
-def _headlines(run: RunRecord) -> Iterator[Tile]:
-    if (error := run.figure("test", "mse")) is not None and (best := accuracy.best_baseline(run)):
-        standing = f"{accuracy.against(error, best[1])} {best[0]}"
-        yield Tile("Test MSE", number(error), standing, "good" if error < best[1] else "bad")
+def _costs(run: RunRecord) -> Iterator[Tile]:
     if rate := run.figure("speed", "windows_per_second"):
         windows = run.figure("data", "windows", "train")
         yield Tile("Windows a second", number(rate, 3), f"{number(windows)} to train on" if windows else "")

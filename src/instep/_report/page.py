@@ -19,7 +19,7 @@ from instep._base.files import write_text
 from instep._report.units import ABSENT, is_number, number
 
 Tone = Literal["", "good", "warn", "bad", "info"]
-SCRIPTS = ("draw.js", "lines.js", "bars.js", "page.js")
+SCRIPTS = ("draw.js", "lines.js", "bars.js", "maps.js", "page.js")
 MOST_ROWS_UNSCROLLED = 16
 
 
@@ -53,6 +53,14 @@ class Cell:
     tone: Tone = ""
 
 
+@dataclass(frozen=True)
+class Map:
+    """A value for each cell, in rows from north to south. None is left blank."""
+
+    name: str
+    rows: Sequence[Sequence[float | None]]
+
+
 class Page:
     def __init__(self, title: str, subtitle: str = "") -> None:
         self._title = title
@@ -65,6 +73,10 @@ class Page:
         """Start a section, which the page's menu links to."""
         self._headings.append(text)
         self._body.append(f'</section><section id="part-{len(self._headings)}"><h2>{escape(text)}</h2>')
+
+    def interlude(self) -> None:
+        """End the section. What follows stands on the page itself, as the top does."""
+        self._body.append('</section><section class="lead">')
 
     def subheading(self, text: str) -> None:
         self._body.append(f"<h3>{escape(text)}</h3>")
@@ -125,6 +137,11 @@ class Page:
             * is_long
         )
 
+    def records(self, rows: Sequence[Mapping[str, object]]) -> None:
+        """A table of rows by their headers, without the columns that are all None."""
+        header = [key for key in rows[0] if any(row[key] is not None for row in rows)]
+        self.table(header, ([row[key] for key in header] for row in rows))
+
     def lines(
         self,
         title: str,
@@ -165,13 +182,47 @@ class Page:
             stacked = [{"name": name, "values": _rounded(values)} for name, values in parts.items()]
             self._chart("bars", title, labels=list(labels), parts=stacked, unit=unit)
 
-    def forecasts(self, title: str, columns: Sequence[str], examples: Sequence[Mapping[str, Any]]) -> None:
+    def forecasts(
+        self, title: str, columns: Sequence[str], examples: Sequence[Mapping[str, Any]], **look: Any
+    ) -> None:
         """Forecasts against truth, with a choice of series, window and column.
 
         An example is {series, times, truth, forecasts: [{name, colour, values}]}, with a list for each
-        column in `truth` and in `values`. So have a forecast's `low` and `high`: its 90% interval.
+        column in `truth` and in `values`. So have a forecast's `low` and `high`, its 90% interval, and
+        `inner_low` and `inner_high`, its 50% one. `look` may have the times' `zone`, and `large`.
         """
-        self._chart("forecasts", title, columns=list(columns), examples=list(examples))
+        self._chart("forecasts", title, columns=list(columns), examples=list(examples), **look)
+
+    def maps(
+        self,
+        title: str,
+        maps: Sequence[Map],
+        latitudes: Sequence[float],
+        longitudes: Sequence[float],
+        *,
+        centred: bool = False,
+    ) -> None:
+        """Maps on one scale of colours, which is `centred` on zero for differences."""
+        drawn = [{"name": own.name, "rows": [_rounded(row) for row in own.rows]} for own in maps]
+        self._chart("maps", title, maps=drawn, latitudes=latitudes, longitudes=longitudes, centred=centred)
+
+    def choices(self, label: str, names: Sequence[str]) -> Iterator[int]:
+        """Yields each name's place. What is added meanwhile shows when the reader chooses that name."""
+        options = "".join(f"<option>{escape(name)}</option>" for name in names)
+        picker = f"<label>{escape(label)}<select>{options}</select></label>" * (len(names) > 1)
+        self._body.append(f'<div class="choices"><div class="pickers">{picker}</div>')
+        for place in range(len(names)):
+            self._body.append(f'<div class="choice"{" hidden" * bool(place)}>')
+            yield place
+            self._body.append("</div>")
+        self._body.append("</div>")
+
+    @contextmanager
+    def titled(self, title: str) -> Iterator[None]:
+        """What is added inside stays together, as one item of `side_by_side`."""
+        self._body.append(f'<div class="titled"><h3>{escape(title)}</h3>')
+        yield
+        self._body.append("</div>")
 
     @contextmanager
     def folded(self, summary: str) -> Iterator[None]:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from instep._base.errors import InputError, listing
 from instep._base.files import read_json
 from instep._report.traces import trace_summary
 from instep._report.units import is_number
-from instep._runs.result import FORMAT
+from instep._runs.result import FORMAT, Result
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,10 @@ class RunRecord:
     result: dict[str, Any]
     failure: dict[str, Any] | None
 
+    @classmethod
+    def of(cls, folder: Path, result: Result) -> "RunRecord":
+        return cls(folder, result["name"], dict(result), None)
+
     @property
     def status(self) -> str:
         # Under another launcher, nobody is left to change the status that a job starts with.
@@ -56,6 +61,7 @@ class RunRecord:
     def figure(self, *keys: str) -> float | None:
         return figure(self.result, *keys)
 
+    @cached_property
     def forecasts(self) -> dict[str, Any] | None:
         return _optional(self.folder / "forecasts.json")
 
@@ -111,6 +117,8 @@ def _not_a_run(path: Path) -> str:
         return f"{path} is a file, not a run's folder. {remedy}"
     if (path / "sweep.json").is_file():
         return f"{path} is a sweep. To write its report: instep sweep --out {path} --collect"
+    if (path / "backtest.json").is_file():
+        return f"{path} is a backtest. Its report is {path / 'report.html'}."
     if (path / "logs").is_dir():
         return f"{path} has only logs. Its job is still starting, or was `instep run` without --profile."
     if inside := sorted(found.parent.name for found in path.glob("*/result.json")):

@@ -32,6 +32,8 @@ class Model(TypedDict):
 class Scores(TypedDict, total=False):
     mse: float
     mae: float
+    mase: float
+    bias: float
     pinball: float
     windows: int
     baselines: dict[str, dict[str, Any]]
@@ -56,7 +58,11 @@ class Outcome(TypedDict, total=False):
     ranks: list[dict[str, Any]]
     candidates: list[dict[str, Any]]
     modes: list[dict[str, Any]]
-    examples: Any  # forecasts on their way to forecasts.json; never stored here
+    contributions: dict[str, Any]
+    # On their way to forecasts.json, and never stored here.
+    examples: Any
+    upcoming: Any
+    breakdown: Any
 
 
 class Result(Outcome):

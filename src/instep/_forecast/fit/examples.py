@@ -1,11 +1,14 @@
 """A few windows of the run: forecasts for the report to plot, and samples to check an export on."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from instep._base.files import to_json, write_text
+from instep._forecast.fit.maps import maps_of
+from instep._forecast.fit.upcoming import upcoming_document
 from instep._forecast.problem.folds import Origins
 from instep._forecast.problem.inputs import static_values
 from instep._forecast.problem.preparation import Prepared
@@ -13,6 +16,7 @@ from instep._forecast.problem.problem import Problem
 from instep._forecast.problem.scaling import series_moments
 from instep._forecast.problem.table import observed_at
 from instep._runs import names
+from instep._runs.result import Outcome
 from instep._runs.tensors import write_tensors
 
 FORMAT = 1
@@ -32,8 +36,9 @@ def example_origins(prepared: Prepared) -> np.ndarray:
     return origins.rows((2 * np.arange(count) + 1) * len(origins) // (2 * count))
 
 
-def write_examples(folder: Path, prepared: Prepared, scaled: np.ndarray) -> None:
-    """`scaled` is (examples, horizon, columns, 3): the forecast and its 90% band, in the table's units."""
+def write_examples(folder: Path, prepared: Prepared, outcome: Outcome) -> None:
+    """Takes from `outcome` what is only for the report."""
+    scaled = outcome.pop("examples")  # (examples, horizon, columns, 3): the forecast and its 90% band
     problem, padding, targets = prepared.problem, prepared.padding, prepared.targets
     origins = example_origins(prepared)
     rows = origins[:, None] + np.arange(-problem.lookback, problem.horizon)
@@ -56,8 +61,21 @@ def write_examples(folder: Path, prepared: Prepared, scaled: np.ndarray) -> None
         examples.append(
             example | ({} if np.isnan(low).all() else {"low": low.tolist(), "high": high.tolist()})
         )
-    document = {"format": FORMAT, "columns": problem.targets[shown], "examples": examples}
+    document: dict[str, Any] = {"format": FORMAT, "columns": problem.targets[shown], "examples": examples}
+    if "upcoming" in outcome:
+        document["next"] = upcoming_document(prepared, outcome.pop("upcoming"))
+    if "breakdown" in outcome:
+        document["breakdown"] = with_series_names(outcome.pop("breakdown"), targets.series)
+        document["maps"] = maps_of(prepared, origins[-1], problem.scaling.undo(scaled[-1, -1, :, 0]))
+    document["zone"] = padding.calendar.zone
     write_text(folder / names.FORECASTS, to_json(document, indent=None))
+
+
+def with_series_names(views: list[dict[str, Any]], names: Sequence[str]) -> list[dict[str, Any]]:
+    return [
+        view | {"series": [own | {"name": names[own["name"]]} for own in view.get("series", [])]}
+        for view in views
+    ]
 
 
 def _samples(

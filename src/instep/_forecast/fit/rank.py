@@ -13,7 +13,9 @@ from instep._base.files import write_json
 from instep._engines.build import flops_per_window
 from instep._engines.cuda.device import gemm_rate, has_room
 from instep._forecast.evaluate.bands import Bands
-from instep._forecast.evaluate.scoring import score
+from instep._forecast.evaluate.breakdown import breakdown
+from instep._forecast.evaluate.contributions import contributions
+from instep._forecast.evaluate.scoring import tallied
 from instep._forecast.fit import examples
 from instep._forecast.fit.blend import Blend
 from instep._forecast.fit.recipes import UPDATE_EFFORT, Fit
@@ -45,6 +47,11 @@ def train_rank(task: Task) -> Outcome:
                 write_json(task.folder / names.RESULT, task.opening_result)
         with world.phase("other"):  # Under a launcher, gaps between phases would count as start-up.
             outcome = (_update if task.settings.start_from else _fit)(blend, task, world)
+        if world.rank == 0 and task.upcoming:
+            with world.phase("evaluate"):
+                outcome["upcoming"] = task.upcoming.forecast(
+                    task.folder, task.opening_result, blend.forecaster
+                )
     finally:
         if task.settings.profile:
             world.finish_trace()
@@ -60,7 +67,9 @@ def _fit(blend: Blend, task: Task, world: World) -> Outcome:
         bands = blend.calibrate("val").with_floor(task.problem.zero, task.floors["train"])
         tested, test = blend.forecaster, blend.part("test")
         if len(test):
-            outcome["test"] = score(tested.predict, tested.spec, bands, test, world)
+            tally = tallied(tested.predict, tested.spec, bands, test, world)
+            outcome["test"], outcome["breakdown"] = tally.scores(), breakdown(tally)
+            outcome["contributions"] = contributions(tested, tally, world)
         outcome["examples"] = _examples(task, blend, bands)
     if task.settings.refit:
         _store(task, world, names.TESTED, grouped({"weights": tested.state(), "bands": bands.state()}))

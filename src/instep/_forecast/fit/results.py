@@ -52,7 +52,7 @@ def opening_result(prepared: Prepared, data: Any, folder: Path) -> Result:
 
 
 def write_done(folder: Path, traces: Path, opening: Result, outcome: Outcome, prepared: Prepared) -> None:
-    write_examples(folder, prepared, outcome.pop("examples"))
+    write_examples(folder, prepared, outcome)
     learnt = prepared.folds.ranges("all" if outcome["refitted"] else "train")
     write_tensors(folder / names.LEARNT, {"marks": learnt_marks(prepared.targets, learnt)})
     result = opening.copy()

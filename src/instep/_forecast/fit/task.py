@@ -12,6 +12,7 @@ import numpy as np
 from instep._forecast.config.settings import Settings
 from instep._forecast.fit import results
 from instep._forecast.fit.examples import example_origins
+from instep._forecast.fit.upcoming import Upcoming
 from instep._forecast.problem.folds import Folds
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.preparation import Prepared
@@ -32,6 +33,7 @@ class Task:
     tables: dict[str, TableFile]
     floors: dict[str, list[bool]]  # as the training rows show them, and as all rows do
     example_origins: np.ndarray
+    upcoming: Upcoming | None
     folder: Path
     traces: Path  # each rank's, until they are merged
     opening_result: Result  # result.json until the job ends
@@ -51,6 +53,7 @@ class Task:
             ),
             floors={part: floors(prepared.targets, prepared.folds.ranges(part)) for part in ("train", "all")},
             example_origins=example_origins(prepared),
+            upcoming=Upcoming.of(prepared),
             folder=folder.absolute(),
             traces=scratch / "traces",
             opening_result=results.opening_result(prepared, data, folder),

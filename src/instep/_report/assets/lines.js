@@ -24,7 +24,7 @@ function lineChart(figure, first) {
 
   function layOut(lines) {
     const width = figure.clientWidth;
-    const height = width > 700 ? 300 : 250;
+    const height = width > 700 ? (chart.large ? 380 : 300) : 250;
     const all = lines.flatMap((line) => line.points.filter(Boolean));
     const inside = all.filter(([x]) => !zoom || (x >= zoom[0] && x <= zoom[1]));
     const xs = [...new Set(inside.map(([x]) => x))].sort((a, b) => a - b);
@@ -44,14 +44,16 @@ function lineChart(figure, first) {
   function xTicks() {
     const whole = view.xs.every(Number.isInteger);
     const labels = chart.labels && briefTimes(chart.labels);
-    const label = (tick) => (labels ? (labels[Math.round(tick)] ?? "") : format(tick));
+    const dated = labels && calendarTicks(chart.labels, view.xs, (view.right - view.left) / 90);
+    const label = (tick) => dated?.get(tick) ?? (labels ? (labels[Math.round(tick)] ?? "") : format(tick));
     const longest = Math.max(5, ...[view.xs[0], view.xs.at(-1)].map((v) => (labels?.[v] ?? "").length));
     const most = clamp(Math.floor((view.right - view.left) / (longest * LETTER + 20)), 1, 12);
     // Rows are often hours or months, which go by twelves.
-    const steps = chart.labels && view.xs.length > 10 * most ? [1.2, 2.4, 4.8, 10] : undefined;
-    const ticks = chart.logX
+    const steps = chart.labels && (view.xs.length > 10 * most ? [1.2, 2.4, 4.8, 10] : [1, 2, 3, 6, 10]);
+    const even = chart.logX
       ? powerTicks(view.xRange, most, whole ? 2 : 10)
-      : evenTicks(view.xRange, most, whole, steps);
+      : evenTicks(view.xRange, most, whole, steps ?? undefined);
+    const ticks = dated ? [...dated.keys()] : even;
     let reached = -Infinity;
     return ticks.flatMap((tick) => {
       const half = (label(tick).length * LETTER) / 2;
@@ -137,7 +139,7 @@ function lineChart(figure, first) {
     const hits = view.lines.flatMap((line) => line.points.filter((p) => p?.[0] === at).map((p) => [line, p]));
     overlay.replaceChildren(
       svg("path", { class: "upright", d: `M${view.x(at)} ${view.top}V${view.bottom}` }),
-      ...hits.filter(([line]) => line.style !== "band").map(([line, p]) => svg("g", { style: paint(line.colour) }, dot(p, 4.5))),
+      ...hits.filter(([line]) => !line.style.startsWith("band")).map(([line, p]) => svg("g", { style: paint(line.colour) }, dot(p, 4.5))),
     );
     const frame = plot.getBoundingClientRect();
     const title = chart.labels?.[at] ?? `${chart.xLabel} ${format(at, 6)}`;
@@ -213,7 +215,38 @@ function briefTimes(times) {
   return [/(Z|[+-]\d\d:\d\d)$/, /:00$/, /[ T]00:00$/].reduce(without, times);
 }
 
-function forecastChart(figure, { title, columns, examples }) {
+const MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(" ");
+const WEEKDAYS = "Sun Mon Tue Wed Thu Fri Sat".split(" ");
+
+// The rows at which the finest hours, days, months or years begin that leave room, with their names.
+function calendarTicks(times, rows, most) {
+  // Read as UTC, so that they stay on the data's own clock whatever the reader's is.
+  const clock = (row) => new Date(`${times[row].slice(0, 10)}T${times[row].slice(11, 19) || "00:00:00"}Z`);
+  if (!rows.every((row) => /^\d{4}-\d\d-\d\d/.test(times[row]))) return null;
+  const day = (t) => `${t.getUTCDate()} ${MONTHS[t.getUTCMonth()]}`;
+  const weekday = (t) => `${WEEKDAYS[t.getUTCDay()]} ${day(t)}`;
+  const hour = (t) => (t.getUTCHours() || t.getUTCMinutes() ? t.toISOString().slice(11, 16) : weekday(t));
+  const month = (t) => `${MONTHS[t.getUTCMonth()]} ${t.getUTCFullYear()}`;
+  const steps = [
+    ...[1, 3, 6, 12].map((n) => [(t) => t / 36e5 / n, hour]),
+    ...[1, 2].map((n) => [(t) => t / 864e5 / n, weekday]),
+    ...[7, 14].map((n) => [(t) => (t / 864e5 + 3) / n, day]),
+    ...[1, 3, 6].map((n) => [(t) => (t.getUTCFullYear() * 12 + t.getUTCMonth()) / n, month]),
+    ...[1, 2, 5, 10, 20, 50].map((n) => [(t) => t.getUTCFullYear() / n, (t) => `${t.getUTCFullYear()}`]),
+  ];
+  const moments = rows.map(clock);
+  // A climate model's 30 February is no date.
+  if (moments.some((t, i) => t.getUTCDate() !== Number(times[rows[i]].slice(8, 10)))) return null;
+  for (const [count, name] of steps) {
+    const begins = rows.flatMap((row, i) =>
+      i && Math.floor(count(moments[i])) > Math.floor(count(moments[i - 1])) ? [[row, name(moments[i])]] : [],
+    );
+    if (begins.length <= most && begins.length < rows.length - 1) return begins.length > 1 ? new Map(begins) : null;
+  }
+  return null;
+}
+
+function forecastChart(figure, { title, columns, examples, zone, large }) {
   const pickers = figure.appendChild(html("div", { class: "pickers" }));
   const offer = (select, names) => select.replaceChildren(...names.map((name) => html("option", {}, name)));
   const [series, column, start] = ["Series", "Column", "From"].map((name) => {
@@ -237,18 +270,24 @@ function forecastChart(figure, { title, columns, examples }) {
     });
     const last = truth.slice(0, lookback(example)).findLast((value) => value !== null) ?? null;
     const x = forecasts[0].x;
-    const bands = example.forecasts.flatMap(({ colour, low, high }) => {
+    const band = (name, style, colour, low, high) => {
       const y = low ? [...low[column.selectedIndex], ...[...high[column.selectedIndex]].reverse()] : [null];
-      return y.includes(null) ? [] : { name: "90% interval", colour, style: "band", x: [...x, ...[...x].reverse()], y };
-    });
+      return y.includes(null) ? [] : [{ name, colour, style, x: [...x, ...[...x].reverse()], y }];
+    };
+    const bands = example.forecasts.flatMap((own) => [
+      ...band("90% interval", "band", own.colour, own.low, own.high),
+      ...band("50% interval", "band inner", own.colour, own.inner_low, own.inner_high),
+    ]);
     const lines = [
       ...bands,
-      { name: "persistence", colour: "grey", style: "dashed", x, y: x.map(() => last) },
-      { name: "truth", colour: "ink", style: "solid", x: rows, y: truth },
+      ...(large ? [] : [{ name: "persistence", colour: "grey", style: "dashed", x, y: x.map(() => last) }]),
+      { name: large ? "observed" : "truth", colour: "ink", style: "solid", x: rows, y: truth },
       ...forecasts,
     ];
     const marker = [lookback(example) - 0.5, "forecast"];
-    return { title, lines, marker, shaded: true, labels: example.times, yLabel: columns[column.selectedIndex] };
+    const axes = { labels: example.times, xLabel: zone ? `time in ${zone}` : "", yLabel: columns[column.selectedIndex] };
+    for (const select of [series, column, start]) select.parentNode.hidden = large && select.length < 2;
+    return { title, lines, marker, shaded: true, large, ...axes };
   }
 
   offer(series, names);

@@ -1,11 +1,16 @@
-// Start the charts, the sorting of tables and the theme switch.
+// Start the charts, the choices, the sorting of tables and the theme switch.
 
 const charts = JSON.parse(document.getElementById("charts").textContent);
-const KINDS = { lines: lineChart, bars: barChart, forecasts: forecastChart };
+const KINDS = { lines: lineChart, bars: barChart, forecasts: forecastChart, maps: mapChart };
 for (const figure of document.querySelectorAll("figure[data-chart]")) {
   const chart = charts[figure.dataset.chart];
   // A task each, so that a chart that cannot be drawn spares the others.
   queueMicrotask(() => KINDS[chart.kind](figure, chart));
+}
+
+for (const select of document.querySelectorAll(".choices > .pickers select")) {
+  const choices = select.closest(".choices").querySelectorAll(":scope > .choice");
+  select.onchange = () => choices.forEach((choice, place) => (choice.hidden = place !== select.selectedIndex));
 }
 
 function sortBy(heading) {

@@ -1,0 +1,21 @@
+"""Take a module's log records, where its work is a step in another job and would only confuse the user."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def withheld(module: str) -> Iterator[list[str]]:
+    """Yields the messages that `module` logs meanwhile. They reach no handler."""
+    messages: list[str] = []
+
+    def take(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    logging.getLogger(module).addFilter(take)
+    try:
+        yield messages
+    finally:
+        logging.getLogger(module).removeFilter(take)
