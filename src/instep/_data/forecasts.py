@@ -60,7 +60,7 @@ def forecast_table(
         )
     name = dataset.time_column or ""
     one_name = name and "," not in name and not name.startswith(UNNAMED)
-    add(name if one_name else "time", _time_column(dataset.calendar, times))
+    add(name if one_name else "time", time_column(dataset.calendar, times))
     for name, figures in columns.items():
         table[name] = _with_nulls(np.asarray(figures, np.float64).reshape(len(times)))
     return pa.Table.from_arrays(list(table.values()), list(table))
@@ -71,7 +71,7 @@ def _with_nulls(figures: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.float64(), len(figures), [present, pa.py_buffer(figures.copy())])
 
 
-def _time_column(calendar: Calendar, times: np.ndarray) -> pa.Array:
+def time_column(calendar: Calendar, times: np.ndarray) -> pa.Array:
     if calendar.scale is not None:
         whole = calendar.scale == 1 and calendar.step == int(calendar.step)
         return from_numpy(times if whole else times / calendar.scale)

@@ -97,7 +97,7 @@ def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
     if data is None:
         raise InputError("no data was named. Give files or folders, or `data` in a --config file.")
     parent = read_result(Path(settings.start_from)) if settings.start_from else None
-    dataset, roles = _read(data, settings, parent)
+    dataset, roles = read_with_roles(data, settings, parent)
     targets = targets_of(dataset, len(roles["target"]))
     settings = _with_split_and_scaling(settings, dataset)
     folds = cut(targets, settings)
@@ -143,7 +143,7 @@ def auto_batch_size(windows: int) -> int:
     return min(1024, max(32, 1 << max(0, (windows // 12).bit_length() - 1)))
 
 
-def _read(data: Any, settings: Settings, parent: Result | None) -> tuple[Dataset, dict[str, list[str]]]:
+def read_with_roles(data: Any, settings: Settings, parent: Result | None) -> tuple[Dataset, dict[str, list[str]]]:
     """The data with its targets first, and each role's columns as the data spells them."""
     layout = Layout.from_json(parent["layout"]) if parent and parent["layout"] else None
     dataset = shaped(

@@ -1,0 +1,1 @@
+"""Forecasts from past origins, each from its own past alone."""
