@@ -8,6 +8,7 @@ from instep._base.extras import import_name
 
 if TYPE_CHECKING:
     from instep._dynamics.modes import modes
+    from instep._forecast.backtest.job import Backtest, backtest
     from instep._forecast.fit.job import train
     from instep._forecast.serve.oneshot import forecast
     from instep._forecast.serve.run import Run, load
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Backtest",
     "InputError",
     "InstepError",
     "RankError",
     "Run",
     "World",
+    "backtest",
     "forecast",
     "init",
     "launch",
@@ -31,8 +34,10 @@ __all__ = [
 
 # Imported on first use, so that `import instep` loads no torch.
 _HOMES = {
+    "Backtest": "_forecast.backtest.job",
     "Run": "_forecast.serve.run",
     "World": "_ranks.world",
+    "backtest": "_forecast.backtest.job",
     "forecast": "_forecast.serve.oneshot",
     "init": "_ranks.world",
     "launch": "_ranks.launch",

@@ -61,6 +61,33 @@ def test_hover_reads_the_chosen_series_and_column(tmp_path, visit):
     assert float(values["persistence"]) == pytest.approx(made_up.signal(1, 1, 59), abs=1e-6)
 
 
+def test_the_page_opens_with_the_next_forecast_and_has_its_views_and_maps(tmp_path, visit):
+    found = made_up.forecasts(["a", "b"], series=["north"])
+    example = found["examples"][0] | {"rows_before_end": 0, "low": [[59] * 30] * 2, "high": [[62] * 30] * 2}
+    found["next"] = {"columns": ["a", "b"], "examples": [example], "notes": []}
+    found["breakdown"] = [
+        {"column": name, "lead": {"model": [size, size], "persistence": [9, 9]}, "coverage": [0.9, 0.9]}
+        for name, size in (("a", 1), ("b", 2))
+    ]
+    states = {"truth": [[1], [2]], "forecast": [[1.5], [None]]}
+    cells = {"latitudes": [60, 0], "longitudes": [350], "places": [[0], [1]], "weights": {"0": 1}}
+    found["maps"] = [{"variable": "t", "units": "K", "layers": 1, "time": "noon", "states": states, **cells}]
+    page = visit(report(tmp_path, made_up.result(), forecasts=found), timezone_id="Asia/Tokyo")
+    assert page.locator("h2").first.inner_text() == "Next forecast"
+    first = page.locator("figure").first
+    assert "Wed 3 Jan" in first.locator(".plot text").all_text_contents()
+    page.mouse.move(*point_at(first, 0.999))
+    assert reading(first)[1]["90% interval"] == "59 to 62"
+    page.locator(".choices > .pickers select").select_option("b")
+    lead = page.locator(".choice:not([hidden]) figure", has_text="Error by lead time")
+    lead.locator(".curve").first.wait_for(state="attached")
+    lead.locator(".plot").hover()
+    assert reading(lead)[1] == {"lstm": "2", "last row": "9"}
+    maps = chart(page, "t in K at noon")
+    maps.locator("canvas").first.hover(position={"x": 5, "y": 5})
+    assert reading(maps) == ("60°N 10°W", {"forecast": "1.5", "truth": "1"})
+
+
 def test_zoom_keys_and_legend(tmp_path, visit):
     page = visit(report(tmp_path, made_up.result(epochs=100)))
     figure = chart(page, "Loss by epoch")

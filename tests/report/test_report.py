@@ -27,17 +27,24 @@ def text_of(*folders):
 @pytest.mark.parametrize(
     ("mse", "seasonal", "statement"),
     [
-        (0.25, None, "beats repeating the last row: its test MSE is 0.25, against 1."),
-        (2.5, None, "loses to repeating the last row: its test MSE is 2.5, against 1."),
-        (0.25, 0.2, "loses to repeating the last season: its test MSE is 0.25, against 0.2."),
-        (1.0, None, "is no better than repeating the last row"),
+        (0.25, None, "beats repeating the last row: its mean error is 38% below the baseline's."),
+        (2.25, None, "loses to repeating the last row: its mean error is 88% above the baseline's"),
+        (0.25, (0.2, 0.3), "loses to repeating the last day, the strongest baseline"),
+        (0.25, (0.2, 0.6), "by squared error it loses to repeating the last day"),
+        (0.64, None, "is no better than repeating the last row"),
     ],
 )
 def test_the_model_stands_beside_its_best_baseline(tmp_path, mse, seasonal, statement):
     document = result(mse=mse)
+    document["data"]["step_seconds"] = 3600
     if seasonal:
-        document["test"]["baselines"]["seasonal"] = {"mse": seasonal, "mae": 0.3, "period": 24}
+        document["test"]["baselines"]["seasonal"] = {"mse": seasonal[0], "mae": seasonal[1], "period": 24}
     assert statement in text_of(write_run(tmp_path / "run", document))
+
+
+def test_one_column_of_format_1_is_judged_in_its_own_units(tmp_path):
+    text = text_of(write_run(tmp_path / "run", result(columns=["load"])))
+    assert "it misses load by 9 on average, against 14.4." in text
 
 
 def test_coverage_candidates_and_modes(tmp_path):
@@ -47,7 +54,7 @@ def test_coverage_candidates_and_modes(tmp_path):
     }
     text = text_of(write_run(tmp_path / "run", document))
     assert "90% 81% too narrow" in text
-    assert re.search("dmd 0.5 . chosen", text)
+    assert "dmd 100% 0.5" in text
     assert "0.5 2 0.04 -0.126 0.7" in text
     assert "Damping by frequency" in text
 

@@ -1,5 +1,6 @@
 """What a sweep does before it trains: the grid, the stored plan, the job array and bad input."""
 
+import csv
 import json
 import os
 import subprocess
@@ -63,6 +64,39 @@ def test_a_sweep_grows_but_keeps_its_settings(tmp_path, capsys):
     assert stored.network.bits_per_second == 10e9
 
 
+def test_lookback_rate_and_options_vary_and_a_lone_value_is_shared(tmp_path):
+    def cells():
+        stored = read_plan(tmp_path / "out")
+        chosen = {cell.name: cell.settings(stored.settings) for cell in stored.cells}
+        return {name: (own["lookback"], own["lr"], own["model_options"]) for name, own in chosen.items()}
+
+    first = ["--model=dmd", "--lr=0.01", "--model-option=note=a,b", "--known=price", "--horizon=24h"]
+    assert plan(*first, "--lookback=8,2d", "--model-option=delays=2") == 0
+    options = {"note": "a,b", "delays": 2}
+    assert list(cells().values()) == [(8, 0.01, options), ("2d", 0.01, options)]
+    assert plan(*first, "--lookback=8", "--lr=1e-3", "--model-option=delays=2,4") == 0
+    assert list(cells().items())[2:] == [
+        ("dmd-lookback=8-delays=4-r1", (8, 0.01, options | {"delays": 4})),
+        ("dmd-lookback=8-lr=0.001-r1", (8, 0.001, options)),
+        ("dmd-lookback=8-lr=0.001-delays=4-r1", (8, 0.001, options | {"delays": 4})),
+    ]
+
+
+def test_runs_are_ranked_by_validation_error_and_not_by_the_test(tmp_path, capsys):
+    assert plan("--lr", "0.1,0.2") == 0
+    for rate, validation, test in ((0.1, 0.9, 0.1), (0.2, 0.3, 0.5)):
+        document = result(mse=test) | {"best_epoch": 2}
+        document["history"][1]["val_mse"] = validation
+        write_run(tmp_path / f"out/runs/lstm-lr={rate}-r1", document)
+    capsys.readouterr()
+    assert main(["sweep", "--out", "out", "--collect"]) == 0
+    for text in (capsys.readouterr().out, (tmp_path / "out/report.html").read_text().partition("<td")[2]):
+        assert text.index("lr=0.2") < text.index("lr=0.1")
+    with (tmp_path / "out/sweep.csv").open() as file:
+        rows = [(row["lr"], row["val_mse"], row["val_place"]) for row in csv.DictReader(file)]
+    assert rows == [("0.1", "0.9", "2"), ("0.2", "0.3", "1")]
+
+
 def test_the_job_array_survives_any_folder_name(tmp_path):
     """bash runs both scripts, with programs in place of Slurm's that write down their arguments."""
     out = tmp_path / 'it\'s $(touch made) `touch made` %j\n#SBATCH "x"'
@@ -99,6 +133,8 @@ def test_the_job_array_survives_any_folder_name(tmp_path):
         (["data.csv", "--ranks", "1,0"], "--ranks) is 0"),
         (["data.csv", "--ranks", "1.5"], "whole number"),
         (["data.csv", "--ranks", ","], "--ranks is empty"),
+        (["data.csv", "--lr", "0.1,fast"], "a number above 0"),
+        (["data.csv", "--lookback", "8,0"], "1 or more"),
         (["data.csv", "--epochs", "1,2"], "whole number"),
         (["data.csv", "--scaling", "sideways"], "strong, weak"),
         (["data.csv", "--repeats", "0"], "1 or more"),

@@ -15,7 +15,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--keep-readings", action="store_true", help="believe even a reading far outside its forecast"
     )
     parser.add_argument(
-        "--out", dest="folder", metavar="DIR", help="for the table, scores and report (default: new, under runs/)"
+        "--out",
+        dest="folder",
+        metavar="DIR",
+        help="for the table, scores and report (default: new, under runs/)",
     )
     parser.add_argument("--json", action="store_true", help="print backtest.json, and nothing else")
     add_train_flags(parser, but=("out", "resume", "start_from", "leave_last"))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from instep._cli.predict import add_forecast_flags
+from instep._cli.predict import add_forecast_flags, check_files, write_files
 from instep._cli.train_flags import add_brief_help, add_train_flags, given_settings
 
 
@@ -11,20 +11,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_train_flags(parser, but=("out", "resume"))
     add_forecast_flags(parser)
     parser.add_argument("--run", metavar="DIR", help="keep the run and its report in this folder")
-    add_brief_help(parser, ["file", "future", "interval", "run"])
+    add_brief_help(parser, ["file", "plot", "future", "interval", "run"])
 
 
 def main(args: argparse.Namespace) -> None:
     from instep._cli.scores import print_run
     from instep._forecast.serve.oneshot import trained
-    from instep._forecast.serve.output import check_destination, write_prediction
-    from instep._forecast.serve.prediction import predict
     from instep._ranks.world import placement
 
-    check_destination(args.file, [args.data, args.future])
+    check_files(args, [args.data, args.future])
     with trained(args.data, args.run, given_settings(args) | {"config": args.config}) as run:
         if placement().rank == 0:
             print_run(run, kept=args.run is not None, with_next=False)
-            asked = {name: getattr(args, name) for name in ("future", "interval", "keep_readings")}
-            rows = write_prediction(predict(run._model, args.data, **asked), args.file)
-            print(f"Wrote {rows:,} rows to {args.file}")
+            write_files(args, run)

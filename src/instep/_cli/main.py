@@ -13,6 +13,7 @@ COMMANDS = {
     "demo": "train on real airport weather with 2 ranks",
     "inspect": "show what instep reads from your data",
     "forecast": "train, and forecast the next rows, in one go",
+    "backtest": "forecast from past origins, and score the forecasts",
     "train": "train a forecaster",
     "evaluate": "score a run beside the baselines",
     "predict": "forecast the next rows of each series",

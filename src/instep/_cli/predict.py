@@ -1,10 +1,17 @@
 """instep predict"""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from instep._base.errors import InputError
+from instep._base.logs import withheld
 from instep._cli.data_flags import add_data_flags
 from instep._cli.train_flags import add_trust_flag, given_reading
+
+if TYPE_CHECKING:
+    from instep._forecast.serve.run import Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def add_forecast_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", dest="file", required=True, type=Path, metavar="FILE", help=".csv, .tsv, .parquet or .nc"
-    )
+    parser.add_argument("--out", dest="file", type=Path, metavar="FILE", help=".csv, .tsv, .parquet or .nc")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw it too: .png, .svg or .pdf")
     parser.add_argument("--future", nargs="+", metavar="FILE", help="the known inputs, by series and time")
     parser.add_argument(
         "--interval", type=float, metavar="LEVEL", help="add bounds at this level, such as 0.9"
@@ -32,15 +38,36 @@ def add_forecast_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from instep._forecast.serve.output import check_destination, write_prediction
-    from instep._forecast.serve.prediction import predict
     from instep._forecast.serve.run import load
 
     run = load(args.run, trust_code=args.trust_code)
-    check_destination(args.file, [args.data, args.future, run.result["config"].get("data")])
-    asked = {
-        name: getattr(args, name)
-        for name in ("future", "quantiles", "interval", "horizon", "runtime", "keep_readings")
-    }
-    made = predict(run._model, args.data, **asked, reading=given_reading(args))
-    print(f"Wrote {write_prediction(made, args.file):,} rows to {args.file}")
+    check_files(args, [args.data, args.future, run.result["config"].get("data")])
+    asked = {name: getattr(args, name) for name in ("quantiles", "horizon", "runtime")}
+    write_files(args, run, **asked, reading=given_reading(args))
+
+
+def check_files(args: argparse.Namespace, sources: list[Any]) -> None:
+    from instep._forecast.serve.output import check_destination
+    from instep._forecast.serve.pictures import check_picture
+
+    if not args.file and not args.plot:
+        raise InputError("the forecast has nowhere to go. Give --out FILE, --plot FILE or both.")
+    if args.file:
+        check_destination(args.file, sources)
+    if args.plot:
+        check_picture(args.plot, sources)
+
+
+def write_files(args: argparse.Namespace, run: "Run", **asked: Any) -> None:
+    from instep._forecast.serve import prediction
+    from instep._forecast.serve.output import write_prediction
+    from instep._forecast.serve.pictures import write_picture
+
+    asked |= {name: getattr(args, name) for name in ("future", "interval", "keep_readings")}
+    if args.file:
+        rows = write_prediction(prediction.predict(run._model, args.data, **asked), args.file)
+        print(f"Wrote {rows:,} rows to {args.file}")
+    if args.plot:
+        with withheld(prediction.__name__) if args.file else nullcontext():  # its notes were given above
+            write_picture(run._model, args.data, args.plot, **asked)
+        print(f"Plot: {args.plot}")

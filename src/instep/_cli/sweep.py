@@ -1,6 +1,7 @@
 """instep sweep DATA --ranks 1,2 --model lstm,cnn ... --out DIR"""
 
 import argparse
+import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -16,11 +17,12 @@ from instep._ranks.world import placement, thread_budget
 from instep._report.units import number
 from instep._sweep.document import collect, tally
 from instep._sweep.grid import AXES, WEAK_BATCH, cells_of
-from instep._sweep.outcomes import Outcome
+from instep._sweep.outcomes import Outcome, ranked
 from instep._sweep.plan import SweepPlan, check_data, holding, make_plan, read_plan
 from instep._sweep.projection import Network
 from instep._sweep.runner import run_cell, run_cells
 from instep._sweep.slurm import write_scripts
+from instep._sweep.tuning import OPTION, TUNED, sorted_out
 
 _EXAMPLES = ("lstm,cnn", "torch,tensorflow", "fp32,bf16", "fast,reference", "256,1024", "1,2,4")
 
@@ -41,6 +43,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
             metavar="A,B",
             help=f"such as {example}",
         )
+    for name, example in zip(TUNED, ("24,96,7d", "0.001,0.01"), strict=True):
+        grid.add_argument(
+            flag(name),
+            dest=f"each_{name}",
+            type=_values,
+            action="extend",
+            metavar="A,B",
+            help=f"such as {example}",
+        )
+    grid.add_argument(
+        *("--model-option", "--model-options"),
+        dest="each_option",
+        type=_option,
+        action="append",
+        metavar="KEY=A,B",
+        help="such as delays=2,4. For several values that are text, repeat the flag",
+    )
     grid.add_argument(
         "--scaling",
         dest="scalings",
@@ -92,9 +111,12 @@ def main(args: argparse.Namespace) -> int:
 def _wanted(args: argparse.Namespace) -> tuple[Any, ...] | None:
     """The arguments of `make_plan`, or None if the command only goes on with what is stored."""
     axes = {axis: given for axis in AXES if (given := getattr(args, f"each_{axis}")) is not None}
+    tuned = {name: given for name in TUNED if (given := getattr(args, f"each_{name}")) is not None}
+    for key, values in args.each_option or ():
+        tuned.setdefault(OPTION + key, []).extend(values)
     request = Request.gather(args.data, args.config, given_settings(args))
     if request.data is None:
-        if request.given or axes or args.scalings or args.repeats is not None:
+        if request.given or axes or tuned or args.scalings or args.repeats is not None:
             raise InputError("no data was named. Give it before the flags: instep sweep DATA --out DIR ...")
         return None
     check_data(request.data)
@@ -106,7 +128,9 @@ def _wanted(args: argparse.Namespace) -> tuple[Any, ...] | None:
     if weak:
         axes["batch_size"] = [each_rank]
     repeats = 1 if args.repeats is None else args.repeats
-    cells = cells_of(axes, args.scalings or ["weak" if weak else "strong"], repeats)
+    earlier = read_plan(args.folder).settings if (args.folder / "sweep.json").is_file() else None
+    shared, tunings = sorted_out(tuned, shared, earlier)
+    cells = cells_of(axes, args.scalings or ["weak" if weak else "strong"], repeats, tunings)
     # Every rank of every cell gets the same threads, or more ranks would not mean more cores.
     threads = 1 if args.slurm else thread_budget(max(cell.ranks for cell in cells))
     return request.data, shared, cells, threads
@@ -116,15 +140,38 @@ def _words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
-def _values(text: str) -> list[int | str]:
-    return [int(word) if word.isdecimal() else word for word in _words(text)]
+def _values(text: str) -> list[Any]:
+    return [int(word) if word.isdecimal() else _number(word) for word in _words(text)]
+
+
+def _number(word: str) -> float | str:
+    try:
+        return float(word)
+    except ValueError:
+        return word
+
+
+def _option(pair: str) -> tuple[str, list[Any]]:
+    """Commas part the values only where all are JSON, since one text may hold commas of its own."""
+    key, equals, text = pair.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("it takes KEY=VALUE, such as delays=4 or delays=2,4")
+    try:
+        return key, json.loads(f"[{text}]") or [text]
+    except ValueError:
+        return key, [text]
 
 
 def _print_outcomes(plan: SweepPlan, outcomes: Sequence[Outcome]) -> None:
     width = max(len(outcome.cell.name) for outcome in outcomes)
-    print(f"{'run':<{width}}  {'status':<11}  {'windows/s':>10}  {'test MSE':>10}")
-    for outcome in outcomes:
-        figures = f"{number(outcome.rate, 3):>10}  {number(outcome.run.figure('test', 'mse')):>10}"
+    print(f"{'run':<{width}}  {'status':<11}  {'windows/s':>10}  {'val MSE':>10}  {'test MSE':>10}")
+    for outcome in ranked(outcomes):
+        shown = (
+            number(outcome.rate, 3),
+            number(outcome.validation_error),
+            number(outcome.run.figure("test", "mse")),
+        )
+        figures = "  ".join(f"{text:>10}" for text in shown)
         print(f"{outcome.cell.name:<{width}}  {outcome.status:<11}  {figures}")
     print(f"Table: {plan.folder / 'sweep.csv'}\nReport: {plan.folder / 'report.html'}")
     if any(outcome.status != "done" for outcome in outcomes):

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,33 +14,47 @@ from instep._data.fields.forecast import as_xarray
 _SAMPLE = 100
 
 
-def as_frame(table: pa.Table, like: Any, dataset: Dataset | None = None) -> Any:
+def as_frame(
+    table: pa.Table, like: Any, dataset: Dataset | None = None, alike: Mapping[str, str] | None = None
+) -> Any:
     """Arrow for Arrow, Polars for Polars, xarray for the xarray that `dataset` was read from, or else pandas.
 
-    Time and series columns get the types that they have in `like`, so that the two frames join.
+    Time and series columns get the types that they have in `like`, so that the two frames join. `alike` gives
+    a further column the type of one of those.
     """
     if isinstance(like, list | tuple) and like:
         like = like[0]
+    alike = alike or {}
     xarray = sys.modules.get("xarray")
     if dataset and xarray and isinstance(like, xarray.Dataset | xarray.DataArray):
         return as_xarray(table, dataset)
     # Forecasts stay floats, whatever the history was.
     keys = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
     if isinstance(like, pa.Table | pa.RecordBatch | pa.RecordBatchReader):
-        return _as_arrow(table, like.schema, keys)
+        return _as_arrow(table, like.schema, keys, alike)
     polars = sys.modules.get("polars")
     if polars and isinstance(like, polars.DataFrame | polars.LazyFrame | polars.Series):
         like = like.to_frame() if isinstance(like, polars.Series) else like
         own = like.lazy().head(_SAMPLE).collect()
-        frame = polars.from_arrow(_as_arrow(table, own.to_arrow().schema, keys))
+        frame = polars.from_arrow(_as_arrow(table, own.to_arrow().schema, keys, alike))
         labels = (polars.Categorical, polars.Enum)
         return frame.cast(
             {name: kind for name, kind in own.schema.items() if name in keys and kind in labels}
         )
-    return _as_pandas(table, like, keys)
+    return _as_pandas(table, like, keys, alike)
 
 
-def _as_arrow(table: pa.Table, schema: pa.Schema, keys: list[str]) -> pa.Table:
+def _as_arrow(table: pa.Table, schema: pa.Schema, keys: list[str], alike: Mapping[str, str]) -> pa.Table:
+    schema = pa.schema(
+        [
+            *schema,
+            *(
+                schema.field(b).with_name(a)
+                for a, b in alike.items()
+                if b in schema.names and a not in schema.names
+            ),
+        ]
+    )
     for name in set(keys) & set(schema.names):
         with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             column, kind = table[name], schema.field(name).type
@@ -54,7 +69,7 @@ def _zoned(kind: pa.DataType) -> bool:
     return bool(getattr(kind, "tz", None))
 
 
-def _as_pandas(table: pa.Table, like: Any, keys: list[str]) -> Any:
+def _as_pandas(table: pa.Table, like: Any, keys: list[str], alike: Mapping[str, str]) -> Any:
     import pandas as pd
 
     frame = table.to_pandas(date_as_object=False)
@@ -62,6 +77,7 @@ def _as_pandas(table: pa.Table, like: Any, keys: list[str]) -> Any:
         head = pd.DataFrame(like.iloc[-_SAMPLE:])
         levels = {name or "time": head.index.get_level_values(n) for n, name in enumerate(head.index.names)}
         own = levels | {str(name).strip(): column for name, column in head.items()}
+        own |= {name: own[model] for name, model in alike.items() if model in own}
         for name in own.keys() & keys:
             with suppress(TypeError, ValueError):
                 frame[name] = _typed_like(frame[name], pd.Series(own[name]).dropna(), pd)

@@ -32,7 +32,7 @@ def add_accuracy(page: Page, trial: Trial) -> None:
     windows = figure(trial.scores, "windows")
     page.text(
         f"Over {f'all {count(int(windows), trial.unit)}' if windows else f'the {trial.unit}s'}. "
-        "MASE is the mean error over the series' own mean change from one season to the next, "
+        "MASE divides the mean error by the series' own mean change from one season to the next, "
         "before these rows."
     )
     _add_baselines(page, trial)
@@ -129,12 +129,12 @@ def _add_baselines(page: Page, trial: Trial) -> None:
             standing = Cell(against(error, own), tone="good" if error < own else "bad")
         label = trial.model if name == "model" else trial.repeating(name)
         return {
-            "Forecaster": label + " (the strongest baseline)" * (name == best and len(trial.baselines) > 1),
-            f"Mean error of {trial.subject}" if trial.subject else "Mean error, standardised": own,
+            "Forecaster": label + " (strongest)" * (name == best and len(trial.baselines) > 1),
+            "Mean error" if trial.subject else "Mean error, standardised": own,
             "RMSE": trial.of_one(name, "rmse", trial.columns[0]) if len(trial.columns) == 1 else None,
             "MASE": trial.of_one(name, "mase"),
             "MSE, standardised": trial.of_one(name, "mse"),
-            "The model's mean error is": standing,
+            "The model is": standing,
         }
 
     page.records([row(name) for name in ("model", *trial.baselines)])

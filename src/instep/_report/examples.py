@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from instep._report.page import Page
@@ -39,16 +40,25 @@ def next_in_brief(run: RunRecord) -> list[str]:
         return []
     example = upcoming["examples"][0]
     series = f" of {example['series']}" * ((run.figure("data", "series") or 1) > 1)
-    lines = [f"The next forecast{series} has {span_of(example)}."]
+    zone = f" ({zone})" if (zone := dig(run.forecasts, "zone")) else ""
+    lines = [f"The next forecast{series} has {span_of(example)}{zone}."]
     for place, name in enumerate(upcoming["columns"][:_MOST_IN_BRIEF]):
         if values := [value for value in example["forecast"][place] if is_number(value)]:
             decimals = max(_decimals([*example["truth"][place], *values]) - 1, 0)
             figures = values[0], values[-1], min(values), max(values)
             first, last, low, high = (f"{value:,.{decimals}f}" for value in figures)
             lines.append(
-                f"  {name}: {first}" + f" at first, {last} at last, from {low} to {high}" * (len(values) > 1)
+                f"  {name}: {first}"
+                + f" at first, {last} at last, from {low} to {high}" * (len(values) > 1)
+                + _reach(example, place, decimals)
             )
     return lines
+
+
+def _reach(example: dict[str, Any], place: int, decimals: int) -> str:
+    edges = zip(example["low"][place], example["high"][place], strict=True) if "low" in example else ()
+    widths = [high - low for low, high in edges if is_number(low) and is_number(high)]
+    return f"; its 90% band is {fmean(widths):,.{decimals}f} wide on average" if widths else ""
 
 
 def remarks_on_next(run: RunRecord) -> list[str]:
@@ -68,7 +78,10 @@ def remarks_on_next(run: RunRecord) -> list[str]:
 def span_of(example: dict[str, Any]) -> str:
     """The times that it forecasts, such as "24 rows, from 2024-03-01 00:00 to 2024-03-01 23:00"."""
     ahead = len(example["forecast"][0])
-    first, last = (re.sub(r"(:\d\d):00(?=$|[+-])", r"\1", example["times"][place]) for place in (-ahead, -1))
+    first, last = (
+        re.sub(r"( \d\d:\d\d):00(?:[+-]\d\d:\d\d)?$", r"\1", example["times"][place])
+        for place in (-ahead, -1)
+    )
     return f"{count(ahead, 'row')}, from {first} to {last}" if ahead > 1 else f"1 row, at {last}"
 
 

@@ -13,6 +13,7 @@ _SPANS = {60: "minute", 3600: "hour", _DAY: "day", 7 * _DAY: "week", 365 * _DAY:
 _LEANING = 0.3  # of the mean absolute error: a bias that is worth a word
 _SLACK = 0.05  # by which a band may miss its level
 _FEWEST_WINDOWS = 5
+_MOST_NAMED = 6
 
 
 @dataclass(frozen=True)
@@ -135,13 +136,14 @@ def verdict(trial: Trial) -> Verdict | None:
     which = ", the strongest baseline" if len(trial.baselines) > 1 else ""
     units = f" {trial.field['units']}".rstrip() if trial.field else ""
     miss = (
-        f"it misses {trial.subject} by {number(error)}{units} on average"
+        f"it misses {trial.subject} by {number(error)}{units} on average, against {number(rival)}"
         if trial.subject
-        else f"its mean error is {number(error)} standard deviations"
+        else f"its mean error is {against(error, rival)} the baseline's"
     )
-    title = f"This model {standing} {trial.repeating(best)}{which}: {miss}, against {number(rival)}."
+    title = f"This model {standing} {trial.repeating(best)}{which}: {miss}."
     doubts = list(_doubts(trial, wins=error < rival))
-    return Verdict(title, doubts, "bad" if error > rival else "warn" if doubts or error == rival else "good")
+    tone: Tone = "bad" if error > rival else "warn" if doubts or error == rival else "good"
+    return Verdict(title, [*_in_units(trial), *doubts], tone)
 
 
 def tiles(trial: Trial) -> Iterator[Tile]:
@@ -169,6 +171,18 @@ def band_reading(level: float, held: float) -> tuple[str, Tone]:
 
 def signed(value: float) -> str:
     return "+" * (value > 0) + number(value, 3)
+
+
+def _in_units(trial: Trial) -> Iterator[str]:
+    """A few columns, each beside its own strongest baseline."""
+    misses = [
+        f"{name} by {number(trial.of_one('model', 'mae', name), 3)} "
+        f"({trial.called(best)}: {number(trial.of_one(best, 'mae', name), 3)})"
+        for name in trial.columns[:_MOST_NAMED]
+        if (best := trial.strongest(name))
+    ]
+    if misses and not trial.subject and len(trial.columns) <= _MOST_NAMED:
+        yield f"On average it misses {', '.join(misses)}."
 
 
 def _doubts(trial: Trial, *, wins: bool) -> Iterator[str]:

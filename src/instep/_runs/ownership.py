@@ -12,7 +12,7 @@ from typing import Any
 from instep._base.errors import InputError
 
 # A folder holds one job, and one of these says which.
-RECORDS = ("result.json", "summary.json", "sweep.json")
+RECORDS = ("result.json", "summary.json", "sweep.json", "backtest.json")
 
 # Beside `format`. Any other JSON file proves itself with "generator": "instep".
 _JSON_KEYS = {

@@ -53,6 +53,7 @@ class Outcome(TypedDict, total=False):
     skipped_steps: int
     refitted: bool
     tested: list[dict[str, Any]]  # the members as they were when `test` was scored, where they have changed
+    val_mse: float  # of a blend. Any other model's is in its history
     test: Scores
     speed: dict[str, Any]
     ranks: list[dict[str, Any]]

@@ -1,5 +1,6 @@
 """The sweep's one table and one report."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -71,6 +72,17 @@ def _usual(point: Point, *keys: str) -> float | None:
     return median(values) if values else None
 
 
+def _validation_error(point: Point) -> float | None:
+    errors = [error for outcome in point.repeats if (error := outcome.validation_error) is not None]
+    return median(errors) if errors else None
+
+
+def _order(point: Point) -> float:
+    """To the digits that are shown, so that rounding does not shuffle the rank counts of one curve."""
+    error = _validation_error(point)
+    return math.inf if error is None else float(f"{error:.4g}")
+
+
 def _loses(point: Point) -> bool:
     error, rivals = _usual(point, "test", "mse"), baselines(point.repeats[0].run)
     return error is not None and bool(rivals) and error > min(rivals.values())
@@ -80,12 +92,11 @@ def _headlines(points: Sequence[Point]) -> list[Tile]:
     tiles = []
     if fastest := max((point for point in points if point.rate), key=lambda point: point.rate, default=None):
         tiles.append(Tile("Most windows a second", number(fastest.rate, 3), _name(fastest)))
-    errors = {
-        point.cell.curve: error for point in points if (error := _usual(point, "test", "mse")) is not None
-    }
-    if errors:
-        best = min(errors, key=errors.__getitem__)
-        tiles.append(Tile("Least test MSE", number(errors[best]), best))
+    best = min(points, key=_order, default=None)
+    if best and (error := _validation_error(best)) is not None:
+        tiles.append(Tile("Least validation MSE", number(error), best.cell.curve))
+        if (error := _usual(best, "test", "mse")) is not None:
+            tiles.append(Tile("Its test MSE", number(error), best.cell.curve))
     if baseline := points and best_baseline(points[0].repeats[0].run):
         tiles.append(Tile("Best baseline's MSE", number(baseline[1]), baseline[0]))
     return tiles
@@ -93,10 +104,12 @@ def _headlines(points: Sequence[Point]) -> list[Tile]:
 
 def _add_results(page: Page, points: Sequence[Point]) -> None:
     repeated = any(len(point.repeats) > 1 for point in points)
-    rows = [_result_row(point, repeated) for point in points]
+    rows = [_result_row(point, repeated) for point in sorted(points, key=_order)]
     page.heading("Results")
-    if repeated:
-        page.text("Medians over the repeats. sweep.csv has a row for each run.")
+    page.text(
+        "In order of validation error, so that the test plays no part in a choice."
+        + " These are medians over the repeats, and sweep.csv has a row for each run." * repeated
+    )
     page.table(list(rows[0]), (list(row.values()) for row in rows))
 
 
@@ -107,6 +120,7 @@ def _result_row(point: Point, repeated: bool) -> dict[str, object]:
     return {
         "Run": point.cell.curve,
         "Ranks": point.cell.ranks,
+        "Validation MSE": _validation_error(point),
         "Test MSE": Cell(number(error), error, "bad" if _loses(point) else ""),
         "Windows/s": Cell(number(point.rate or None, 3), point.rate),
         **({"Range": spread} if repeated else {}),

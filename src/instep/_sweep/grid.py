@@ -10,6 +10,7 @@ from typing import Any
 
 from instep._base.errors import InputError
 from instep._forecast.config.settings import Settings, checked, flag
+from instep._sweep.tuning import OPTION, Tuning, applied
 
 AXES = ("model", "framework", "precision", "engine", "batch_size", "ranks")
 SCALINGS = ("strong", "weak")
@@ -29,6 +30,10 @@ class Cell:
     ranks: int
     scaling: str
     repeat: int
+    tuning: Tuning = ()
+
+    def __post_init__(self) -> None:  # JSON gives lists
+        object.__setattr__(self, "tuning", tuple(sorted(map(tuple, self.tuning))))
 
     @property
     def curve(self) -> str:
@@ -36,7 +41,10 @@ class Cell:
         usual = Settings()
         choices = [getattr(self, axis) for axis in AXES[1:4] if getattr(self, axis) != getattr(usual, axis)]
         batch = [f"b{self.batch_size}"] if self.batch_size else []
-        return "-".join([_as_file_name(self.model), *choices, *batch, *["weak"] * (self.scaling == "weak")])
+        tuned = [_as_file_name(name.removeprefix(OPTION) + "=" + text) for name, text in self.tuning]
+        return "-".join(
+            [_as_file_name(self.model), *tuned, *choices, *batch, *["weak"] * (self.scaling == "weak")]
+        )
 
     @property
     def name(self) -> str:
@@ -47,23 +55,29 @@ class Cell:
         own = {axis: getattr(self, axis) for axis in AXES}
         if self.scaling == "weak":
             own["batch_size"] *= self.ranks
-        return {**shared, **own, "seed": shared.get("seed", 0) + self.repeat - 1}
+        return {**applied(shared, self.tuning), **own, "seed": shared.get("seed", 0) + self.repeat - 1}
 
 
-def cells_of(axes: Mapping[str, Sequence[Any]], scalings: Sequence[str], repeats: int) -> list[Cell]:
+def cells_of(
+    axes: Mapping[str, Sequence[Any]],
+    scalings: Sequence[str],
+    repeats: int,
+    tunings: Sequence[Sequence[Tuning]] = (),
+) -> list[Cell]:
     """Repeats are outermost, so that a noisy spell does not fall on all repeats of one cell."""
     if repeats < 1:
         raise InputError(f"--repeats is {repeats}. It must be 1 or more.")
     if not scalings or set(scalings) - set(SCALINGS):
         raise InputError(f"--scaling is {','.join(scalings)!r}. Choose from: strong, weak, or strong,weak.")
     values = [_values(axis, axes.get(axis)) for axis in AXES]
-    check_size(math.prod(map(len, values)) * len(set(scalings)) * repeats)
+    check_size(math.prod(map(len, [*values, *tunings])) * len(set(scalings)) * repeats)
     cells = []
-    for repeat, scaling, combination in product(range(1, repeats + 1), scalings, product(*values)):
+    grid = product(range(1, repeats + 1), scalings, product(*values), product(*tunings))
+    for repeat, scaling, combination, tuned in grid:
         chosen = dict(zip(AXES, combination, strict=True))
         if scaling == "weak":
             chosen["batch_size"] = chosen["batch_size"] or WEAK_BATCH
-        cells.append(Cell(**chosen, scaling=scaling, repeat=repeat))
+        cells.append(Cell(**chosen, scaling=scaling, repeat=repeat, tuning=sum(tuned, ())))
     return list(dict.fromkeys(cells))
 
 
@@ -84,8 +98,9 @@ def _values(axis: str, given: Sequence[Any] | None) -> list[Any]:
     return list(dict.fromkeys(checked({axis: value}).get(axis) for value in given))
 
 
-def _as_file_name(model: str) -> str:
-    if re.fullmatch(r"[a-z0-9][a-z0-9-]*", model):
-        return model
-    readable = re.sub(r"[^A-Za-z0-9]+", "_", model)[-40:].strip("_")
-    return f"{readable}_{hashlib.sha256(model.encode(errors='replace')).hexdigest()[:6]}"
+def _as_file_name(text: str) -> str:
+    """Of a model, or of NAME=VALUE."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9-]*|[a-z_]{1,30}=[a-z0-9.-]{1,20}", text):
+        return text
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", text)[-40:].strip("_")
+    return f"{readable}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:6]}"

@@ -1,5 +1,7 @@
 """What became of each cell, and the table of them all."""
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ from instep._base.files import read_json
 from instep._report import diagnose
 from instep._report.comparison import largest
 from instep._report.diagnosis import WORDS, joules, phase_means
-from instep._report.record import RunRecord, dig, read_run
+from instep._report.record import RunRecord, dig, figure, read_run
 from instep._report.spreadsheet import write_csv
 from instep._sweep.grid import AXES, Cell
 from instep._sweep.plan import SweepPlan
@@ -27,6 +29,14 @@ class Outcome:
     @property
     def rate(self) -> float | None:
         return self.run.figure("speed", "windows_per_second") if self.status == "done" else None
+
+    @property
+    def validation_error(self) -> float | None:
+        """A blend's own, or else that of the epoch whose weights were kept."""
+        if self.status != "done":
+            return None
+        kept = [epoch for epoch in self.run.history if epoch.get("epoch") == self.run.figure("best_epoch")]
+        return figure(self.run.result if "val_mse" in self.run.result or not kept else kept[0], "val_mse")
 
 
 @dataclass(frozen=True)
@@ -73,22 +83,32 @@ def curves_of(outcomes: Sequence[Outcome]) -> dict[str, list[Point]]:
     return curves
 
 
+def ranked(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """By validation error, since a choice by test error would spend the test. Those with none come last."""
+    return sorted(
+        outcomes, key=lambda own: math.inf if own.validation_error is None else own.validation_error
+    )
+
+
 def write_table(outcomes: Sequence[Outcome], path: Path) -> None:
     bases = {name: points[0] for name, points in curves_of(outcomes).items()}
-    rows = [_row(outcome, bases.get(outcome.cell.curve)) for outcome in outcomes]
+    places = {outcome.cell: place for place, outcome in enumerate(ranked(outcomes), 1)}
+    rows = [_row(outcome, bases.get(outcome.cell.curve), places[outcome.cell]) for outcome in outcomes]
     write_csv(path, list(rows[0]), (list(row.values()) for row in rows))
 
 
-def _row(outcome: Outcome, base: Point | None) -> dict[str, object]:
+def _row(outcome: Outcome, base: Point | None, place: int) -> dict[str, object]:
     cell, run, rate = outcome.cell, outcome.run, outcome.rate
     speedup = rate / base.rate if rate and base and base.rate else None
     means, diagnosis = phase_means(run.ranks), diagnose(run.result)
     straggler = diagnosis["straggler"]
+    own = cell.settings({})
+    options = dig(run.result, "config", "model_options") or own.get("model_options")
     return {
         "name": cell.name,
         "status": outcome.status,
         **{axis: getattr(cell, axis) for axis in AXES},
-        "batch_size": run.figure("config", "batch_size") or cell.settings({})["batch_size"],
+        "batch_size": run.figure("config", "batch_size") or own["batch_size"],
         "threads": largest(run, "threads"),
         "scaling": cell.scaling,
         "repeat": cell.repeat,
@@ -107,4 +127,9 @@ def _row(outcome: Outcome, base: Point | None) -> dict[str, object]:
         "bottleneck": diagnosis["bottleneck"],
         "straggler_rank": straggler and straggler["rank"],
         "error": " ".join(outcome.error.split())[:500],
+        "lookback": dig(run.result, "config", "lookback") or own.get("lookback"),
+        "lr": dig(run.result, "config", "lr") or own.get("lr"),
+        "model_options": options and json.dumps(options),
+        "val_mse": outcome.validation_error,
+        "val_place": None if outcome.validation_error is None else place,
     }

@@ -15,6 +15,7 @@ from instep._runs import claim
 from instep._sweep.grid import Cell, check_size
 from instep._sweep.projection import Network
 
+FORMAT = 2  # the cells of 1 had no `tuning`
 # These change neither a result nor its timing, so a sweep may go on with others.
 FREE_SETTINGS = ("stall_timeout", "max_restarts")
 
@@ -40,7 +41,7 @@ class SweepPlan:
 
     def save(self) -> None:
         stored = {key: value for key, value in asdict(self).items() if key != "folder"}
-        write_json(self.folder / "sweep.json", {"format": 1, **stored})
+        write_json(self.folder / "sweep.json", {"format": FORMAT, **stored})
         for name in ("runs", "logs"):
             (self.folder / name).mkdir(exist_ok=True)
 
@@ -49,7 +50,7 @@ def read_plan(folder: Path) -> SweepPlan:
     path = folder / "sweep.json"
     if not path.is_file():
         raise InputError(f"{folder} holds no sweep. To start one, give the data: instep sweep DATA --out DIR")
-    stored = read_json(path, newest_format=1)
+    stored = read_json(path, newest_format=FORMAT)
     try:
         cells = [Cell(**cell) for cell in stored["cells"]]
         network = Network(**stored["network"])

@@ -90,7 +90,14 @@ def costs_of(points: Sequence[Point], curves: Curves) -> Costs | None:
 
     def kind(point: Point) -> tuple[object, ...]:
         cell, run = point.cell, point.repeats[0].run
-        return cell.model, cell.framework, cell.precision, cell.engine, run.figure("config", "run_length")
+        return (
+            cell.model,
+            cell.framework,
+            cell.precision,
+            cell.engine,
+            cell.tuning,
+            run.figure("config", "run_length"),
+        )
 
     if not measured_step(points[0].repeats[0].run.result):
         return None

@@ -112,9 +112,7 @@ def backtest(
             write_table(table, folder / TABLE)
             backtest_page(folder.resolve().name, record, shown).write(folder / names.REPORT)
             write_json(folder / RECORD, record)
-    time = table.column_names[table.num_columns - ledger.width - 2]
-    alike = {table.column_names[table.num_columns - ledger.width - 1]: time}
-    return Backtest(as_frame(table, request.data, alike=alike), record, folder)
+    return Backtest(as_frame(table, request.data, alike=ledger.alike), record, folder)
 
 
 def _check(request: Request, folds: int, out: str | os.PathLike[str] | None) -> None:
@@ -125,14 +123,18 @@ def _check(request: Request, folds: int, out: str | os.PathLike[str] | None) -> 
     if placement().size > 1:
         raise InputError("a backtest starts its own ranks. Run it without a launcher, and give --ranks.")
     for name in {"resume", "start_from", "leave_last"} & {k for k, value in request.given.items() if value}:
-        raise InputError(f"a backtest learns from each origin's own past, so it takes no {name}. Leave it out.")
+        raise InputError(
+            f"a backtest learns from each origin's own past, so it takes no {name}. Leave it out."
+        )
     if out is not None and Path(out).suffix.lower() in (".csv", ".tsv", ".parquet", ".html", ".json"):
         raise InputError(f"--out {out} names a file, and a backtest writes three. Give a folder.")
     if out is not None and (Path(out) / RECORD).exists():
         raise InputError(f"{out} already holds a backtest, which is kept. Choose another --out.")
 
 
-def _plan(request: Request, folds: int, step: int | str | None) -> tuple["Dataset", list["Origin"], dict[str, Any]]:
+def _plan(
+    request: Request, folds: int, step: int | str | None
+) -> tuple["Dataset", list["Origin"], dict[str, Any]]:
     """The data with its targets first, its origins, and the settings to train with."""
     from instep._forecast.backtest.origins import default_horizon, origins_of
     from instep._forecast.problem.members import in_rows
@@ -163,7 +165,13 @@ def _workplace(out: str | os.PathLike[str] | None) -> Iterator[Path]:
 
 
 def _walk(
-    dataset: "Dataset", origins: list["Origin"], given: dict[str, Any], scratch: Path, *, afresh: bool, keep_readings: bool
+    dataset: "Dataset",
+    origins: list["Origin"],
+    given: dict[str, Any],
+    scratch: Path,
+    *,
+    afresh: bool,
+    keep_readings: bool,
 ) -> tuple["Ledger", Any]:
     """Returns the first origin's result too."""
     from instep._forecast.backtest.ledger import Ledger
@@ -177,7 +185,9 @@ def _walk(
             with withheld(training.__name__):  # it would name the scratch folder
                 if earlier is None or afresh:
                     return training.train(past, out=out, **given)
-                return earlier.update(past, out=out, **{k: given[k] for k in _KEPT_BY_AN_UPDATE if k in given})
+                return earlier.update(
+                    past, out=out, **{k: given[k] for k in _KEPT_BY_AN_UPDATE if k in given}
+                )
         except InputError as error:
             raise InputError(f"at the origin {origin.label}: {error}") from error
         except KeyboardInterrupt:

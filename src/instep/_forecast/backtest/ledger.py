@@ -41,13 +41,16 @@ class Ledger:
         tested = np.minimum(origins[0].stops, ends)
         folds = Folds(np.column_stack([firsts, tested, tested, ends]), ends, "time")
         masked = [replace(first.members[0], masked=True)]
-        files = write_table(scratch, dataset, problem, masked, self._padding, folds.ranges("train"), "float64")
+        files = write_table(
+            scratch, dataset, problem, masked, self._padding, folds.ranges("train"), "float64"
+        )
         table = Table({name: file.tensor() for name, file in files.items()}, problem, self._padding, folds)
         self._part = table.part("test", problem.lookback, masked=True)
         self._whole = Tally(self._windows(origins), self._season)
         self._tables: list[pa.Table] = []
         self._examples: list[dict[str, Any]] = []
         self._levels = (problem.quantiles or _USUAL_LEVELS) if first.bands.exist else ()
+        self.alike: dict[str, str] = {}  # the origin's column, and the time's
         self.by_origin: list[dict[str, Any]] = []
 
     def add(self, origin: Origin, model: TrainedModel, *, keep_readings: bool) -> None:
@@ -56,7 +59,9 @@ class Ledger:
         rows, scaling = part.origins.firsts, self._problem.scaling
         forecast, quantiles = torch.from_numpy(scaling.apply(curves[""])), None
         if levels:
-            quantiles = torch.stack([torch.from_numpy(scaling.apply(curves[f"_q{q:g}"])) for q in QUANTILES], -1)
+            quantiles = torch.stack(
+                [torch.from_numpy(scaling.apply(curves[f"_q{q:g}"])) for q in QUANTILES], -1
+            )
         batch, own = part.at(rows), Tally(part, self._season)
         batch = replace(batch, scored=batch.scored & forecast.isfinite().flatten(0, 1))  # type: ignore[operator]
         for tally in (own, self._whole):
@@ -83,7 +88,9 @@ class Ledger:
     def _windows(self, origins: list[Origin]) -> Part:
         rows = [self._padding.places(own.stops[own.due] - 1) + own.stale[own.due] + 1 for own in origins]
         series = np.concatenate([np.flatnonzero(own.due) for own in origins])
-        return replace(self._part, origins=Origins(np.concatenate(rows), np.arange(len(series) + 1), series, 1))
+        return replace(
+            self._part, origins=Origins(np.concatenate(rows), np.arange(len(series) + 1), series, 1)
+        )
 
     def _forecast(
         self, origin: Origin, model: TrainedModel, levels: list[float], keep_readings: bool
@@ -94,7 +101,9 @@ class Ledger:
         for stale in np.unique(origin.stale[origin.due]).tolist():
             these = origin.due & (origin.stale == stale)
             past = awaiting(self._dataset, self._problem, origin.stops * these, stale + horizon)
-            made = predict(model, past, quantiles=levels, horizon=stale + horizon, keep_readings=keep_readings)
+            made = predict(
+                model, past, quantiles=levels, horizon=stale + horizon, keep_readings=keep_readings
+            )
             for suffix, values in made.values.items():
                 curves.setdefault(suffix, np.empty(shape))[these[origin.due]] = values[:, stale:]
         return curves
@@ -120,6 +129,7 @@ class Ledger:
         table = table.set_column(time, table.column_names[time], time_column(calendar, ahead))
         while name in table.column_names:
             name += "_"
+        self.alike = {name: table.column_names[time]}
         return table.add_column(time + 1, name, time_column(calendar, times))
 
     def _keep_examples(self, origin: Origin, rows: np.ndarray, curves: dict[str, np.ndarray]) -> None:

@@ -32,7 +32,9 @@ def default_horizon(targets: Dataset, folds: int) -> int:
         return future
     longest = int((ends - bounds[:-1]).max())
     if (horizon := min(HORIZON, max(1, longest // (folds + 4)))) < HORIZON:
-        logger.warning("With %d rows and %d folds, the horizon is %d and not %d.", longest, folds, horizon, HORIZON)
+        logger.warning(
+            "With %d rows and %d folds, the horizon is %d and not %d.", longest, folds, horizon, HORIZON
+        )
     return horizon
 
 
@@ -50,7 +52,8 @@ def origins_of(targets: Dataset, folds: int, horizon: int, step: int) -> list[Or
     rows = int(calendar.steps_between(times[firsts], ends).max()) + 1
     if rows < horizon + (folds - 1) * step + _FEWEST_ROWS:
         raise InputError(
-            f"{targets.source} has {rows:,} rows, and {folds:,} folds with a horizon of {horizon:,} and a step "
+            f"{targets.source} has {rows:,} rows, and {folds:,} folds with a horizon of {horizon:,} and a "
+            "step "
             f"of {step:,} take {horizon + (folds - 1) * step:,}, which leaves too few to learn from. "
             "Lower --folds, --horizon or --step."
         )
@@ -65,7 +68,9 @@ def origins_of(targets: Dataset, folds: int, horizon: int, step: int) -> list[Or
         if due.any():
             origins.append(Origin(label, stops, stale, due))
         else:
-            logger.warning("The origin %s is left out: no series has a reading in the horizon before it.", label)
+            logger.warning(
+                "The origin %s is left out: no series has a reading in the horizon before it.", label
+            )
     if not origins:
         raise InputError(f"every origin lies in a gap of {targets.source}. Raise --folds, or change --step.")
     if never := int((~np.any([origin.due for origin in origins], axis=0)).sum()):

@@ -143,7 +143,9 @@ def auto_batch_size(windows: int) -> int:
     return min(1024, max(32, 1 << max(0, (windows // 12).bit_length() - 1)))
 
 
-def read_with_roles(data: Any, settings: Settings, parent: Result | None) -> tuple[Dataset, dict[str, list[str]]]:
+def read_with_roles(
+    data: Any, settings: Settings, parent: Result | None
+) -> tuple[Dataset, dict[str, list[str]]]:
     """The data with its targets first, and each role's columns as the data spells them."""
     layout = Layout.from_json(parent["layout"]) if parent and parent["layout"] else None
     dataset = shaped(

@@ -39,12 +39,16 @@ def draw(made: Prediction, interval: float | None, most: int) -> Figure:
         x = calendar.civil(times) if calendar.has_dates else times / calendar.scale
         shown = slice(int(real.argmax()), before)
         axes.plot(x[shown], history[shown], color=_INK, linewidth=1.3, label="observed")
-        _draw_forecast(axes, x[before - 1 :], {k: v[series, :, column] for k, v in made.values.items()}, interval)
+        _draw_forecast(
+            axes, x[before - 1 :], {k: v[series, :, column] for k, v in made.values.items()}, interval
+        )
         name = f"{targets.series[series]}: " * (len(targets.series) > 1) + targets.columns[column]
         axes.set_title(name, loc="left", fontsize=11, fontweight="bold", parse_math=False, usetex=False)
         _tidy(axes, dated=calendar.has_dates)
     figure.axes[-1].set_xlabel(f"time in {calendar.zone}" if calendar.zone else "")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=6, frameon=False)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=6, frameon=False
+    )
     if len(panels) < (whole := len(targets.series) * len(targets.columns)):
         figure.supxlabel(f"The first {len(panels)} of {whole:,} forecasts", fontsize=10)
     return figure
@@ -64,7 +68,9 @@ def _draw_forecast(axes: Axes, x: Any, curves: dict[str, np.ndarray], interval: 
         label = f"{100 * share:.4g}% band" if place < 4 else None
         alpha = (0.14 + 0.1 * place / len(bands)) * min(1, 3 / len(bands))
         width = 6 * (len(x) == 2)  # a band of one row has no area
-        axes.fill_between(x[1:], curves[lower], curves[upper], color=_BLUE, alpha=alpha, lw=width, label=label)
+        axes.fill_between(
+            x[1:], curves[lower], curves[upper], color=_BLUE, alpha=alpha, lw=width, label=label
+        )
 
 
 def _tidy(axes: Axes, *, dated: bool) -> None:

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from instep._forecast.serve.prediction import Prediction
 
 
-def check_destination(out: str | os.PathLike[str], sources: Iterable[Any]) -> None:
+def check_destination(out: str | os.PathLike[str], sources: Iterable[Any], flag: str = "--out") -> None:
     """Refuse a file that is one of the sources, lies in one, or matches one that is a glob."""
     file = Path(out)
     names = [str(Path(name).expanduser()) for source in sources for name in as_paths(source) or ()]
     found = [path for name in names for path in [name, *glob(name, recursive=True)]]  # noqa: PTH207
     places = [file, *file.absolute().parents] if file.exists() else []
     if any(place.samefile(path) for path in found if Path(path).exists() for place in places):
-        raise InputError(f"--out {out} is the data itself, which would be lost. Choose another file.")
+        raise InputError(f"{flag} {out} is the data itself, which would be lost. Choose another file.")
 
 
 def write_prediction(made: "Prediction", out: str | os.PathLike[str]) -> int:

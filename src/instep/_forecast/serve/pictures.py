@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import replacing
-from instep._base.logs import withheld
-from instep._forecast.serve import prediction
 from instep._forecast.serve.output import check_destination
-from instep._forecast.serve.trained import TrainedModel
 from instep._runs.ownership import foreign
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from instep._forecast.serve.trained import TrainedModel
 
 _USUAL_LEVELS = (0.05, 0.25, 0.75, 0.95)
 _MARK = "instep: a plot of a forecast"
@@ -23,17 +22,18 @@ _MARK_KEYS = {".png": "Software", ".svg": "Creator", ".pdf": "Creator"}
 _LARGEST_BYTES = 1 << 26
 
 
-def plot(model: TrainedModel, data: Any, panels: int = 8, **asked: Any) -> "Figure":
+def plot(model: "TrainedModel", data: Any, panels: int = 8, **asked: Any) -> "Figure":
     """`asked` is what `predict` takes. Where it names no band, the 50% and 90% ones are drawn."""
     require("matplotlib", extra="plot", purpose="A plot")
     from instep._forecast.serve.figure import draw
+    from instep._forecast.serve.prediction import predict
 
     if isinstance(panels, bool) or not isinstance(panels, int) or not 1 <= panels <= 100:
         raise InputError(f"panels is {panels!r}. It must be a whole number from 1 to 100.")
     named = asked.get("quantiles") is not None or asked.get("interval") or model.problem.quantiles
     if not named and model.bands.exist:
         asked["quantiles"] = _USUAL_LEVELS
-    return draw(prediction.predict(model, data, **asked), asked.get("interval"), panels)
+    return draw(predict(model, data, **asked), asked.get("interval"), panels)
 
 
 def check_picture(file: str | os.PathLike[str], sources: Iterable[Any]) -> None:
@@ -47,7 +47,7 @@ def check_picture(file: str | os.PathLike[str], sources: Iterable[Any]) -> None:
     require("matplotlib", extra="plot", purpose="--plot")
 
 
-def write_picture(model: TrainedModel, data: Any, path: Path, **asked: Any) -> None:
+def write_picture(model: "TrainedModel", data: Any, path: Path, **asked: Any) -> None:
     figure = plot(model, data, **asked)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

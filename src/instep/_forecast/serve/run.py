@@ -12,6 +12,8 @@ from instep._forecast.config.trust import check_trusted
 from instep._runs.result import Result, Scores, read_result
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from instep._forecast.serve.trained import TrainedModel
 
 
@@ -28,6 +30,12 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {str(self.folder)!r}: {self.result['config'].get('model')}, {self.result['status']}>"
+
+    def _repr_html_(self) -> str:
+        from instep._report.notebook import run_card
+        from instep._report.record import RunRecord
+
+        return run_card(RunRecord.of(self.folder, self.result))
 
     def __getstate__(self) -> dict[str, Any]:
         """The model travels too, since the machine that receives it may not see the folder."""
@@ -76,6 +84,31 @@ class Run:
         )
         table = made.table()
         return table if output == "arrow" else as_frame(table, data if output is None else None, made.dataset)
+
+    def plot(
+        self,
+        data: Any,
+        *,
+        future: Any = None,
+        quantiles: Sequence[float] | None = None,
+        interval: float | None = None,
+        horizon: int | str | None = None,
+        keep_readings: bool = False,
+        runtime: str = "torch",
+        panels: int = 8,
+        **reading: Any,
+    ) -> "Figure":
+        """History, forecast and bands, as a matplotlib figure. It needs the `plot` extra.
+
+        The arguments are those of `predict`. Where they name no band, the 50% and 90% ones are drawn. Each
+        series and target gets a panel, up to `panels` of them.
+        """
+        from instep._forecast.serve.pictures import plot
+
+        asked = {"future": future, "quantiles": quantiles, "interval": interval, "horizon": horizon}
+        return plot(
+            self._model, data, panels, **asked, keep_readings=keep_readings, runtime=runtime, reading=reading
+        )
 
     def evaluate(self, data: Any = None, *, runtimes: Sequence[str] = ("torch",), **reading: Any) -> Scores:
         """Errors beside the baselines, in the shape of `result["test"]`, on rows that the fit has not learnt.

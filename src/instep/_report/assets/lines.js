@@ -67,7 +67,7 @@ function lineChart(figure, first) {
     });
   }
 
-  const yTitle = () => shorten(chart.yLabel, view.width > 500 ? 40 : 20) + (chart.logY ? ", log scale" : "");
+  const yTitle = () => shorten(chart.yLabel, view.width > 500 || !chart.marker ? 40 : 20) + (chart.logY ? ", log scale" : "");
 
   function axes() {
     const middle = (view.left + view.right) / 2;
