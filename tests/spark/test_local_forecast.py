@@ -63,8 +63,11 @@ def shops(tmp_path_factory):
     return instep.train(past, out=tmp_path_factory.mktemp("shops") / "run", horizon=6, **roles), past, future
 
 
-def test_known_inputs_and_quantiles_give_what_the_run_itself_gives(spark, shops):
+def test_known_inputs_and_quantiles_give_what_the_run_itself_gives(spark, shops, request):
     run, past, future = shops
+    # The model knows the hour of the day, which must be the one that the session shows.
+    request.addfinalizer(lambda: spark.conf.set("spark.sql.session.timeZone", "UTC"))
+    spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
     expected = run.predict(past, future=future, quantiles=[0.1, 0.9])
     frame = spark.createDataFrame(past.sample(frac=1, random_state=0)).repartition(3)
     with_a_stranger = pd.concat([future, future.assign(shop=future.shop + 10)]).astype({"shop": "int32"})
