@@ -17,8 +17,8 @@ _FAILED_TASK = re.compile(r"ResultTask\(\d+, (\d+)\) (?:from barrier stage|finis
 # The shared loop and watchdog speak of the command line's flags. A test holds these to their wording.
 REWORDED = {
     "raise --stall-timeout": "raise stall_timeout",
-    "learning rate (--lr)": "learning rate",
-    "run again with --resume": "fit again with the same run_id",
+    "Resume it with": "Fit again with",
+    "resume the run": "fit again with the same run_id",
     ", or start it with `instep run --horovod`": "",
     "another --out": "another store",
     "choose --device cpu": "set use_gpu=False",
