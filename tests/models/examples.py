@@ -54,7 +54,8 @@ def small_batch(spec, starts=STARTS, dtype=torch.float64, filled=False):
 
 def fitted(spec, *batches):
     model = build(spec)
-    model.solve(sum((model.sums(batch) for batch in batches), model.zero_sums()))
+    while model.solve(sum((model.sums(batch) for batch in batches), model.zero_sums())):
+        pass
     return model
 
 

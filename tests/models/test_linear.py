@@ -43,7 +43,7 @@ def test_equals_plain_least_squares(lookback, horizon, columns, anchor, density,
     whole, *parts = (
         batch_of(rows, some, lookback, horizon, scored) for some in (starts, starts[:cut], starts[cut:])
     )
-    model = fitted(ModelSpec("linear", columns, lookback, horizon, anchor), *parts)
+    model = fitted(ModelSpec("linear", columns, lookback, horizon, anchor, options={"noise": 0}), *parts)
     expected = plain_least_squares(whole, anchor, [[lead] for lead in range(horizon)])
     np.testing.assert_allclose(model.predict(whole.inputs), expected, atol=1e-5)
 

@@ -36,10 +36,15 @@ def test_fp16_is_close_to_fp32_whatever_the_units(real_data, tmp_path):
     assert [figure.met for figure in figures] == [True, True], figures
 
 
-@pytest.mark.parametrize(("model", "most"), [("linear", 0.00005), ("dmd", 0.0004)])
-def test_solved_models_on_the_grid_and_their_onnx_forecasts(model, most, real_data, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "noise", "most"),
+    [("linear", 0, 0.00005), ("dmd", 0, 0.0004), ("linear", None, 0.003), ("dmd", None, 0.0004)],
+)
+def test_solved_models_on_the_grid_and_their_onnx_forecasts(model, noise, most, real_data, tmp_path):
     scenarios = real_data / "grid/scenarios"
-    run = instep.train(scenarios, model=model, split="8,1,1", out=tmp_path / "run")
+    run = instep.train(
+        scenarios, model=model, model_options={"noise": noise}, split="8,1,1", out=tmp_path / "run"
+    )
     assert run.result["test"]["mse"] < most
     pytest.importorskip("onnxruntime")
     columns, spread = run.result["data"]["columns"], run.result["scaling"]["scale"]

@@ -18,9 +18,19 @@ def reading_notes(dataset: Dataset) -> list[str]:
     return [f"Bridged {filled:,} missing values." if note in untrue else note for note in dataset.notes]
 
 
-def usable_stretches(dataset: Dataset) -> tuple[list[Piece], np.ndarray, list[str]]:
-    """The stretches that are long enough, the places of their live columns, and notes on the rest."""
-    bounds = [(start, stop) for _, start, stop in dataset.segments.tolist()]
+def usable_stretches(
+    dataset: Dataset, ranges: np.ndarray | None = None, most_rows: int | None = None
+) -> tuple[list[Piece], np.ndarray, list[str]]:
+    """The stretches that are long enough, the places of their live columns, and notes on the rest.
+
+    `ranges` are the rows to use, as a start and a stop for each series.
+    """
+    series, starts, stops = (dataset.segments[name] for name in ("series", "start", "stop"))
+    if ranges is not None:
+        starts, stops = (np.clip(rows, *ranges[series].T) for rows in (starts, stops))
+    if most_rows is not None:
+        stops = starts + np.diff(np.cumsum(stops - starts).clip(max=most_rows), prepend=0)
+    bounds = list(zip(starts.tolist(), stops.tolist(), strict=True))
     long = [(start, stop) for start, stop in bounds if stop - start >= FEWEST_ROWS]
     if not long:
         raise InputError(

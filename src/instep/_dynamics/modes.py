@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 _MAX_GAP = 50  # rows: the estimators bridge a gap far better than a forecaster's inputs can be
 _COLUMNS_DRAWN = 4
+_VALUES_OF_A_RUN = 2_000_000
 
 
 def modes(
@@ -89,6 +90,17 @@ def modes(
 
             write_modes_report(result, meter.traces(record, estimate, result["modes"]), Path(report))
     return result
+
+
+def modes_of(dataset: Dataset, ranges: np.ndarray) -> list[dict[str, Any]]:
+    """For a run: the modes in these (start, stop) rows, or in as many of the first as take a few seconds."""
+    try:
+        stretches, kept, _ = usable_stretches(dataset, ranges, _VALUES_OF_A_RUN // len(dataset.columns))
+    except InputError:  # too short, or constant
+        return []
+    names, band = [dataset.columns[place] for place in kept], Band(0, np.inf)
+    meter = _Meter(dataset, names, dataset.step_seconds or 1.0, band, Share())
+    return meter.listed(*meter.estimate(stretches), shapes=False)
 
 
 @dataclass(frozen=True)

@@ -92,13 +92,14 @@ MODELS: dict[str, Model] = {
         flops="_engines.cpu.stgcn:flops",
         run_length=8,
     ),
-    "linear": Model("_models.regression:build", solver=True, inputs=True),
-    "dmd": Model("_models.dmd:Dmd", solver=True, options=("delays", "rank")),
+    "linear": Model("_models.regression:build", solver=True, inputs=True, options=("noise",)),
+    "dmd": Model("_models.dmd:build", solver=True, options=("delays", "rank", "noise")),
+    "graph": Model("_models.graph:GraphFilter", solver=True, quantiles=True, options=("noise",)),
     "mlp": Model("_models.mlp:Mlp", inputs=True, quantiles=True, any_series=True, options=("calendar",)),
     "smoothing": Model("_models.smoothing:Smoothing", solver=True, quantiles=True, any_series=True),
     "seasonal": Model("_models.seasonal:LastSeason"),
 }
-BLENDS = {"auto": ("smoothing", "mlp", "linear", "dmd", "seasonal")}
+BLENDS = {"auto": ("smoothing", "mlp", "linear", "dmd", "graph", "seasonal")}
 USERS_OWN = Model("_models.factory:user_module", inputs=True)
 
 

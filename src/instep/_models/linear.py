@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from instep._base.errors import InputError
 from instep._models.compact import compact_batch
 from instep._models.contract import Batch, ModelSpec
+from instep._models.noise import Noise, asked_noise, noise_in_steps
 from instep._models.solver import Array, SolvedModel, as_array
 
 RIDGE = 1e-8  # of the regressors' mean square
@@ -21,6 +22,7 @@ MAX_LOOKBACK = 4096
 _CORRECTION_CELLS = 1 << 19
 _CHUNK_CELLS = 1 << 21
 _SHORTEST_RUN = 2
+_STRENGTHS = (1.0, 0.25, 4.0, 16.0)
 
 
 class LinearMap(torch.nn.Module):
@@ -41,6 +43,8 @@ class Linear(SolvedModel):
     memory, neighbouring leads share one, and a sample is left out of all of them if any is filled.
     """
 
+    strengths: tuple[float, ...] = ()
+
     def __init__(self, spec: ModelSpec) -> None:
         if spec.lookback > MAX_LOOKBACK:
             raise InputError(
@@ -48,6 +52,8 @@ class Linear(SolvedModel):
                 "Lower the lookback, or resample the data."
             )
         super().__init__(spec, LinearMap(spec))
+        asked_noise(spec)
+        self.noise = Noise()
         self._width = spec.lookback - spec.anchor
         groups = min(spec.horizon, max(1, _CORRECTION_CELLS // spec.lookback**2))
         edges = [spec.horizon * group // groups for group in range(groups + 1)]
@@ -55,12 +61,13 @@ class Linear(SolvedModel):
 
     def zero_sums(self) -> torch.Tensor:
         columns = self._width * (1 + len(self._lead_groups)) + self.spec.horizon
-        return torch.zeros(self._width * columns, dtype=torch.float64)
+        return torch.zeros(self._width * columns + 1, dtype=torch.float64)
 
     def sums(self, batch: Batch) -> torch.Tensor:
         sums = self.zero_sums()
         if not len(batch.inputs) or not self._width:
             return sums
+        sums[-1] = len(batch.inputs) * batch.inputs.rows.shape[1]
         xx, xy, xx_filled = self._parts(sums)
         batch = compact_batch(batch, torch.float64)
         rows, targets = as_array(batch.inputs.rows), as_array(batch.targets.rows)
@@ -85,8 +92,20 @@ class Linear(SolvedModel):
         return sums
 
     def solve(self, sums: torch.Tensor) -> None:
-        xx, xy, xx_filled = self._parts(sums)
+        self._sums, xx = sums, self._parts(sums)[0]
+        steps = xx if self.spec.anchor else np.diff(np.diff(xx, axis=0), axis=1)
+        self.noise = Noise.of(self.spec, steps / max(float(sums[-1]), 1))
+        self.strengths = _STRENGTHS if self.noise.lacking else ()
+        self.regularise(1)
+
+    def regularise(self, strength: float) -> None:
+        """Data that is noisy enough already is fitted as it is."""
+        xx, xy, xx_filled = self._parts(self._sums)
         ridge = RIDGE * np.trace(xx) / max(self._width, 1)
+        if added := strength * self.noise.lacking * float(self._sums[-1]):
+            xx = xx + added * (noise_in_steps if self.spec.anchor else np.eye)(self._width)
+            xy = xy.copy()
+            xy[-1] -= added * self.spec.anchor  # the last row's noise is in the anchored targets too
         solution = np.zeros_like(xy)
         if ridge > 0:
             xx = xx + ridge * np.eye(self._width)
@@ -101,7 +120,7 @@ class Linear(SolvedModel):
 
     def _parts(self, sums: torch.Tensor) -> tuple[Array, Array, Array]:
         width, horizon = self._width, self.spec.horizon
-        xx, xy, xx_filled = np.split(as_array(sums), [width * width, width * (width + horizon)])
+        xx, xy, xx_filled = np.split(as_array(sums)[:-1], [width * width, width * (width + horizon)])
         groups = len(self._lead_groups)
         return xx.reshape(width, width), xy.reshape(width, horizon), xx_filled.reshape(groups, width, width)
 

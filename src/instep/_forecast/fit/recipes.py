@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -19,6 +19,7 @@ from instep._forecast.problem.parts import Part, Table
 from instep._forecast.problem.problem import Member
 from instep._models.catalog import entry
 from instep._models.contract import Batch, Network, Solver
+from instep._models.noise import Regularised, UnderNoise
 from instep._models.transform import scaled_batch
 from instep._ranks.world import World
 from instep._training.checkpoints import Checkpoints
@@ -30,6 +31,7 @@ _EXACT_SLICES = 8
 _DRAWN_FOR_SUMS = 768
 _CELLS_IN_A_BLEND = 1 << 22  # that a closed form copies out, where it is one member of several
 _VALIDATED = 512  # columns of windows, after each epoch of drawn ones
+_TUNED_CELLS = 1 << 18
 UPDATE_EFFORT = 0.15
 
 
@@ -150,10 +152,13 @@ class Descent(Recipe):
 
 
 class ClosedForm(Recipe):
+    _strength = 1.0
+
     def fit(self) -> Fit:
         started = perf_counter()
         fit, solved = self._solve("train"), perf_counter()
         with self._world.phase("evaluate"):
+            self._choose_strength()
             parts = [self._part(name) for name in ("train", "val")]
             errors = [self._validate(part.thinned(16) if self.single.spec.masked else part) for part in parts]
         train, val = (error and error[0] for error in errors)
@@ -164,7 +169,25 @@ class ClosedForm(Recipe):
         if self._any_series and effort < 1:  # which models to keep does not turn on a few new rows
             return Fit()
         self.single.model = Single.build(self._table.problem, self.single.member).model
-        return self._solve("all")
+        fit = self._solve("all")
+        if isinstance(self.single.model, Regularised) and self._strength != 1:
+            self.single.model.regularise(self._strength)
+        return fit
+
+    def _choose_strength(self) -> None:
+        """The regularisation that does best on validation windows with the noise of measurements."""
+        model, part = self.single.model, self._part("val")
+        if not (isinstance(model, Regularised) and model.strengths and len(part)):
+            return
+        part = part.thinned(_TUNED_CELLS // (part.columns * part.horizon) + 32)
+        noisy = replace(self.single, spec=self._spec, model=cast(Any, UnderNoise(model, model.noise.lacking)))
+        least = float("inf")
+        for strength in model.strengths:
+            model.regularise(strength)
+            loss = validate(noisy.predict, self._spec, part, self._world)[1]
+            if loss < 0.999 * least:  # so that rounding, which differs with the ranks, decides nothing
+                least, self._strength = loss, strength
+        model.regularise(self._strength)
 
     def _solve(self, name: str) -> Fit:
         world, solver, part = self._world, self.single.model, self._part(name)
@@ -174,6 +197,7 @@ class ClosedForm(Recipe):
             part = part.thinned(
                 max(2000, _CELLS_IN_A_BLEND // (part.lookback + part.horizon)) // part.columns + 100
             )
+        part = part.thinned(getattr(solver, "enough_windows", len(part)))
         count = _DRAWN_FOR_SUMS * bool(len(part)) if self._any_series else len(part)
         slices = _EXACT_SLICES if self._settings.exact else world.size
         pieces = {

@@ -63,6 +63,10 @@ def write_done(folder: Path, traces: Path, opening: Result, outcome: Outcome, pr
     result["config"]["device"] = system["device"].partition(":")[0]
     if prepared.problem.adjacency is not None:
         result["data"]["graph"] = _edges(prepared.problem.adjacency)
+    if prepared.settings.model == "dmd" and "modes" not in result:
+        from instep._dynamics.modes import modes_of
+
+        result["modes"] = modes_of(prepared.targets, learnt)
     result["speed"]["read_seconds"] = prepared.seconds
     if system["device"] == "cpu":
         dtype = "float64" if prepared.settings.precision == "fp64" else "float32"

@@ -124,18 +124,18 @@ def members_of(
         elif masked and model.solver and not chosen:
             member = replace(member, lookback=min(lookback, max(2, int(np.median(rows[rows > 0])) // 3)))
             windows = int(np.maximum(rows - member.lookback - horizon + 1, 0).sum())
-            if windows * len(dataset.columns) < 8 * member.lookback or (
-                name == "dmd" and not _is_a_system(dataset, scaling)
-            ):
+            if windows * len(dataset.columns) < 8 * member.lookback or not _suits(name, dataset, scaling):
                 continue
-        elif not model.solver:
+        elif not model.solver or (model.quantiles and not blended):
             member = _with_output(member, settings)
         members.append(member)
     return members
 
 
-def _is_a_system(dataset: Dataset, scaling: str) -> bool:
-    return scaling == "column" and 1 < len(dataset.columns) <= _MOST_DMD_COLUMNS
+def _suits(name: str, dataset: Dataset, scaling: str) -> bool:
+    """Two models take the columns for one system, and so need them in one scale."""
+    system = {"dmd": 1 < len(dataset.columns) <= _MOST_DMD_COLUMNS, "graph": dataset.adjacency is not None}
+    return name not in system or (system[name] and scaling == "column")
 
 
 def _with_output(member: Member, settings: Settings) -> Member:

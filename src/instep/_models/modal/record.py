@@ -50,9 +50,7 @@ def prepare(stretches: Sequence[Piece]) -> Record:
         noise = noise / np.sqrt(stride)
     longest = max(map(len, pieces))
     basis = components([piece.values for piece in pieces], _MOST_COMPONENTS)
-    for _ in range(0 if all(piece.seen.all() for piece in pieces) else 3):
-        weights = recurrence([piece.values @ basis for piece in pieces], min(32, longest // 8))
-        pieces = [replace(piece, values=interpolated(piece.values, piece.seen, weights)) for piece in pieces]
+    pieces = _interpolated(pieces, basis)
     weights = recurrence([piece.values @ basis for piece in pieces], min(16, longest // 8))
     parts = [
         piece.part(start, stop, stride)
@@ -60,6 +58,25 @@ def prepare(stretches: Sequence[Piece]) -> Record:
         for start, stop in _between_events(piece.values, basis, weights)
     ]
     return Record(sorted(parts or pieces, key=len, reverse=True), noise, stride)
+
+
+def without_gaps(piece: Piece) -> np.ndarray:
+    """Its values, with the unseen ones interpolated."""
+    values = _bridged(piece)
+    noise = noise_levels([values]).clip(1e-300)
+    scaled = replace(piece, values=values / noise)
+    (scaled,) = _interpolated([scaled], components([scaled.values], _MOST_COMPONENTS))
+    filled = scaled.values * noise
+    levels = (piece.values - filled).sum(axis=0, where=piece.seen) / piece.seen.sum(axis=0).clip(1)
+    return np.where(piece.seen | ~piece.seen.any(axis=0), piece.values, filled + levels)
+
+
+def _interpolated(pieces: list[Piece], basis: np.ndarray) -> list[Piece]:
+    """The recurrence and the values in the gaps each improve the other."""
+    for _ in range(0 if all(piece.seen.all() for piece in pieces) else 3):
+        weights = recurrence([piece.values @ basis for piece in pieces], min(32, max(map(len, pieces)) // 8))
+        pieces = [replace(piece, values=interpolated(piece.values, piece.seen, weights)) for piece in pieces]
+    return pieces
 
 
 def noise_levels(stretches: Sequence[np.ndarray]) -> np.ndarray:
