@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import instep
-from instep._data import read, simulate_grid
+from instep._data import read
 from instep._engines.build import build
 from instep._models.contract import ModelSpec, Windows
+from instep._models.transform import window_moments
 from tests.dynamics.records import MODES, frame, noisy, ringdown
 from tests.models.examples import batch_of, fitted, ring
 
@@ -76,6 +77,12 @@ def test_constant_data_is_repeated_and_a_wrong_noise_is_refused(name):
         build(replace(spec, options={"noise": "some"}))
 
 
+def test_a_still_window_far_from_zero_gets_a_scale_within_its_columns_spread():
+    spec = ModelSpec("mlp", 1, 4, 2, scaling="window")
+    windows, zero = torch.zeros(1, 4, 1), torch.full((1, 1, 1), -60 / 0.003)
+    assert 0 < window_moments(spec, windows, {"zero": zero})[1] <= 1
+
+
 def test_a_dmd_run_lists_the_modes_of_noisy_data(tmp_path):
     found = instep.train(frame(noisy(ringdown())), model="dmd", out=tmp_path / "run").result["modes"]
     figures = sorted((mode["frequency_hz"], mode["damping_ratio"]) for mode in found)
@@ -83,10 +90,13 @@ def test_a_dmd_run_lists_the_modes_of_noisy_data(tmp_path):
 
 
 def test_the_graph_model_gains_from_the_true_graph_and_gives_quantiles(tmp_path):
-    simulate_grid(tmp_path / "grid", 10, rows=200, buses=16)
-    dataset, order = read(tmp_path / "grid"), np.random.default_rng(0).permutation(16)
+    # A random wave that travels along a line of nodes, one a row.
+    rng = np.random.default_rng(0)
+    values = np.lib.stride_tricks.sliding_window_view(rng.normal(size=800), 16)
+    dataset = replace(read(frame(values)), adjacency=np.eye(16, k=1) + np.eye(16, k=-1))
+    order = rng.permutation(16)
     shuffled = replace(dataset, adjacency=dataset.adjacency[order][:, order])
-    settings = {"model": "graph", "lookback": 30, "horizon": 10, "quantiles": (0.1, 0.9)}
+    settings = {"model": "graph", "lookback": 8, "horizon": 1, "quantiles": (0.1, 0.9)}
     true, other = (
         instep.train(data, out=tmp_path / name, **settings)
         for name, data in (("a", dataset), ("b", shuffled))

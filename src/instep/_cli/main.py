@@ -20,6 +20,7 @@ COMMANDS = {
     "update": "make a new run that has learnt the newest rows too",
     "export": "write a run's model as ONNX",
     "modes": "list a record's oscillations, with their damping and shapes",
+    "detect": "find the events at which measurements leave a run's forecast",
     "simulate": "write synthetic grid or climate data",
     "run": "start any script on N ranks, with the watchdog and logs",
     "sweep": "train a grid of settings and compare them",

@@ -20,8 +20,19 @@ _MOST_REGRESSORS = 168
 _ENOUGH_SAMPLES = 1 << 18  # windows times nodes
 
 
+def _orthogonal(walks: list[Array]) -> Array:
+    """What each adds to those before it. Long walks are nearly alike, and their weights would cancel."""
+    kept: list[Array] = []
+    for walk in walks:
+        new = walk - sum(other * np.vdot(other, walk) / len(walk) for other in kept)
+        if np.linalg.norm(new) > 0.03 * np.linalg.norm(walk):
+            kept.append(new * np.sqrt(len(walk)) / np.linalg.norm(new))
+    return np.stack(kept)
+
+
 class GraphMap(torch.nn.Module):
     walks: torch.Tensor  # (steps, nodes, nodes)
+    near: torch.Tensor  # (nodes, nodes)
     means: torch.Tensor  # (means, lookback)
     weight: torch.Tensor  # (steps * signals * means, horizon * signals)
     spread: torch.Tensor  # (horizon, columns): of the errors, as a share of the window's movement
@@ -35,9 +46,14 @@ class GraphMap(torch.nn.Module):
         walk = np.divide(edges, 2 * degrees, out=np.zeros_like(edges), where=degrees > 0)
         walk += np.diag(1 - walk.sum(axis=1))
         means = block_means(spec, max(3, min(12, _MOST_REGRESSORS // (len(_STEPS) * self.signals))))
-        walks = np.stack([np.linalg.matrix_power(walk, steps) for steps in _STEPS])
+        walks = _orthogonal([np.linalg.matrix_power(walk, steps) for steps in _STEPS])
         scores = np.array([NormalDist().inv_cdf(level) for level in spec.quantiles])
-        for name, values in {"walks": walks, "means": means, "scores": scores}.items():
+        for name, values in {
+            "walks": walks,
+            "near": np.linalg.matrix_power(walk, 4),
+            "means": means,
+            "scores": scores,
+        }.items():
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
         self.register_buffer(
             "weight", torch.zeros(len(walks) * self.signals * len(means), spec.horizon * self.signals)
@@ -54,7 +70,7 @@ class GraphMap(torch.nn.Module):
     def movement(self, windows: torch.Tensor) -> torch.Tensor:
         """(windows, 1, columns): how far each node's surroundings have moved in the window."""
         own = (windows - windows.mean(1, keepdim=True)).abs().mean(1).unflatten(1, (self.signals, -1))
-        return (own @ self.walks[3].T).flatten(1)[:, None]
+        return (own @ self.near.T).flatten(1)[:, None]
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         by_node = (self.regressors(windows) @ self.weight).unflatten(2, (self.spec.horizon, self.signals))
@@ -98,8 +114,8 @@ class GraphFilter(AcrossColumns):
         xx, xy, yy, movement = np.split(self.means, np.cumsum([size * size, size * outputs, outputs]))
         xx, xy = xx.reshape(size, size), xy.reshape(size, outputs)
         walks, means, signals = as_array(module.walks), as_array(module.means), np.eye(module.signals)
-        flat, variance = walks.reshape(len(walks), -1), strength * self.noise.expected
-        noise = np.kron(np.kron(flat @ flat.T / walks.shape[1], signals), means @ means.T)
+        variance = strength * self.noise.expected
+        noise = np.kron(np.eye(len(walks) * module.signals), means @ means.T)
         # The last row's noise is in the anchored targets too.
         shared = np.kron(
             np.einsum("knn->k", walks)[:, None] / walks.shape[1], np.kron(signals, means[:, -1:])

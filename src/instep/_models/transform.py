@@ -118,7 +118,9 @@ def window_moments(
     spread = ((windows - level).abs() * weights).sum(1, keepdim=True)
     size, rounding = (centre - beside["zero"]).abs(), _ROUNDING * (centre.abs() + beside["zero"].abs())
     quiet = beside["quiet"] if "quiet" in beside else windows.new_tensor(spec.quiet or 1.0)
-    return centre, torch.where(spread > rounding, spread, torch.where(size > rounding, 0.01 * size, quiet))
+    # A hundredth of 60 Hz is hundreds of times that column's spread, which is 1 here.
+    still = torch.where(size > rounding, (0.01 * size).clamp_max(0.1), quiet)
+    return centre, torch.where(spread > rounding, spread, still)
 
 
 def scaled_batch(spec: ModelSpec, batch: Batch) -> Batch:

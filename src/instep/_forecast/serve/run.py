@@ -121,6 +121,32 @@ class Run:
 
         return evaluate(self._model, data, [runtimes] if isinstance(runtimes, str) else runtimes, reading)
 
+    def detect(
+        self,
+        data: Any,
+        *,
+        false_alarms: float = 1e-5,
+        report: str | os.PathLike[str] | None = None,
+        output: str | None = None,
+        **reading: Any,
+    ) -> Any:
+        """The events in `data`: `series`, `start`, `end`, `score`, and the `columns` that departed first.
+
+        Args:
+            data: Paths, or a frame or array. It is read as training read its own.
+            false_alarms: The share of ordinary rows that may raise an alarm.
+            report: An HTML file to write, which marks the events.
+            output: `pandas` or `arrow`. The default is the kind of frame that `data` is, or else pandas.
+            **reading: Data flags, such as `time_column`, where the new rows differ from training's.
+        """
+        from instep._data import as_frame
+        from instep._forecast.serve.detection import detect
+
+        if output not in (None, "pandas", "arrow"):
+            raise InputError(f"output is {output!r}. Choose pandas or arrow.")
+        table = detect(self._model, data, false_alarms, None if report is None else Path(report), reading)
+        return table if output == "arrow" else as_frame(table, data if output is None else None)
+
     def update(self, data: Any, **settings: Any) -> "Run":
         """A new run that has also learnt from the new rows, at a fraction of the cost of training.
 
