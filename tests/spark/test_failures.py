@@ -42,8 +42,8 @@ def test_a_rank_that_is_alone_is_described_as_the_watchdog_would():
 
 
 def test_bad_input_stays_one_sentence():
-    error = as_error(failure_of(InputError("Lower the learning rate (--lr)."), 0), "logs")
-    assert (type(error), str(error)) == (InputError, "Lower the learning rate.")
+    error = as_error(failure_of(InputError("Choose another --out."), 0), "logs")
+    assert (type(error), str(error)) == (InputError, "Choose another store.")
 
 
 @pytest.mark.parametrize(
