@@ -21,9 +21,10 @@ def add_breakdown(page: Page, trial: Trial, views: list[dict[str, Any]]) -> None
 
 def forecaster_lines(trial: Trial, curves: dict[str, list[float | None]], first: int = 0) -> list[Line]:
     """The model, and its baselines dashed."""
+    colours: list[Any] = [0, "grey", 1, 2]
     return [
-        Line(trial.called(name), range(first, first + len(y)), y, "dashed" if place else "solid", colour)
-        for place, ((name, y), colour) in enumerate(zip(curves.items(), (0, "grey", 1, 2), strict=False))  # type: ignore[arg-type]
+        Line(trial.called(name), range(first, first + len(y)), y, "dashed" if colour else "solid", colour)
+        for (name, y), colour in zip(curves.items(), colours, strict=False)
     ]
 
 

@@ -167,7 +167,7 @@ def _compact(window: dict[str, Any], width: int) -> dict[str, Any]:
 
     def rounded(columns: Columns) -> Columns:
         return [
-            [round(value, places) if is_number(value) else None for value in values]
+            [value and round(value, places) for value in values]
             for values, places in zip(columns, decimals, strict=False)
         ]
 
@@ -184,6 +184,6 @@ def _compact(window: dict[str, Any], width: int) -> dict[str, Any]:
 
 def _decimals(values: Sequence[float | None]) -> int:
     """Four digits of the window's range, not of its level: 60.0031 Hz must not become 60."""
-    known = [value for value in values if is_number(value)] or [0.0]
+    known = [value for value in values if value is not None] or [0.0]
     spread = (max(known) - min(known)) or abs(known[0]) * 1e-3 or 1e-3
     return 3 - math.floor(math.log10(spread))

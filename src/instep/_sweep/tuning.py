@@ -22,7 +22,7 @@ def sorted_out(
     A lone value is shared. A sweep that goes on keeps what it shared, which is `earlier`, so that the cells
     with that value are those that it has.
     """
-    axes = []
+    axes: list[list[Tuning]] = []
     for name, values in given.items():
         if not values:
             raise InputError(f"{flag(name)} is empty. Give one or more values, with commas between.")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from instep._forecast.forecaster import Forecaster
 
 _MOST_SERIES = 12
-_MOST_CELLS = 40_000
+_MOST_CELLS = 20_000
 _CELLS_SENT = 200_000
 _BANDS = {"low": 0.05, "inner_low": 0.25, "inner_high": 0.75, "high": 0.95}
 
