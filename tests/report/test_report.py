@@ -31,7 +31,7 @@ def text_of(*folders):
         (2.25, None, "loses to repeating the last row: its mean error is 88% above the baseline's"),
         (0.25, (0.2, 0.3), "loses to repeating the last day, the strongest baseline"),
         (0.25, (0.2, 0.6), "by squared error it loses to repeating the last day"),
-        (0.64, None, "is no better than repeating the last row"),
+        (0.63999, None, "is no better than repeating the last row"),
     ],
 )
 def test_the_model_stands_beside_its_best_baseline(tmp_path, mse, seasonal, statement):

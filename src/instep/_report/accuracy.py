@@ -9,7 +9,7 @@ from instep._report.page import Cell, Line, Page
 from instep._report.record import RunRecord, dig, figure
 from instep._report.timing import share_cell
 from instep._report.units import count, number
-from instep._report.verdict import Trial, against, band_reading
+from instep._report.verdict import Trial, against, band_reading, standing_of
 
 MOST_COLUMNS = 2000
 
@@ -126,7 +126,7 @@ def _add_baselines(page: Page, trial: Trial) -> None:
     def row(name: str) -> dict[str, object]:
         own, standing = trial.overall(name), None
         if name != "model" and error is not None and own is not None:
-            standing = Cell(against(error, own), tone="good" if error < own else "bad")
+            standing = Cell(against(error, own), tone=standing_of(error, own))
         label = trial.model if name == "model" else trial.repeating(name)
         return {
             "Forecaster": label + " (strongest)" * (name == best and len(trial.baselines) > 1),

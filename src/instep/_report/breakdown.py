@@ -5,7 +5,7 @@ from typing import Any
 
 from instep._report.page import Cell, Line, Page
 from instep._report.units import count, is_number, number
-from instep._report.verdict import Trial, signed
+from instep._report.verdict import Trial, signed, standing_of
 
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
@@ -66,7 +66,7 @@ def _add_view(page: Page, trial: Trial, view: dict[str, Any]) -> None:
 
 def beside(error: float | None, rival: float | None) -> list[object]:
     """Two cells. The model's is marked where it loses."""
-    loses = error is not None and rival is not None and error > rival
+    loses = error is not None and rival is not None and standing_of(error, rival) == "bad"
     return [Cell(number(error), error, "bad" if loses else ""), rival]
 
 

@@ -1,5 +1,6 @@
 """Whether to trust a forecaster, in the words that the page, the terminal and a notebook share."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ _DAY = 86400
 _SPANS = {60: "minute", 3600: "hour", _DAY: "day", 7 * _DAY: "week", 365 * _DAY: "year"}
 _LEANING = 0.3  # of the mean absolute error: a bias that is worth a word
 _SLACK = 0.05  # by which a band may miss its level
+_TIE = 5e-4
 _FEWEST_WINDOWS = 5
 _MOST_NAMED = 6
 
@@ -102,9 +104,16 @@ class Verdict:
     tone: Tone
 
 
+def standing_of(error: float, baseline: float) -> Tone:
+    """A difference that rounding could make is a tie."""
+    if math.isclose(error, baseline, rel_tol=_TIE):
+        return "warn"
+    return "good" if error < baseline else "bad"
+
+
 def against(error: float, baseline: float) -> str:
     """How an error stands to a baseline's, as in "38% below"."""
-    if error == baseline:
+    if standing_of(error, baseline) == "warn":
         return "equal to"
     if not baseline:
         return "above"
@@ -132,7 +141,8 @@ def verdict(trial: Trial) -> Verdict | None:
     error, rival = trial.overall("model"), trial.overall(best) if best else None
     if best is None or error is None or rival is None:
         return None
-    standing = "beats" if error < rival else "loses to" if error > rival else "is no better than"
+    standing = standing_of(error, rival)
+    verb = {"good": "beats", "bad": "loses to", "warn": "is no better than"}[standing]
     which = ", the strongest baseline" if len(trial.baselines) > 1 else ""
     units = f" {trial.field['units']}".rstrip() if trial.field else ""
     miss = (
@@ -140,9 +150,9 @@ def verdict(trial: Trial) -> Verdict | None:
         if trial.subject
         else f"its mean error is {against(error, rival)} the baseline's"
     )
-    title = f"This model {standing} {trial.repeating(best)}{which}: {miss}."
-    doubts = list(_doubts(trial, wins=error < rival))
-    tone: Tone = "bad" if error > rival else "warn" if doubts or error == rival else "good"
+    title = f"This model {verb} {trial.repeating(best)}{which}: {miss}."
+    doubts = list(_doubts(trial, wins=standing == "good"))
+    tone: Tone = "warn" if doubts and standing == "good" else standing
     return Verdict(title, [*_in_units(trial), *doubts], tone)
 
 
@@ -152,7 +162,7 @@ def tiles(trial: Trial) -> Iterator[Tile]:
         return
     label = f"Mean error of {trial.subject}" if trial.subject else "Mean error, standardised"
     standing = f"{against(error, rival)} the {trial.called(best)}'s".replace("rows's", "rows'")
-    yield Tile(label, number(error, 3), standing, "good" if error < rival else "bad")
+    yield Tile(label, number(error, 3), standing, standing_of(error, rival))
     if (mase := trial.of_one("model", "mase")) is not None:
         yield Tile("MASE", number(mase, 3), f"{trial.called(best)}: {number(trial.of_one(best, 'mase'), 3)}")
     if (bias := trial.overall("model", "bias")) is not None:
@@ -205,4 +215,4 @@ def _doubts(trial: Trial, *, wins: bool) -> Iterator[str]:
 
 def _loses(trial: Trial, column: str) -> bool:
     best, error = trial.strongest(column), trial.of_one("model", "mae", column)
-    return bool(best and error and error > (trial.of_one(best, "mae", column) or 0))
+    return bool(best and error and standing_of(error, trial.of_one(best, "mae", column) or 0) == "bad")
