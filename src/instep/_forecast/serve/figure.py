@@ -76,6 +76,7 @@ def _draw_forecast(axes: Axes, x: Any, curves: dict[str, np.ndarray], interval: 
 def _tidy(axes: Axes, *, dated: bool) -> None:
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.grid(axis="y", color="#e3e6ec")
+    axes.set_axisbelow(True)
     axes.tick_params(axis="y", length=0)
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.margins(x=0.01)
