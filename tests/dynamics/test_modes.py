@@ -104,6 +104,13 @@ def test_a_sliding_window_shows_damping_fall():
     np.testing.assert_allclose([figures(window)[0, 1] for window in windows], [0.08, 0.02], atol=0.015)
 
 
+def test_a_window_in_which_nothing_moves_has_no_mode():
+    windows = instep.modes(frame(np.vstack([np.zeros((400, 8)), ringdown(rows=400)])), window=400, every=400)[
+        "windows"
+    ]
+    assert [len(window["modes"]) for window in windows] == [0, 2]
+
+
 @pytest.mark.parametrize("memory", [0, 0.9, 1])
 @pytest.mark.parametrize("shape", [(64, 3), (300, 1), (300, 30), (1000, 4), (5000, 2)])
 def test_white_noise_red_noise_and_a_random_walk_have_no_mode(memory, shape):

@@ -132,10 +132,8 @@ class AcrossColumns(SolvedModel):
         at_once = max(1, _CHUNK_CELLS // ((inputs.length + targets.length) * self.spec.columns))
         for first in range(0, len(inputs), at_once):
             x, y = (Windows(w.rows, w.starts[first : first + at_once], w.length) for w in (inputs, targets))
-            scored = Batch(x, y, batch.scored).scored_cells()
-            total += torch.from_numpy(
-                self._sums(*(w.copied_out().to("cpu", torch.float64) for w in (x, y)), scored)
-            )
+            windows, ahead = (own.copied_out().to("cpu", torch.float64) for own in (x, y))
+            total += torch.from_numpy(self._sums(windows, ahead, Batch(x, y, batch.scored).scored_cells()))
         return total
 
     def _sums(self, windows: torch.Tensor, targets: torch.Tensor, scored: torch.Tensor | None) -> Array:

@@ -40,7 +40,7 @@ class Record:
 
 
 def prepare(stretches: Sequence[Piece]) -> Record:
-    """Each stretch has at least FEWEST_ROWS, and each channel varies."""
+    """Each stretch has at least FEWEST_ROWS."""
     pieces = [replace(piece, values=_bridged(piece)) for piece in stretches]
     noise = noise_levels([piece.values for piece in pieces])
     pieces = [replace(p, values=p.values / noise, seen=p.seen & ~_spikes(p.values / noise)) for p in pieces]
@@ -63,7 +63,7 @@ def prepare(stretches: Sequence[Piece]) -> Record:
 def without_gaps(piece: Piece) -> np.ndarray:
     """Its values, with the unseen ones interpolated."""
     values = _bridged(piece)
-    noise = noise_levels([values]).clip(1e-300)
+    noise = noise_levels([values])
     scaled = replace(piece, values=values / noise)
     (scaled,) = _interpolated([scaled], components([scaled.values], _MOST_COMPONENTS))
     filled = scaled.values * noise
@@ -84,7 +84,8 @@ def noise_levels(stretches: Sequence[np.ndarray]) -> np.ndarray:
     lengths = [len(rows) for rows in stretches]
     floors = [np.median(np.vstack(_spectra(rows, _SPECTRUM_ROWS)), axis=0) / np.log(2) for rows in stretches]
     spread = np.average([rows.var(axis=0) for rows in stretches], axis=0, weights=lengths)
-    return np.sqrt(np.maximum(np.average(floors, axis=0, weights=lengths), _LEAST_NOISE**2 * spread))
+    variances = np.maximum(np.average(floors, axis=0, weights=lengths), _LEAST_NOISE**2 * spread)
+    return np.sqrt(np.where(variances > 0, variances, 1))  # a window may hold nothing but stillness
 
 
 def _spectra(rows: np.ndarray, length: int) -> list[np.ndarray]:
