@@ -155,3 +155,14 @@ def test_a_field_is_mapped_north_up_and_weighted_by_latitude(tmp_path):
     )
     # Persistence misses by 1 at the equator and by 4 at 60 degrees, which has half the weight.
     assert "K on average, against 2." in (run.folder / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_two_ranks_find_what_one_does(tmp_path):
+    data = shops().assign(price=lambda own: np.cos(own["sales"]))
+    one, two = (instep.train(data, known=["price"], ranks=n, out=tmp_path / str(n), **QUICK) for n in (1, 2))
+    assert two.result["test"]["mase"] == pytest.approx(one.result["test"]["mase"])
+    assert two.result["contributions"]["inputs"][0] == pytest.approx(one.result["contributions"]["inputs"][0])
+    for axis in ("lead", "hour", "weekday"):
+        first, second = (shown(run)["breakdown"][0][axis]["model"] for run in (one, two))
+        assert second == pytest.approx(first)

@@ -15,6 +15,7 @@ from instep._forecast.config.request import Request
 from instep._forecast.config.settings import flag
 from instep._ranks.world import placement, thread_budget
 from instep._report.units import number
+from instep._runs import is_own
 from instep._sweep.document import collect, tally
 from instep._sweep.grid import AXES, WEAK_BATCH, cells_of
 from instep._sweep.outcomes import Outcome, ranked
@@ -128,7 +129,7 @@ def _wanted(args: argparse.Namespace) -> tuple[Any, ...] | None:
     if weak:
         axes["batch_size"] = [each_rank]
     repeats = 1 if args.repeats is None else args.repeats
-    earlier = read_plan(args.folder).settings if (args.folder / "sweep.json").is_file() else None
+    earlier = read_plan(args.folder).settings if is_own(args.folder / "sweep.json") else None
     shared, tunings = sorted_out(tuned, shared, earlier)
     cells = cells_of(axes, args.scalings or ["weak" if weak else "strong"], repeats, tunings)
     # Every rank of every cell gets the same threads, or more ranks would not mean more cores.

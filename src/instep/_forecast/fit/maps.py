@@ -25,7 +25,7 @@ def maps_of(prepared: Prepared, origin: int, forecast: np.ndarray) -> list[dict[
     states = {"forecast": forecast}
     repeated = {period: origin - period + (problem.horizon - 1) % period for period in (1, *problem.seasons)}
     for name, row in {"truth": last, **{str(period): row for period, row in repeated.items()}}.items():
-        if row >= padding.starts[padding.segment(origin - 1)]:
+        if row >= padding.starts[padding.segment(np.array(origin - 1))]:
             states[name] = prepared.targets.values[padding.data_rows(np.array(row))[0]]
     degrees = np.array(latitude.values, float), np.unwrap(np.array(longitude.values, float), period=360)
     stride = int(np.ceil(np.sqrt(len(degrees[0]) * len(degrees[1]) / _MOST_CELLS)))
