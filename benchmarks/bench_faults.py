@@ -134,6 +134,8 @@ class Campaign:
         sys.path.append(str(extra_packages("lightning", *LIGHTNING)))
         options["preload"] = ["torch", "torch._dynamo", "lightning", train.__module__]
         self.script_teams = {size: stack.enter_context(Ranks(size, **options)) for size in SIZES[1:]}
+        for team in (*self.teams.values(), *self.script_teams.values()):
+            team.run(int, folder=scratch / "launcher")  # Its imports are not part of any trial's time.
         self.calls, self.lines = {}, {}
         for size in SIZES:
             shutil.rmtree(self.out, ignore_errors=True)
@@ -231,7 +233,7 @@ class Campaign:
 
     def _train(self, size: int, fault: Fault | None, counting: bool = False) -> list[Counter]:
         settings = SETTINGS | {"out": self.out, "resume": True}
-        with _deadline(HANG_SECONDS):
+        with _deadline(HANG_SECONDS * (10 if counting else 1)):  # Counting calls slows every rank.
             return self.teams[size].run(
                 train, self.data, settings, fault, counting, folder=self.scratch / "launcher"
             )
