@@ -59,7 +59,7 @@ class Upcoming:
         from instep._forecast.serve.trained import TrainedModel
 
         members = [asdict(member) for member in forecaster.members]
-        result: Any = opening | {"status": "done", "model": {"members": members}}  # type: ignore[operator]
+        result: Any = {**opening, "status": "done", "model": {"members": members}}
         model = TrainedModel(folder, result, trust_code=True)
         model.forecaster = forecaster
         levels = list(_BANDS.values()) if model.bands.exist else []
