@@ -56,7 +56,7 @@ def test_too_few_ranks_end_the_job_and_so_does_bad_input(tmp_path, caplog):
 
 
 def test_a_lost_host_takes_all_its_ranks_even_rank_0(tmp_path, caplog):
-    options = {"hosts": "a:2,down:1,b:2", "remote_shell": SHELL, "preload": [__name__], "min_ranks": 1}
+    options = {"hosts": "down:1,a:2,b:2", "remote_shell": SHELL, "preload": [__name__], "min_ranks": 1}
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(tmp_path)}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in loopback.items():

@@ -43,13 +43,9 @@ class Attempt:
         self.unanswered: set[Link] = (
             set()
         )  # Agents that may yet speak of this attempt, and so spoil the next.
+        self.ordered_start = False  # From then on, some rank may have done some of the job's work.
         self._signals: list[int] = []
         self._stacks_wanted = False
-
-    @property
-    def started_ranks(self) -> bool:
-        """Whether the job was whole, so that its ranks may have done some of its work."""
-        return len(self._started) == len(self._links)
 
     def run(
         self, job: bytes, began: float, environment: dict[str, str], **order: Any
@@ -66,6 +62,7 @@ class Attempt:
         # The ranks have process groups of their own, so the terminal's signals come only here.
         with catching((*_STOPS, signal.SIGUSR1, signal.SIGQUIT), self._note_signal):
             try:
+                self.ordered_start = True
                 order["size"] = len(self._supervisor.statuses)
                 for number, (link, ranks) in enumerate(self._ranks_of.items()):
                     order["environment"] = environment | {"GROUP_RANK": str(number)}
@@ -90,7 +87,7 @@ class Attempt:
         while True:
             supervisor.listen(0.1 if stopping_since else 0.3)
             statuses = supervisor.statuses
-            if not self.started_ranks:
+            if len(self._started) < len(self._links):
                 self._check_agents([link for link in self._links if link not in self._started])
                 if self._signals:
                     return None

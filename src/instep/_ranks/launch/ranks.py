@@ -194,7 +194,7 @@ class Ranks:
                     raise
                 with suppress(OSError):
                     failure.set_aside(folder)
-            attempts += attempt.started_ranks
+            attempts += attempt.ordered_start
             for index, agent in enumerate(self._agents):
                 if not agent.link.open or agent.link in attempt.unanswered:
                     AgentProcess.dismiss([self._agents.pop(index)])

@@ -47,10 +47,11 @@ class _Gate:
     async def _receive(self, reader: StreamReader, writer: StreamWriter) -> None:
         with suppress(OSError, EOFError, TypeError):  # TypeError: it has gone, and has no address.
             host, port = writer.get_extra_info("peername")[:2]
-            first = await asyncio.wait_for(reader.readexactly(1), _PATIENCE)
+            # All of it, as the store drops a client whose first query comes in pieces.
+            first = await asyncio.wait_for(reader.read(1 << 16), _PATIENCE)
             if first == _VOUCHER:
                 await self._hear_voucher(host, reader, writer)
-            elif await self._is_vouched_for(host, port):
+            elif first and await self._is_vouched_for(host, port):
                 async with self._starting:  # The first call may import torch, and vouchers must not wait.
                     store_port = await asyncio.to_thread(self._store_port)
                 from_store, to_store = await asyncio.open_connection("127.0.0.1", store_port)
