@@ -51,3 +51,14 @@ def with_a_fault(lookback, horizon):
 
 def with_batch_statistics(lookback, horizon):
     return torch.nn.Sequential(torch.nn.BatchNorm1d(lookback), Dense(lookback, horizon, dropout=0.3))
+
+
+class Informed(torch.nn.Module):
+    def __init__(self, lookback, horizon, past, known, static):
+        super().__init__()
+        self.history = torch.nn.Linear(lookback * (1 + past) + static, horizon)
+        self.effects = torch.nn.Linear(known, 1)
+
+    def forward(self, windows, past, known, static):
+        facts = torch.cat([windows.flatten(1), past.flatten(1), static], 1)
+        return self.history(facts)[..., None] + self.effects(known[:, windows.shape[1] :])

@@ -18,7 +18,13 @@ _GROUPS = {
     "ranks": "ranks and the run's folder",
     "rank_batch_size": "what a ProxyTSPRD config sets",
 }
-_METAVARS = {"out": "DIR", "runs_folder": "DIR", "start_from": "RUN", "holidays": "CODE"}
+_METAVARS = {
+    "out": "DIR",
+    "runs_folder": "DIR",
+    "start_from": "RUN",
+    "holidays": "CODE",
+    "pretrained": "NAME_OR_FOLDER",
+}
 _METAVARS |= {"stall_timeout": "SECONDS", "checkpoint_every": "STEPS"}
 _METAVARS_BY_KIND = {int: "N", float: "X", tuple: "A,B,C", list: "A,B", Levels: "A,B", Span: "N"}
 # What `--help` shows, beside a command's own flags.

@@ -1,7 +1,9 @@
 """Several forecasts as one."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 
+import numpy as np
 import torch
 
 
@@ -10,11 +12,21 @@ def point(forecast: torch.Tensor) -> torch.Tensor:
     return forecast[..., int(forecast.shape[3]) // 2] if forecast.dim() == 4 else forecast
 
 
+def level_shares(levels: Sequence[float], asked: Sequence[float]) -> np.ndarray:
+    """(levels, asked): from quantiles less their median to others, on the line through normal scores."""
+    own, scores = (np.array([NormalDist().inv_cdf(level) for level in some]) for some in (levels, asked))
+    within = np.clip(scores, own[0], own[-1])
+    shares = np.array([np.interp(within, own, one) for one in np.eye(len(own))])
+    return shares * np.divide(scores, within, out=np.zeros(len(asked)), where=within != 0)
+
+
 def blended(forecasts: Sequence[torch.Tensor], weights: Sequence[float]) -> torch.Tensor:
     """The weighted mean of the points, with the mean spread of any quantiles, which never cross."""
     forecasts = [own.sort(-1).values if own.dim() == 4 else own for own in forecasts]
     if len(forecasts) == 1:
         return forecasts[0]
+    if any(own.dim() == 4 and weight for own, weight in zip(forecasts, weights, strict=True)):
+        forecasts = [own if weight else point(own) for own, weight in zip(forecasts, weights, strict=True)]
     middle = _mean([(point(own), weight) for own, weight in zip(forecasts, weights, strict=True)])
     spreads = [
         (own - point(own)[..., None], weight + 1e-3)

@@ -16,7 +16,8 @@ class Model:
     inputs, quantiles: it takes past, known and static inputs; it gives quantiles where they are asked for.
     any_series: it reads one column at a time, with a mask and in the window's own scale, and always gives
         quantiles. So it learns from series of any length and size, on windows drawn at random.
-    most_windows: it is too slow to be scored on more than these, counting each column.
+    pretrained: it is large, so it is scored on a sample, and fine-tuned gently if at all.
+    decay: of the weights, times the root of the number of windows, so that little data is fitted gently.
     options: the model options that it reads.
     fast: (spec, plain module, precision) -> Network on the CPU.
     gpu: (spec, plain module, precision, device) -> Network on a CUDA device.
@@ -36,7 +37,8 @@ class Model:
     inputs: bool = False
     quantiles: bool = False
     any_series: bool = False
-    most_windows: int | None = None
+    pretrained: bool = False
+    decay: float = 0
     options: tuple[str, ...] = ()
     head_width: int = 0
     large_products: bool = False
@@ -95,11 +97,23 @@ MODELS: dict[str, Model] = {
     "linear": Model("_models.regression:build", solver=True, inputs=True, options=("noise",)),
     "dmd": Model("_models.dmd:build", solver=True, options=("delays", "rank", "noise")),
     "graph": Model("_models.graph:GraphFilter", solver=True, quantiles=True, options=("noise",)),
-    "mlp": Model("_models.mlp:Mlp", inputs=True, quantiles=True, any_series=True, options=("calendar",)),
+    "harmonic": Model("_models.regression:Regression", solver=True, inputs=True, options=("calendar",)),
+    "chronos-2": Model(
+        "_models.pretrained:Chronos",
+        inputs=True,
+        quantiles=True,
+        any_series=True,
+        pretrained=True,
+        options=("finetune",),
+    ),
+    "mlp": Model(
+        "_models.mlp:Mlp", inputs=True, quantiles=True, any_series=True, decay=60, options=("calendar",)
+    ),
     "smoothing": Model("_models.smoothing:Smoothing", solver=True, quantiles=True, any_series=True),
     "seasonal": Model("_models.seasonal:LastSeason"),
 }
-BLENDS = {"auto": ("smoothing", "mlp", "linear", "dmd", "graph", "seasonal")}
+BLENDS = {"auto": ("smoothing", "mlp", "harmonic", "linear", "dmd", "graph", "seasonal")}
+BLENDS["best"] = (*BLENDS["auto"], "chronos-2")
 USERS_OWN = Model("_models.factory:user_module", inputs=True)
 
 

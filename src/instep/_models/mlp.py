@@ -55,7 +55,9 @@ class Mlp(nn.Module):
         self.first = nn.Linear(lags.shape[1] + 1 + BY_LEAD + 5 * spec.known + self.calendar.width, HEAD)
         self.last = nn.Linear(HEAD, lags.shape[1] + len(spec.quantiles))
         self.head = nn.Sequential(nn.GELU(), nn.Linear(HEAD, HEAD), nn.GELU(), self.last)
-        for start_at_zero in (self.linear.weight, self.last.weight, self.last.bias):
+        # So a mask that training never showed changes nothing.
+        of_the_mask = self.encoder.get_parameter("0.weight")[:, rows : 2 * rows]
+        for start_at_zero in (of_the_mask, self.linear.weight, self.last.weight, self.last.bias):
             nn.init.zeros_(start_at_zero)
 
     def forward(

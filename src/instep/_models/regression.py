@@ -1,4 +1,4 @@
-"""`linear` with inputs: a regression on them, whose errors follow the lookback-to-horizon matrix.
+"""A regression on the inputs whose errors follow `linear`'s matrix. `harmonic` adds the calendar to them.
 
 With effects = known @ coefficients for each column,
 
@@ -8,9 +8,12 @@ Each part is least squares given the others, so the passes are: the matrix, the 
 again, and the response.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
+from instep._models.calendar import CalendarFeatures
 from instep._models.contract import Batch, ModelSpec, Windows
 from instep._models.head import joined
 from instep._models.linear import Linear, LinearMap
@@ -31,24 +34,35 @@ class RegressionMap(torch.nn.Module):
         super().__init__()
         self.spec, self.matrix = spec, LinearMap(spec)
         self.past_rows = min(spec.lookback, _PAST_ROWS, max(1, _MOST_FACTS // max(spec.past, 1) - 1))
+        dated = spec if spec.name == "harmonic" else replace(spec, step_days=None)
+        self.calendar, self.has_level = CalendarFeatures(dated), spec.name == "harmonic"
+        self.reads_times = bool(self.calendar.width)
+        terms = spec.known * (1 + len(_HINGES)) + self.calendar.width + self.has_level
         facts = spec.past * (self.past_rows + 1) + spec.static
-        self.coefficients = torch.nn.Parameter(torch.zeros(spec.known * (1 + len(_HINGES)), spec.columns))
+        self.coefficients = torch.nn.Parameter(torch.zeros(terms, spec.columns))
         self.response = torch.nn.Parameter(torch.zeros(facts, spec.horizon * spec.columns))
 
     def forward(
-        self, windows: torch.Tensor, past: torch.Tensor, known: torch.Tensor, static: torch.Tensor
+        self,
+        windows: torch.Tensor,
+        past: torch.Tensor,
+        known: torch.Tensor,
+        static: torch.Tensor,
+        times: torch.Tensor,
     ) -> torch.Tensor:
         forecast = self.matrix(windows)
-        if self.spec.known:
-            forecast = forecast + self.unforeseen(self.terms(known) @ self.coefficients)
+        if len(self.coefficients):
+            forecast = forecast + self.unforeseen(self.terms(known, times) @ self.coefficients)
         if len(self.response):
             forecast = forecast + (self.facts(past, static) @ self.response).unflatten(
                 1, (self.spec.horizon, -1)
             )
         return forecast
 
-    def terms(self, known: torch.Tensor) -> torch.Tensor:
-        return torch.cat([known, *((known - knot).clamp_min(0) for knot in _HINGES)], -1)
+    def terms(self, known: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
+        hinges = ((known - knot).clamp_min(0) for knot in _HINGES if self.spec.known)
+        level = [torch.ones_like(times[..., None]).to(known.dtype)] * self.has_level
+        return joined(known, *hinges, self.calendar(times).to(known.dtype), *level)
 
     def unforeseen(self, values: torch.Tensor) -> torch.Tensor:
         """Of values over the lookback and the horizon: what the matrix does not forecast of the latter."""
@@ -69,7 +83,9 @@ class Regression(SolvedModel):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec, RegressionMap(spec))
         self._linear = Linear(spec)
-        self._passes = ["matrix", *["coefficients", "matrix"] * bool(spec.known)]
+        # With the calendar, the coefficients come first: the matrix would take the cycles for itself.
+        self._passes = ["coefficients"] * self.module.has_level + ["matrix"]
+        self._passes += ["coefficients", "matrix"] * bool(len(self.module.coefficients))
         self._passes += ["response"] * bool(len(self.module.response))
 
     def zero_sums(self) -> torch.Tensor:
@@ -83,9 +99,10 @@ class Regression(SolvedModel):
         past, known, static = (
             inputs.beside[role].to("cpu", self.dtype) for role in ("past", "known", "static")
         )
+        times = inputs.beside["times"].cpu()
         if self._passes[0] == "matrix":
             if module.coefficients.any():
-                batch = _less(batch, module.terms(known) @ module.coefficients)
+                batch = _less(batch, module.terms(known, times) @ module.coefficients)
             return self._linear.sums(batch)
         errors, scored = (
             (batch.targets.copied_out() - self.predict(inputs)).to("cpu", self.dtype),
@@ -93,7 +110,7 @@ class Regression(SolvedModel):
         )
         errors = errors if scored is None else errors * scored.cpu()
         if self._passes[0] == "coefficients":
-            x, y = module.unforeseen(module.terms(known)).flatten(0, 1), errors.flatten(0, 1)
+            x, y = module.unforeseen(module.terms(known, times)).flatten(0, 1), errors.flatten(0, 1)
         else:
             x, y = module.facts(past, static), errors.flatten(1)
         return (x.T @ torch.cat([x, y], 1)).flatten()
@@ -107,7 +124,10 @@ class Regression(SolvedModel):
             weights = getattr(self.module, part)
             xx, xy = np.split(as_array(sums).reshape(len(weights), -1), [len(weights)], axis=1)
             ridge = _RIDGE * xx.diagonal() + 1e-9 * max(xx.trace(), 1e-9)
-            weights.copy_(torch.from_numpy(np.linalg.solve(xx + np.diag(ridge), xy)))
+            # The errors were those left by the weights so far.
+            weights += torch.from_numpy(
+                np.linalg.solve(xx + np.diag(ridge), xy - ridge[:, None] * as_array(weights))
+            )
         return bool(self._passes)
 
 

@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -67,18 +68,27 @@ def anchored(
 def filled(windows: torch.Tensor, observed: torch.Tensor, season: int) -> torch.Tensor:
     """An absent value becomes the last at its place in the season, or else the next, or the nearest."""
     tracing, length = torch.jit.is_tracing(), int(windows.shape[1])
+    if not tracing and not (partial := ~observed.flatten(1).all(1)).all():
+        some = filled(windows[partial], observed[partial], season) if partial.any() else windows[partial]
+        return windows.index_put((partial,), some)
     windows, seen = torch.where(observed, windows, 0), observed
-    for period in dict.fromkeys((season, 1)):
-        for direction in (1, -1):
-            # Doubling the shift reaches across any gap in log(length) steps.
-            shift = period
-            while shift < length and (tracing or not seen.all()):
-                source = torch.arange(length, device=windows.device) - direction * shift
-                source = torch.where((source >= 0) & (source < length), source, source + direction * shift)
-                windows = torch.where(seen, windows, windows.index_select(1, source))
-                seen = seen | seen.index_select(1, source)
-                shift *= 2
+    for period, earlier in product(dict.fromkeys((season, 1)), (True, False)):
+        # Doubling the shift reaches across any gap in log(length) steps.
+        shift = period
+        while shift < length:
+            reached = _shifted(seen, shift, earlier) & ~seen
+            if not tracing and not reached.any():
+                break
+            windows, seen = torch.where(reached, _shifted(windows, shift, earlier), windows), seen | reached
+            shift *= 2
     return windows
+
+
+def _shifted(rows: torch.Tensor, shift: int, earlier: bool) -> torch.Tensor:
+    """For each row, the one `shift` before or after it, or itself where there is none."""
+    return torch.cat(
+        [rows[:, :shift], rows[:, :-shift]] if earlier else [rows[:, shift:], rows[:, -shift:]], 1
+    )
 
 
 @dataclass(frozen=True)

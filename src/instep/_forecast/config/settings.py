@@ -54,6 +54,7 @@ class Settings:
         "auto", str, f"a blend: {', '.join(BLENDS)}; or {', '.join(MODELS)}, module:factory"
     )
     model_options: Mapping[str, Any] | None = _setting(None, dict, "what only some models read")
+    pretrained: str | None = _setting(None, os.PathLike, "the hub name or folder of chronos-2's weights")
     loss: str | None = _setting(None, str, "what a network minimises", choices=tuple(LOSSES), auto=True)
     scaling: str | None = _setting(
         None,

@@ -7,20 +7,19 @@ spread. For any other it is the window's unrest, since errors grow with a signal
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import NormalDist
 
 import numpy as np
 import torch
 
 from instep._forecast.forecaster import Forecaster
 from instep._forecast.problem.parts import Part
-from instep._models.blend import point
+from instep._models.blend import level_shares, point
 from instep._models.contract import ModelSpec
 from instep._models.transform import Beside, window_moments
 from instep._ranks.world import World
 
 LEVELS = np.array([0.1, 0.3, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99])
-_MOST_WINDOWS, _FEWEST_WINDOWS, _CELLS = 2000, 100, 1 << 19
+_MOST_WINDOWS, _FEWEST_WINDOWS, _CELLS = 2000, 24, 1 << 18
 # Overlapping windows repeat one another. A factor is half believed at this many that do not.
 _PRIOR_WINDOWS = {"whole": 6, "lead": 40, "column": 10}
 _TINY = 1e-30
@@ -205,14 +204,7 @@ def independent_windows(part: Part) -> float:
 
 
 def _own_spreads(spec: ModelSpec, forecast: torch.Tensor, asked: Sequence[float]) -> torch.Tensor:
-    """The model's quantiles less its median, at other levels: on the line through their normal scores."""
-    own, scores = (
-        np.array([NormalDist().inv_cdf(level) for level in levels]) for levels in (spec.quantiles, asked)
-    )
-    within = np.clip(scores, own[0], own[-1])
-    shares = np.array([np.interp(within, own, one) for one in np.eye(len(own))])
-    shares *= np.divide(scores, within, out=np.zeros(len(asked)), where=within != 0)
-    return (forecast - point(forecast)[..., None]) @ forecast.new_tensor(shares)
+    return (forecast - point(forecast)[..., None]) @ forecast.new_tensor(level_shares(spec.quantiles, asked))
 
 
 def _scale(spec: ModelSpec, windows: torch.Tensor, beside: Beside) -> torch.Tensor:

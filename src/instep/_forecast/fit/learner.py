@@ -9,6 +9,7 @@ import torch
 from instep._base.order import share
 from instep._forecast.config.settings import Settings
 from instep._forecast.fit.samplers import Drawn, EachOnce
+from instep._models.catalog import entry
 from instep._models.contract import Batch, ModelSpec, Network
 from instep._models.transform import scaled_batch
 from instep._runs.tensors import group_of, grouped
@@ -29,6 +30,7 @@ class WindowLearner:
         """`validate` gives the mean squared error, and the loss by which the best epoch is chosen."""
         self._network, self._spec, self._sampler, self._settings = network, spec, sampler, settings
         self._validate, self._order = validate, sampler.order
+        self._decay = entry(spec.name).decay / math.sqrt(len(sampler.part) * spec.columns + 100)
         self._optimizer = OPTIMIZERS[settings.optimizer](network.weights)
         self.gradient = network.gradient
         self.best_weights: dict[str, torch.Tensor] = {}
@@ -43,6 +45,8 @@ class WindowLearner:
         return self._network.backward(samples, scale), len(samples.inputs)
 
     def update(self, gradient: torch.Tensor, step: int) -> None:
+        if self._decay:
+            self._network.weights.mul_(1 - self._decay * self._lr(step))
         self._optimizer.step(gradient, self._lr(step))
 
     def end_epoch(self, epoch: int, totals: Sequence[float]) -> dict[str, Any]:

@@ -30,7 +30,8 @@ _WINDOWS_IN_A_SUM = 8192
 _EXACT_SLICES = 8
 _DRAWN_FOR_SUMS = 768
 _CELLS_IN_A_BLEND = 1 << 22  # that a closed form copies out, where it is one member of several
-_VALIDATED = 512  # columns of windows, after each epoch of drawn ones
+_VALIDATED = 768  # columns of windows, after each epoch of drawn ones
+_FINE_TUNING: dict[str, Any] = {"batch_size": 8, "epochs": 1, "lr": 1e-4}
 _TUNED_CELLS = 1 << 18
 UPDATE_EFFORT = 0.15
 
@@ -81,11 +82,13 @@ class Recipe:
 
 
 class Descent(Recipe):
+    _best_epoch = 0
+
     def fit(self) -> Fit:
         val = self._part("val")
         return self._descend(
             "train",
-            val.thinned(_VALIDATED // val.columns + 16) if self._any_series else val,
+            val.thinned(_VALIDATED // val.columns + 4) if self._any_series else val,
             self._settings,
             self._checkpoints,
         )
@@ -93,7 +96,16 @@ class Descent(Recipe):
     def refit(self, effort: float = 1) -> Fit:
         settings = self._settings
         assert settings.epochs and settings.lr
-        epochs, lr = max(1, round(effort * settings.epochs)), settings.lr * (1 if effort == 1 else 0.2)
+        # As long as the first fit went on gaining, and a little longer for the added rows.
+        epochs = max(
+            1,
+            round(
+                (1.5 * self._best_epoch + 0.5)
+                if effort == 1 and self._any_series
+                else effort * (self._best_epoch or settings.epochs)
+            ),
+        )
+        lr = settings.lr * (1 if effort == 1 else 0.2)
         return self._descend(
             "all",
             None,
@@ -103,6 +115,8 @@ class Descent(Recipe):
 
     def _descend(self, name: str, val: Part | None, settings: Settings, checkpoints: Path) -> Fit:
         network, part = self.single.model, self._part(name)
+        if entry(self._spec.name).pretrained:
+            settings, val = replace(settings, **_FINE_TUNING), None
         assert (
             isinstance(network, Network) and settings.batch_size and settings.run_length and settings.epochs
         )
@@ -132,6 +146,7 @@ class Descent(Recipe):
         loop = Loop(alike, schedule, self._world, Checkpoints(checkpoints))
         progress = loop.run()
         network.load_state(learner.best_weights)
+        self._best_epoch = learner.best_epoch
         steps = order.steps * settings.epochs
         return Fit(
             progress.history,
@@ -160,7 +175,10 @@ class ClosedForm(Recipe):
         with self._world.phase("evaluate"):
             self._choose_strength()
             parts = [self._part(name) for name in ("train", "val")]
-            errors = [self._validate(part.thinned(16) if self.single.spec.masked else part) for part in parts]
+            errors = [
+                self._validate(part.thinned(4 + 64 // part.columns) if self.single.spec.masked else part)
+                for part in parts
+            ]
         train, val = (error and error[0] for error in errors)
         times = {"train_seconds": solved - started, "seconds": perf_counter() - started}
         return replace(fit, history=[{"epoch": 1, "train_loss": train, "val_mse": val, **times}])

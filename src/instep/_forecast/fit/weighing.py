@@ -1,11 +1,80 @@
 """How much each member of a blend counts, from its forecasts of rows that it never learnt."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
+import torch
+
+from instep._forecast.evaluate.bands import independent_windows
+from instep._forecast.evaluate.scoring import Predict, own_chunks
+from instep._forecast.problem.parts import Part
+from instep._models.blend import point
+from instep._models.contract import ModelSpec
+from instep._models.transform import Scaled
+from instep._ranks.world import World
 
 _FOLDS = 4
 _PICKS = 12
-_RIVAL = 1.25  # a member within this of the best one's error is given the benefit of the doubt
 _LEAST = 0.04
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    part: Part
+    forecasts: list[torch.Tensor]  # each member's, of every window of the part
+    errors: np.ndarray  # (members, windows, cells), in each window's scale, and 0 where nothing is scored
+    squares: np.ndarray  # (members,): the mean squared error on standardised columns
+    cells: int
+
+    @classmethod
+    def of(cls, members: Sequence[Predict], spec: ModelSpec, part: Part, world: World) -> "HeldOut":
+        """The ranks share out the windows, and all get the whole. `spec` gives the scale."""
+        chunks, problem = part.chunks(), part.table.problem
+        first = part.batch(range(1)).inputs
+        forecasts = [
+            torch.zeros(len(part), *predict(first).shape[1:], dtype=torch.float64) for predict in members
+        ]
+        truth, weight = torch.zeros(2, len(part), part.horizon, part.columns, dtype=torch.float64)
+        for number in own_chunks(len(chunks), world):
+            batch, rows = part.batch(chunks[number]), slice(chunks[number].start, chunks[number].stop)
+            for forecast, predict in zip(forecasts, members, strict=True):
+                forecast[rows] = predict(batch.inputs)
+            scored, inputs = batch.scored_cells(), batch.inputs.tail(spec.lookback)
+            truth[rows] = batch.targets.copied_out()
+            weight[rows] = (1 if scored is None else scored) / Scaled.of(
+                spec, inputs.copied_out(), inputs.beside
+            ).scale
+        for values in (*forecasts, truth, weight):
+            world.allreduce_(values, name="held-out forecasts")
+        misses = torch.stack([point(forecast) - truth for forecast in forecasts]).nan_to_num_(1e6) * (
+            weight > 0
+        )
+        cells = max(int(weight.count_nonzero()), 1)
+        squares = (
+            (misses * torch.from_numpy(problem.scaling.scale / problem.deviation)).square().sum((1, 2, 3))
+        )
+        errors = (misses * weight).clamp_(-50, 50).flatten(2).float().numpy()
+        return cls(part, forecasts, errors, squares.numpy() / cells, cells)
+
+    def figures(self) -> list[dict[str, float]]:
+        losses = np.abs(self.errors).sum(axis=(1, 2), dtype=np.float64) / self.cells
+        return [
+            {"val_mse": mse, "val_loss": loss}
+            for mse, loss in zip(self.squares.tolist(), losses.tolist(), strict=True)
+        ]
+
+    def weights(self, trusted: Sequence[bool], *, choose: bool) -> np.ndarray:
+        """With `choose`, all goes to the member with the least squared error."""
+        if choose:
+            return np.eye(len(self.squares))[self.squares.argmin()]
+        origins, numbers = self.part.origins, np.arange(len(self.part))
+        series = origins.series[origins.bounds.searchsorted(numbers, side="right") - 1]
+        first, stop = series.searchsorted(series, "left"), series.searchsorted(series, "right")
+        independent = independent_windows(self.part) * self.part.columns**0.5
+        return blend_weights(
+            self.errors, (numbers - first + 0.5) / (stop - first), np.array(trusted), independent
+        )
 
 
 def blend_weights(
@@ -14,15 +83,15 @@ def blend_weights(
     """`errors` is (members, windows, cells), each in its window's scale, with 0 where nothing is scored.
 
     The windows are cut into folds by their `lateness`. Each fold picks its own weights, and their mean is
-    drawn towards equal weights for the `trusted` members, as far as there are few `independent` windows.
+    drawn towards all members whose errors are near the least, the `trusted` ones most, as far as there are
+    few `independent` windows.
     """
     folds = [fold for fold in np.array_split(np.argsort(lateness, kind="stable"), _FOLDS) if len(fold)]
     weights = np.mean([_picked(errors[:, fold].reshape(len(errors), -1)) for fold in folds], axis=0)
     losses = np.abs(errors).mean(axis=(1, 2))
-    doubt = 30 / (30 + independent)
-    rivals = trusted & (losses <= (_RIVAL + 2 * doubt**2) * losses.min())
-    if rivals.any():
-        weights = (1 - doubt) * weights + doubt * rivals / rivals.sum()
+    doubt = 0.2 + 0.8 * 60 / (60 + independent)
+    near = np.exp(-(losses / max(losses.min(), 1e-30) - 1) / (0.25 * doubt)) * np.where(trusted, 1, 0.4)
+    weights = (1 - doubt) * weights + doubt * near / near.sum()
     weights = np.where(weights < _LEAST, 0, weights)
     # Rounded, so that the order of a sum over ranks does not show in them.
     return np.round(weights / weights.sum(), 2)

@@ -157,7 +157,9 @@ def _cut_times(dataset: Dataset, sizes: list[float], counted: bool, lengths: np.
     train, test, used = (
         np.floor(lengths * s + 1e-6).astype(np.int64) for s in (sizes[0], sizes[2], sum(sizes))
     )
-    test_start = used - test
+    train = np.maximum(train, bool(sizes[0]))
+    test_start = np.maximum(used - test, train)
+    used = np.maximum(used, test_start)
     return np.stack([0 * train, train if sizes[1] or not sizes[0] else test_start, test_start, used], axis=1)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +20,7 @@ HORIZON, LOOKBACK = 30, 60
 OWN_LEVELS = (0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975)
 _MONTH_SECONDS = 30.436875 * 86400
 _MOST_DMD_COLUMNS = 512
+_PRETRAINED_ROWS = 2048
 
 
 def model_names(settings: Settings) -> list[str]:
@@ -88,7 +90,12 @@ def _wanted_lookback(horizon: int, seasons: tuple[int, ...]) -> int:
 
 
 def members_of(
-    settings: Settings, dataset: Dataset, rows: np.ndarray, lookback: int, horizon: int
+    settings: Settings,
+    dataset: Dataset,
+    rows: np.ndarray,
+    lookback: int,
+    horizon: int,
+    seasons: tuple[int, ...],
 ) -> list[Member]:
     """`rows` are each series' training rows."""
     names, options = model_names(settings), dict(settings.model_options or {})
@@ -104,6 +111,7 @@ def members_of(
             f"{settings.model} has no option {option!r}. {suggest(option, understood or ['none'])}"
         )
     options = {"features": dataset.features, **options}
+    days = float(rows.max()) * (dataset.step_seconds or 0) / 86400
     scaling = settings.scaling if settings.scaling in ("series", "window") else "column"
     members = []
     for name in names:
@@ -117,12 +125,27 @@ def members_of(
             masked=masked,
             inputs=model.inputs or not blended,
         )
+        if "calendar" in model.options:
+            member = replace(member, options=options | {"days": days})
+        if model.pretrained:
+            seen = (
+                min(_PRETRAINED_ROWS, 2 * int(rows.max())) if blended or not settings.lookback else lookback
+            )
+            member = replace(
+                member,
+                lookback=max(seen, lookback),
+                options=options | {"pretrained": _place(settings.pretrained)},
+            )
+        if name == "harmonic":  # it returns to the calendar's level, so it needs no anchor and few rows
+            short = min(lookback, max(2, min(2 * (seasons[0] if seasons else 6) + 2, int(rows.sum()) // 30)))
+            member = replace(member, anchor=False, lookback=short if blended else lookback)
         if model.any_series:
-            days = float(rows.max()) * (dataset.step_seconds or 0) / 86400
             own = {"anchor": False, "scaling": "window", "quantiles": OWN_LEVELS, "loss": "pinball"}
-            member = replace(member, options=options | {"days": days}, **own)  # type: ignore[arg-type]
+            member = replace(member, **own)  # type: ignore[arg-type]
         elif masked and model.solver and not chosen:
-            member = replace(member, lookback=min(lookback, max(2, int(np.median(rows[rows > 0])) // 3)))
+            member = replace(
+                member, lookback=min(member.lookback, max(2, int(np.median(rows[rows > 0])) // 3))
+            )
             windows = int(np.maximum(rows - member.lookback - horizon + 1, 0).sum())
             if windows * len(dataset.columns) < 8 * member.lookback or not _suits(name, dataset, scaling):
                 continue
@@ -136,6 +159,10 @@ def _suits(name: str, dataset: Dataset, scaling: str) -> bool:
     """Two models take the columns for one system, and so need them in one scale."""
     system = {"dmd": 1 < len(dataset.columns) <= _MOST_DMD_COLUMNS, "graph": dataset.adjacency is not None}
     return name not in system or (system[name] and scaling == "column")
+
+
+def _place(name: str | None) -> str | None:
+    return str(Path(name).absolute()) if name and Path(name).exists() else name
 
 
 def _with_output(member: Member, settings: Settings) -> Member:

@@ -17,6 +17,7 @@ from instep._models.contract import Batch, Windows
 _CELLS_IN_A_CHUNK = 1 << 21
 _MOST_IN_A_CHUNK = 512
 _FEWEST_CHUNKS = 4
+_CELLS_FOR_A_LARGE_MODEL, _FEWEST_FOR_A_LARGE_MODEL = 60_000, 12
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,14 @@ class Part:
 
     def within_reach_of(self, members: list[Member]) -> "Part":
         """A large pretrained model is scored on a sample."""
-        limits = [limit for member in members if (limit := entry(member.name).most_windows)]
-        return self.thinned(min(limits) // self.columns) if limits else self
+        if not any(entry(member.name).pretrained for member in members):
+            return self
+        problem = self.table.problem
+        rows = min(self.lookback, int(np.median(np.diff(self.table.folds.ranges("all"))))) + self.horizon
+        variables = self.columns + problem.past.width + problem.known.width
+        return self.thinned(
+            max(_FEWEST_FOR_A_LARGE_MODEL, _CELLS_FOR_A_LARGE_MODEL // (variables * (rows + 32)))
+        )
 
     def batch(self, numbers: Any, columns: np.ndarray | None = None) -> Batch:
         """With `columns`, each window is of that one column."""

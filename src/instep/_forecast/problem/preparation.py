@@ -192,7 +192,7 @@ def _state(
     lookback, horizon = window_sizes(
         settings, dataset, rows, seasons, future if roles["known"] or dataset.empty_tail else 0
     )
-    members = members_of(settings, targets, rows, lookback, horizon)
+    members = members_of(settings, targets, rows, lookback, horizon, seasons)
     standard = scaling = Scaling.fit(targets, ranges[rows > 0])
     if settings.scaling in ("grid", "climate"):
         scaling = Scaling(
@@ -264,7 +264,7 @@ def _settled(prepared: Prepared, ranks: int) -> Settings:
     return replace(
         settings,
         ranks=ranks,
-        lookback=problem.lookback,
+        lookback=members[0].lookback,
         horizon=problem.horizon,
         batch_size=batch_size,
         epochs=settings.epochs or (_drawn_epochs(windows * len(problem.targets)) if drawn else _EPOCHS),
@@ -278,4 +278,4 @@ def _settled(prepared: Prepared, ranks: int) -> Settings:
 
 def _drawn_epochs(windows: int) -> int:
     """More data bears more steps, but far from in proportion."""
-    return int(np.clip(round(0.2 * windows**0.38), 2, 16))
+    return int(np.clip(round(0.35 * windows**0.29), 2, 10))

@@ -79,7 +79,9 @@ def write_table(
     }
     if members[0].masked or (targets.observed is not None and not targets.observed.all()):
         parts["observed"] = padding.rows, lambda rows: observed_at(targets, padding, rows), "bool"
-    if problem.step_days and any(m.name not in MODELS or MODELS[m.name].any_series for m in members):
+    if problem.step_days and any(
+        m.name not in MODELS or "calendar" in MODELS[m.name].options for m in members
+    ):
         parts["times"] = padding.rows, padding.days, "float64"
     if problem.past.width:
         parts["past"] = (

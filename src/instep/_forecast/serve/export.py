@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from instep._base.errors import InputError
 from instep._engines.build import plain_module
 from instep._engines.onnx.export import OnnxForecaster, export_onnx
 from instep._forecast.evaluate.bands import Bands
@@ -19,6 +20,7 @@ from instep._forecast.forecaster import Forecaster
 from instep._forecast.problem.problem import ROLES, Problem
 from instep._forecast.serve.trained import TrainedModel
 from instep._models.blend import blended, point
+from instep._models.catalog import entry
 from instep._models.contract import Windows, skipping
 from instep._models.solver import SolvedModel
 from instep._models.transform import Scaled, anchored, wanted_by
@@ -115,6 +117,12 @@ class Whole(torch.nn.Module):
 def export(
     model: TrainedModel, path: Path, precision: str, io: str, levels: Sequence[float], *, raw: bool = False
 ) -> dict[str, Any]:
+    for member in model.members:
+        if entry(member.name).pretrained:
+            raise InputError(
+                f"{model.folder} uses the pretrained {member.name}, which has no ONNX form here. "
+                "Export a run of --model auto."
+            )
     problem, layout = model.problem, model.result["layout"] or {}
     bands = None if raw else model.checked_bands() if levels else model.bands
     whole, exact = (Whole(problem, model.forecaster, bands, levels, own) for own in (precision, "fp32"))

@@ -50,4 +50,10 @@ def forecast(
 @contextmanager
 def trained(data: Any, folder: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Iterator[Run]:
     with TemporaryDirectory(prefix="instep-") as scratch:
-        yield train(data, **{"runs_folder": scratch, "out": folder} | settings)
+        try:
+            run = train(data, **{"runs_folder": scratch, "out": folder} | settings)
+        except KeyboardInterrupt:
+            if folder is None:  # there will be nothing to resume
+                raise KeyboardInterrupt from None
+            raise
+        yield run

@@ -29,7 +29,9 @@ def drop_wild_readings(recent: Recent, next_row: NextRow) -> list[tuple[int, int
     count = (~steps.isnan()).sum(1, keepdim=True)
     # The few largest steps may be those into and out of wild readings.
     largest = steps.nan_to_num(0).topk(min(5, steps.shape[1]), dim=1).values[:, -1:]
-    limit = torch.where((count >= _FEWEST_ROWS) & (largest > 0), _JUMP * largest, torch.inf)
+    high, low = (rows.topk(min(5, rows.shape[1]), dim=1, largest=end).values[:, -1:] for end in (True, False))
+    limit = torch.maximum(_JUMP * largest, (high - low) / 2)
+    limit = torch.where((count >= _FEWEST_ROWS) & (largest > 0), limit, torch.inf)
     dropped = []
     for back in range(screened, 0, -1) if (steps[:, -screened:] > limit).any() else ():
         row = recent.before - back

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import torch
+
+from instep._models.contract import ModelSpec
+from instep._models.smoothing import _RANGES, Bank
+from instep._models.transform import filled
+
+
+def local_level(lookback):
+    """One model whose only parts are noise of variance 1 and a level that moves by 0.1."""
+    shares = dict.fromkeys(_RANGES, -6.0) | {
+        "noise": 1.0,
+        "level": 0.75,
+        "transient_rows": 0,
+        "slope_rows": 0,
+    }
+    spec = ModelSpec("smoothing", 1, lookback, 3, quantiles=(0.1, 0.5, 0.9))
+    return Bank(spec, torch.tensor([[*shares.values(), 0.0]]), torch.ones(1))
+
+
+@pytest.mark.parametrize("rows", [60, 7, 2])
+def test_a_local_level_forecasts_as_the_kalman_filter_does_from_any_number_of_rows(rows):
+    values = np.random.default_rng(0).normal(size=60)
+    level, variance = values[-rows], 1.0
+    for value in values[61 - rows :]:
+        gain = (variance + 0.1) / (variance + 1.1)
+        level, variance = level + gain * (value - level), gain
+    windows, observed = (
+        torch.tensor(values).float()[None, :, None],
+        (torch.arange(60) >= 60 - rows)[None, :, None],
+    )
+    medians, spreads, _ = local_level(60).each(windows, observed, torch.zeros(1, 1, 1), tamed=False)
+    np.testing.assert_allclose(medians[0, 0], level, atol=2e-3)
+    expected = np.sqrt(variance + 1 + 0.1 * np.arange(1, 4))
+    np.testing.assert_allclose(spreads[0, 0] / spreads[0, 0, 0], expected / expected[0], rtol=1e-3)
+
+
+@pytest.mark.parametrize("season", [1, 4, 7])
+def test_filling_takes_the_value_that_a_search_finds(season):
+    random = np.random.default_rng(season)
+    values, observed = random.normal(size=(40, 30, 2)), random.random((40, 30, 2)) < random.random((40, 1, 2))
+    observed[0], observed[:, 11] = True, True
+    expected = np.where(observed, values, np.nan)
+    for line in (expected[w, :, c] for w in range(40) for c in range(2)):
+        for step in (season, 1):
+            for row in range(step, 30):
+                line[row] = line[row - step] if np.isnan(line[row]) else line[row]
+            for row in reversed(range(30 - step)):
+                line[row] = line[row + step] if np.isnan(line[row]) else line[row]
+    np.testing.assert_array_equal(filled(torch.tensor(values), torch.tensor(observed), season), expected)
