@@ -142,7 +142,7 @@ def test_the_expanded_head_on_two_threads_and_after_nan(name, always_expanded):
 @pytest.mark.parametrize("name", MODELS)
 def test_threads_give_the_same_answer_every_time(name, openmp, monkeypatch):
     if not openmp:
-        monkeypatch.setattr(calls, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(calls, "torch_parallel", lambda: None)
     spec = ModelSpec(name, 40, 6, 7)
     network, batch = fast(spec, "fp64"), random_batch(spec, 130, run=8, masked=True)
     for threads in (3, 2):

@@ -97,6 +97,14 @@ def test_a_busy_machine_is_not_blamed_on_the_job():
     assert "--batch-size" not in text
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("own", [{"seconds_without_core": 9.0}, {"seconds": {"communicate": 30.0}}])
+def test_one_rank_is_never_told_to_use_fewer(own, threads):
+    advice = diagnose(result() | {"ranks": [account(0) | own | {"threads": threads}]})["sentences"][-1]
+    assert "fewer ranks" not in advice
+    assert ("--threads" in advice) == (threads > 1 and "seconds" not in own)
+
+
 @pytest.mark.parametrize(
     "document", [{}, {"ranks": [], "speed": None}, {"ranks": [{"rank": 0, "seconds": {}}]}]
 )

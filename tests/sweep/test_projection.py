@@ -49,6 +49,9 @@ def test_runs_that_would_mislead_are_left_out():
     costs = fit_costs([*honest, crowded, networked])
     assert (costs.per_window, costs.handling) == pytest.approx((1e-4, 0.001))
     assert fit_costs([crowded]) is None
+    beside_others = run(1, 256)
+    beside_others["ranks"][0]["seconds_without_core"] = 5.0
+    assert fit_costs([beside_others]) is None
     assert fit_costs([run(1, 256) | {"speed": {}}]) is None  # a solver has no gradient
 
 

@@ -40,7 +40,21 @@ def test_a_failed_cell_does_not_stop_the_sweep_and_only_it_runs_again(data, tmp_
     results = [out / "runs" / row["name"] / "result.json" for row in (one, two)]
     first, second = (json.loads(path.read_text())["speed"]["windows_per_second"] for path in results)
     assert float(two["efficiency"]) == pytest.approx(second / first / 2)
-    page = (out / "report.html").read_text()
+
+    def page_if_ranks_waited(seconds):
+        for path in results:
+            result = json.loads(path.read_text())
+            result["ranks"] = [rank | {"seconds_without_core": seconds} for rank in result["ranks"]]
+            result["system"]["cores"] = 2
+            path.write_text(json.dumps(result))
+        instep_command("sweep", "--out", out, "--collect", expect=2)
+        return (out / "report.html").read_text()
+
+    page = page_if_ranks_waited(1e3)
+    assert "2 runs lacked cores" in page
+    assert "This is a projection" not in page
+    assert [row["crowded"] for row in table(out)] == ["", "True", "True"]
+    page = page_if_ranks_waited(0)
     for expected in ("1 run failed", "This is a projection", ">1,024<", "Efficiency"):
         assert expected in page
 

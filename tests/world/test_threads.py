@@ -1,10 +1,15 @@
 import os
+import threading
+import time
+from pathlib import Path
 
 import pytest
 
 from instep import InputError
 from instep._base import machine as _machine
+from instep._base import openmp
 from instep._ranks.world import join, thread_budget, threads
+from tests.launch.processes import eventually
 
 
 @pytest.fixture
@@ -64,3 +69,20 @@ def test_loaded_libraries_are_limited_and_then_restored():
     with join(threads=1):
         assert limits() == (1, 1, 1, "1")
     assert limits() == before
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux's scheduler statistics")
+def test_crowding_brings_an_idle_team_that_changes_no_result_and_leaves_with_the_job(monkeypatch):
+    import torch
+
+    def count():
+        return len(list(Path("/proc/self/task").iterdir()))
+
+    crowded, matrix = threading.Event(), torch.randn(300, 300)
+    monkeypatch.setattr(openmp, "_seconds_without_core", lambda: time.perf_counter() * crowded.is_set())
+    with join(threads=2):
+        expected, before = (matrix @ matrix).sum(), count()
+        crowded.set()
+        assert eventually(lambda: count() > before + len(os.sched_getaffinity(0)))
+        assert (matrix @ matrix).sum() == expected
+    assert eventually(lambda: count() < before)

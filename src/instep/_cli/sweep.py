@@ -173,7 +173,7 @@ def _print_outcomes(plan: SweepPlan, outcomes: Sequence[Outcome]) -> None:
             number(outcome.run.figure("test", "mse")),
         )
         figures = "  ".join(f"{text:>10}" for text in shown)
-        print(f"{outcome.cell.name:<{width}}  {outcome.status:<11}  {figures}")
+        print(f"{outcome.cell.name:<{width}}  {outcome.status:<11}  {figures}{'  crowded' * outcome.crowded}")
     print(f"Table: {plan.folder / 'sweep.csv'}\nReport: {plan.folder / 'report.html'}")
     if any(outcome.status != "done" for outcome in outcomes):
         again = shlex.join(["instep", "sweep", "--out", str(plan.folder)])

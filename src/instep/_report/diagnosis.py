@@ -43,12 +43,12 @@ TRAINING_REMEDIES = {
     "checkpoint": "Raise --checkpoint-every, or put --out on faster storage.",
     "other": "Run with --profile to see what happens between the phases.",
 }
+ALONE = {"communicate": "Send fewer messages: with one rank, a collective only copies its data."}
 STRAGGLER_REMEDIES = {
     "startup": "Check what rank {rank} imports and loads before it joins, and from which file system.",
     "read": "Check the storage that rank {rank} reads from, and what else uses it.",
     "checkpoint": "Write checkpoints less often, or to faster storage.",
 }
-CROWDED = "Stop other programs, or use fewer ranks or --threads, so that each thread has a core."
 SLOW_RANK = (
     "Check {host} for other processes on rank {rank}'s cores, throttling, or a larger share of the work."
 )
@@ -84,6 +84,12 @@ def seconds_in(account: Account, *phases: str) -> float:
     return sum(figure(account, "seconds", phase) or 0.0 for phase in phases)
 
 
+def seconds_crowded_out(accounts: Sequence[Account]) -> float:
+    """How long a rank was ready to run and had no core, or 0 if too briefly to matter."""
+    lost = fmean([figure(account, "seconds_without_core") or 0 for account in accounts] or [0])
+    return lost if lost >= max(LEAST_SECONDS, LEAST_WITHOUT_CORE * sum(phase_means(accounts).values())) else 0
+
+
 def joules(accounts: Sequence[Account]) -> float | None:
     """Each rank reports its share of its host's counters."""
     return sum(figure(account, "joules") or 0.0 for account in accounts) or None
@@ -111,9 +117,11 @@ def _diagnosis(accounts: Sequence[Account], remedies: Mapping[str, str], extra: 
     elif len(accounts) > 1:
         waiting = percent(means.get("wait", 0.0) / sum(means.values()))
         sentences.append(f"No one rank holds the others up; waiting is {waiting} of the time.")
-    crowding = _crowding(accounts, means)
+    crowding = _crowding(accounts)
     sentences += [*crowding, *extra, *_resources(accounts, means)]
-    advice = CROWDED if crowding and not straggler else _advice(ranked, straggler, REMEDIES | dict(remedies))
+    advice = _advice(ranked, straggler, REMEDIES | dict(remedies) | (ALONE if len(accounts) == 1 else {}))
+    if crowding and not straggler:
+        advice = _crowding_advice(accounts)
     sentences.append(f"To try next: {_lowered(advice)}")
     return {
         "bottleneck": ranked[0],
@@ -176,12 +184,19 @@ def _lateness(straggler: Straggler, ranks: int) -> str:
     )
 
 
-def _crowding(accounts: Sequence[Account], means: Mapping[str, float]) -> list[str]:
+def _crowding(accounts: Sequence[Account]) -> list[str]:
     """On a busy machine every phase looks slow, and advice about the job itself would mislead."""
-    lost = fmean(figure(account, "seconds_without_core") or 0 for account in accounts)
-    if lost < max(LEAST_SECONDS, LEAST_WITHOUT_CORE * sum(means.values())):
+    if not (lost := seconds_crowded_out(accounts)):
         return []
     return [f"The cores were crowded: a rank spent {duration(lost)} ready to run, with no core free."]
+
+
+def _crowding_advice(accounts: Sequence[Account]) -> str:
+    hosts = {account.get("host") for account in accounts}
+    spare = ["ranks"] * (len(accounts) > len(hosts))
+    spare += ["--threads"] * any((figure(account, "threads") or 1) > 1 for account in accounts)
+    fewer = f", or use fewer {' or '.join(spare)}" if spare else ""
+    return f"Stop other programs{fewer}, so that each thread has a core."
 
 
 def _resources(accounts: Sequence[Account], means: Mapping[str, float]) -> Iterator[str]:

@@ -20,6 +20,8 @@ from instep._sweep.outcomes import Outcome, Point, curves_of, outcome_of, write_
 from instep._sweep.plan import SweepPlan
 from instep._sweep.scaling import add_projection, add_scaling
 
+CROWDED_TIMES = "Their times do not compare, and nothing is projected from them."
+
 
 def collect(plan: SweepPlan) -> list[Outcome]:
     """Write sweep.csv and report.html from whatever the cells have left so far."""
@@ -48,6 +50,12 @@ def _page(plan: SweepPlan, outcomes: Sequence[Outcome]) -> Page:
         page.notice(f"{count(len(failed), 'run')} failed: {names}. The reasons are below.", tone="bad")
     if losers := [_name(point) for point in points if _loses(point)]:
         page.notice(f"Worse than a baseline that needs no training: {listing(losers)}.", tone="bad")
+    if crowded := [outcome.cell.name for outcome in outcomes if outcome.crowded]:
+        page.notice(
+            f"{count(len(crowded), 'run')} lacked cores: {listing(crowded)}.",
+            ["There were more threads than cores, or other programs took them.", CROWDED_TIMES],
+            "warn",
+        )
     if points:
         _add_results(page, points)
         add_scaling(page, curves)
@@ -116,13 +124,14 @@ def _add_results(page: Page, points: Sequence[Point]) -> None:
 def _result_row(point: Point, repeated: bool) -> dict[str, object]:
     run, error = point.repeats[0].run, _usual(point, "test", "mse")
     rates = [outcome.rate or 0 for outcome in point.repeats]
+    crowded = any(outcome.crowded for outcome in point.repeats)
     spread = Cell(f"{number(min(rates), 3)} to {number(max(rates), 3)}", max(rates) - min(rates))
     return {
         "Run": point.cell.curve,
         "Ranks": point.cell.ranks,
         "Validation MSE": _validation_error(point),
         "Test MSE": Cell(number(error), error, "bad" if _loses(point) else ""),
-        "Windows/s": Cell(number(point.rate or None, 3), point.rate),
+        "Windows/s": Cell(number(point.rate or None, 3) + " (crowded)" * crowded, point.rate),
         **({"Range": spread} if repeated else {}),
         "Speed-up": Cell(f"{point.speedup:.2f}", point.speedup) if point.rate else None,
         "Efficiency": share_cell(point.efficiency or None),

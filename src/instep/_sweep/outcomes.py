@@ -16,6 +16,7 @@ from instep._report.record import RunRecord, dig, figure, read_run
 from instep._report.spreadsheet import write_csv
 from instep._sweep.grid import AXES, Cell
 from instep._sweep.plan import SweepPlan
+from instep._sweep.projection import is_crowded
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Outcome:
     @property
     def rate(self) -> float | None:
         return self.run.figure("speed", "windows_per_second") if self.status == "done" else None
+
+    @property
+    def crowded(self) -> bool:
+        """It lacked its cores, so its times say little about its settings."""
+        return self.status == "done" and is_crowded(self.run.result)
 
     @property
     def validation_error(self) -> float | None:
@@ -132,4 +138,5 @@ def _row(outcome: Outcome, base: Point | None, place: int) -> dict[str, object]:
         "model_options": options and json.dumps(options),
         "val_mse": outcome.validation_error,
         "val_place": None if outcome.validation_error is None else place,
+        "crowded": outcome.crowded if outcome.status == "done" else None,
     }

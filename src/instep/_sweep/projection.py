@@ -16,7 +16,7 @@ from statistics import fmean, linear_regression, median
 from typing import Any
 
 from instep._base.errors import InputError
-from instep._report.diagnosis import phase_means
+from instep._report.diagnosis import phase_means, seconds_crowded_out
 from instep._report.record import dig, figure
 from instep._report.units import duration, prefixed
 
@@ -105,7 +105,9 @@ def measured_step(result: Mapping[str, Any]) -> Step | None:
 
 
 def is_crowded(result: Mapping[str, Any]) -> bool:
-    """Whether a host ran more threads than it has cores, so that ranks took turns."""
+    """Whether a host ran more threads than it has cores, or other programs took them."""
+    if seconds_crowded_out(result.get("ranks") or []):
+        return True
     threads: Counter[str] = Counter()
     for rank in result.get("ranks") or []:
         threads[rank.get("host")] += rank.get("threads") or 1

@@ -8,7 +8,7 @@ from instep._report.page import Cell, Line, Page
 from instep._report.timing import bytes_cell, seconds_cell, share_cell
 from instep._report.units import count, number
 from instep._sweep.outcomes import Point
-from instep._sweep.projection import RANK_COUNTS, Costs, Network, Step, fit_costs, is_crowded, measured_step
+from instep._sweep.projection import RANK_COUNTS, Costs, Network, Step, fit_costs, measured_step
 
 Curves = Mapping[str, Sequence[Point]]
 
@@ -22,9 +22,6 @@ def add_scaling(page: Page, curves: Curves) -> None:
         "Measured. Strong scaling divides one batch among the ranks; weak scaling gives each rank the same "
         "batch. Efficiency is the rate of one rank, against that at the fewest ranks."
     )
-    points = [point for curve in curves.values() for point in curve]
-    if crowded := sorted({point.cell.ranks for point in points if is_crowded(point.repeats[0].run.result)}):
-        page.notice(f"With {listing(crowded)} ranks there were more threads than cores.", tone="warn")
     rates, shares = [], []
     for name, curve in drawn.items():
         ranks = [point.cell.ranks for point in curve]

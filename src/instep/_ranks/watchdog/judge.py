@@ -67,7 +67,7 @@ class Judge:
             return None
         first = min(failed, key=lambda rank: rank.error["time"] if rank.error else rank.ended or 0.0)
         waiting = next((rank.collective for rank in ranks if rank.waiting), None)
-        return raised(first, waiting) if first.error else _died(first, waiting)
+        return raised(first, waiting) if first.error else _died(first, waiting, alone=len(ranks) == 1)
 
     def _lost_peer(self, ranks: Sequence[Status]) -> Verdict | None:
         lost = [rank for rank in ranks if is_consequence(rank)]
@@ -204,13 +204,13 @@ def _at_step(rank: Status) -> str:
     return "" if rank.step is None else f", at step {rank.step},"
 
 
-def _died(rank: Status, collective: str | None) -> Verdict:
+def _died(rank: Status, collective: str | None, *, alone: bool) -> Verdict:
     who, code = identify([rank]) + _at_step(rank), rank.exit_code
     if code is not None and code > 0:
         return Verdict("error", "status", [rank.rank], f"{who} exited with status {code}.", collective)
     if rank.out_of_memory:
         headline = f"{who} was killed by SIGKILL from the out-of-memory killer."
-        advice = "Ask for more memory, or use fewer ranks on each host or a smaller batch."
+        advice = f"Ask for more memory, or use {'fewer ranks on each host or ' * (not alone)}a smaller batch."
         return Verdict("killed", "out-of-memory", [rank.rank], headline, collective, advice)
     how = f"by {signal_name(-code)}" if code else "by a signal that only its launcher can name"
     return Verdict("killed", "signal", [rank.rank], f"{who} was killed {how}.", collective)

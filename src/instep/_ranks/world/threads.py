@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from instep._base.errors import InputError
 from instep._base.machine import affinity, cgroup_folders, cpu_quota
+from instep._base.openmp import yielding_when_crowded
 from instep._ranks.world.environment import VARIABLES, placement
 
 _POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
@@ -75,6 +76,8 @@ def limited_threads(threads: int) -> Iterator[None]:
             from threadpoolctl import threadpool_limits
 
             undo.enter_context(threadpool_limits(threads))
+        if threads > 1 and spare_threads()[0] > 4 * len(affinity(0)) + 64:
+            undo.enter_context(yielding_when_crowded())
         yield
 
 
@@ -100,7 +103,7 @@ def check_thread_limit(ranks: int, threads: int, *, tensorflow: bool = False) ->
     if ranks * each > spare:
         raise InputError(
             f"{ranks} ranks here need about {ranks * each} threads, and only {max(spare, 0):.0f} more "
-            f"may start, because {limit}. Raise that limit, or lower --ranks or --threads."
+            f"may start, because {limit}. Raise that limit, or lower {'--ranks or ' * (ranks > 1)}--threads."
         )
 
 

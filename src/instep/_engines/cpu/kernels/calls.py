@@ -1,15 +1,13 @@
 """Calling compiled kernels from Python, on torch's threads."""
 
-import ctypes
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
-from typing import Any
 
 import torch
 from torch.autograd import _profiler_enabled
 
+from instep._base.openmp import torch_parallel
 from instep._jit.calls import Entry, Filled, queue_of
 from instep._jit.compiler import Kernel
 from instep._jit.target import Target
@@ -31,24 +29,9 @@ class Compiled(Entry):
         queue = queue_of(jobs)
         if len(jobs) == 1:
             self.run(queue)
-        elif parallel := _openmp_parallel():
+        # torch's team spins after each operation, so threads of our own would fight it for the cores.
+        elif parallel := torch_parallel():
             parallel(self.run, queue, torch.get_num_threads(), 0)
         else:
             with ThreadPoolExecutor(len(jobs)) as pool:
                 list(pool.map(self.run, [queue] * len(jobs)))
-
-
-@cache
-def _openmp_parallel() -> Any:
-    """The entry to torch's own OpenMP team, or None.
-
-    That team spins for milliseconds after each torch operation, so threads of our own would fight it for
-    the cores. Looking the name up through torch's library finds the runtime that torch is linked to.
-    """
-    try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (AttributeError, OSError):
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return parallel
