@@ -11,9 +11,10 @@ from tests.release.manual import ROOT, examples
 
 JOB = """
 import instep, numpy as np, pandas as pd
-data = pd.DataFrame({"price": np.random.default_rng(0).normal(size=600)}).assign(y=lambda rows: 3 *
-rows.price) job = dict(model="nudge", known=["price"], lookback=4, horizon=2, anchor=False, lr=0.05,
-threads=1) for settings in ({"quantiles": [0.1, 0.9]}, {"loss": "huber"}):
+data = pd.DataFrame({"price": np.random.default_rng(0).normal(size=600)})
+data["y"] = 3 * data.price
+job = dict(model="nudge", known=["price"], lookback=4, horizon=2, anchor=False, lr=0.05, threads=1)
+for settings in ({"quantiles": [0.1, 0.9]}, {"loss": "huber"}):
     forecast = instep.forecast(data, future=pd.DataFrame({"price": [1.0, -1.0]}), **job, **settings)
     np.testing.assert_allclose(forecast["y"], [3, -3], atol=0.3)
     print(*forecast)
