@@ -204,4 +204,4 @@ del sys.modules["distributed"]
 import instep.dask
 assert "torch" not in sys.modules
 """
-    assert 'pip install "instep[dask]"' in subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert 'pip install ".[dask]"' in subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -294,7 +294,7 @@ def test_a_month_of_era5(real_data):
 def test_a_reader_that_is_not_installed_names_its_extra(tmp_path, monkeypatch, name, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     (tmp_path / name).write_bytes(b"\0" * 64)
-    with pytest.raises(InputError, match=rf"{name} needs the package {module}.*instep\[{extra}\]"):
+    with pytest.raises(InputError, match=rf"{name} needs the package {module}.*\.\[{extra}\]"):
         read(tmp_path / name)
 
 

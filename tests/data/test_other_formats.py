@@ -6,15 +6,20 @@ import pickle
 import sqlite3
 import struct
 import tarfile
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
+import instep
 from instep import InputError
 from instep._data import ReadOptions, read
 from tests.data.samples import TIMES, VALUES, csv_text, labels, read_text
+from tests.forecast.signals import waves
 from tests.s3_server import s3_server  # noqa: F401
 
 COUNTS = np.random.default_rng(0).integers(-3000, 3000, (300, 2))
@@ -280,3 +285,28 @@ def test_urls_are_read_as_paths_are(s3_server, tmp_path, monkeypatch):  # noqa: 
     np.testing.assert_array_equal(read(f"{url}/field", ReadOptions(columns="temp,load")).values, VALUES)
     with pytest.raises(InputError, match=r"nowhere://a\.csv cannot be read"):
         read("nowhere://a.csv")
+
+
+def test_the_secrets_in_a_url_are_neither_stored_nor_shown(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("INSTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO", "instep")
+    waves().to_csv("a.csv", index=False)
+    job = {"model": "linear", "lookback": 8, "horizon": 2, "threads": 1}
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=".")) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            place = f"127.0.0.1:{server.server_port}"
+            url = f"http://me:hunter2@{place}/a.csv?X-Amz-Signature=hunter3"
+            run = instep.train(url, out="run", **job)
+            instep.backtest(url, folds=1, out="backtest", **job)
+            assert run.evaluate(url).keys() == run.evaluate("a.csv").keys()
+            with pytest.raises(InputError, match=r"nothing at http://\*\*\*@.*/b.csv\?\*\*\*\. Check"):
+                read(url.replace("a.csv", "b.csv"))
+        finally:
+            server.shutdown()
+    assert run.result["config"]["data"] == [f"http://***@{place}/a.csv?***"]
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter" in path.read_bytes()] == []
+    assert place in caplog.text and "hunter" not in caplog.text
+    with pytest.raises(InputError, match="Give the whole URL"):
+        run.evaluate()

@@ -52,7 +52,7 @@ def test_a_wheel_runs_the_demo_with_no_extra(tmp_path):
     export = [instep, "export", "demo", "--out", "demo.onnx"]
     refused = subprocess.run(export, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert refused.returncode == 2
-    assert 'pip install "instep[onnx]"' in refused.stderr
+    assert 'pip install ".[onnx]"' in refused.stderr
 
 
 @pytest.mark.slow

@@ -159,3 +159,16 @@ def test_a_folder_in_use_is_left_alone(tmp_path, capsys):
     with holding(tmp_path / "out"):
         assert plan() == 2
     assert "another job (pid " in capsys.readouterr().err
+
+
+def test_a_stored_sweep_imports_its_module_only_when_trusted(tmp_path, monkeypatch, capsys):
+    (tmp_path / "theirs.py").write_text("open('imported', 'w').close()\n")
+    assert plan("--model", "theirs.py:build") == 0
+    for words in ([], ["--cell", "0"], ["--slurm"], ["data.csv", "--model", "cnn"]):
+        assert main(["sweep", *words, "--out", "out"]) == 2
+        assert "imports 'theirs.py'" in (said := capsys.readouterr().err) and "--trust-code" in said
+    assert main(["sweep", "--out", "out", "--collect"]) == 0
+    assert main(["sweep", "--out", "out", "--slurm", "--trust-code"]) == 0
+    monkeypatch.chdir("out")  # The same name, and another folder's file.
+    assert plan("--model", "theirs.py:build", out=".", data="../data.csv") == 2
+    assert not (tmp_path / "imported").exists()

@@ -30,7 +30,8 @@ def table(folder):
 def test_a_failed_cell_does_not_stop_the_sweep_and_only_it_runs_again(data, tmp_path, instep_command):
     out = tmp_path / "out"
     instep_command("sweep", data, *SMALL, "--epochs", 3, "--model", "=1+1:f", "--out", out, "--slurm")
-    done = instep_command("sweep", data, *SMALL, "--epochs", 3, "--ranks", "1,2", "--out", out, expect=2)
+    more = ["--ranks", "1,2", "--trust-code"]
+    done = instep_command("sweep", data, *SMALL, "--epochs", 3, *more, "--out", out, expect=2)
     assert "2 done, 1 failed" in done.stderr
     failed, one, two = table(out)
     assert (failed["status"], failed["model"]) == ("failed", "'=1+1:f")
@@ -59,7 +60,7 @@ def test_a_failed_cell_does_not_stop_the_sweep_and_only_it_runs_again(data, tmp_
         assert expected in page
 
     written = [path.stat().st_mtime_ns for path in results]
-    again = instep_command("sweep", "--out", out, expect=2)
+    again = instep_command("sweep", "--out", out, "--trust-code", expect=2)
     assert "2 of 3 runs are done already" in again.stderr
     assert "[1/3]" in again.stderr
     assert [path.stat().st_mtime_ns for path in results] == written

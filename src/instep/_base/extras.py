@@ -13,9 +13,14 @@ def require(module: str, *, extra: str, purpose: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"{purpose} needs the package {error.name or module}. "
-            f'Install it with: pip install "instep[{extra}]"'
+            f"{purpose} needs the package {error.name or module}, from the extra {extra}. "
+            f"To install it, {how_to_install(extra)}"
         ) from error
+
+
+def how_to_install(extra: str) -> str:
+    """By path, because a package index may hold somebody else's project under this name."""
+    return f'run in your clone of instep: pip install ".[{extra}]"'
 
 
 def import_name(package: str, homes: Mapping[str, str], name: str) -> Any:

@@ -1,7 +1,13 @@
-"""The file system behind a URL."""
+"""The file system behind a URL, and the URL as it may be shown or stored."""
 
 import os
+import re
 from typing import Any
+
+HIDDEN = "***"
+# On the web, a lone user name may be a token, and any part of a query a signature.
+_PASSWORD = re.compile(r"(?i)(\bhttps?://|://[^\s/:]*:)[^\s/]+(?=@)")
+_QUERY = re.compile(r"(?i)(\bhttps?://[^\s?]*\?)\S+")
 
 
 def locate(url: str, /, **options: Any) -> tuple[Any, str]:
@@ -13,3 +19,8 @@ def locate(url: str, /, **options: Any) -> tuple[Any, str]:
     if region and url.startswith(("s3://", "s3a://")) and "region_name" not in options:
         options["client_kwargs"] = {"region_name": region} | dict(options.get("client_kwargs") or {})
     return fsspec.url_to_fs(url, **options)
+
+
+def without_secrets(text: str) -> str:
+    """`text` with the password and the query of each URL in it hidden."""
+    return _QUERY.sub(rf"\1{HIDDEN}", _PASSWORD.sub(rf"\1{HIDDEN}", text))

@@ -21,7 +21,7 @@ from instep._sweep.grid import AXES, WEAK_BATCH, cells_of
 from instep._sweep.outcomes import Outcome, ranked
 from instep._sweep.plan import SweepPlan, check_data, holding, make_plan, read_plan
 from instep._sweep.projection import Network
-from instep._sweep.runner import run_cell, run_cells
+from instep._sweep.runner import check_stored_models, run_cell, run_cells
 from instep._sweep.slurm import write_scripts
 from instep._sweep.tuning import OPTION, TUNED, sorted_out
 
@@ -84,7 +84,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     if args.cell is not None:
-        run_cell(read_plan(args.folder), args.cell)
+        run_cell(read_plan(args.folder), args.cell, trust_code=bool(args.trust_code))
         return 0
     if placement().size > 1:
         raise InputError("a sweep starts its own ranks. Run it without a launcher, or use --slurm.")
@@ -95,6 +95,8 @@ def main(args: argparse.Namespace) -> int:
     with holding(args.folder, slurm=args.slurm):
         plan = make_plan(args.folder, *wanted) if wanted else read_plan(args.folder)
         plan = replace(plan, network=network or plan.network)
+        if not (args.collect or args.trust_code):
+            check_stored_models(plan, named=[cell.model for cell in wanted[2]] if wanted else [])
         plan.save()
         if args.slurm and (script := write_scripts(plan)):
             print(f"Wrote the job array. To submit it: {shlex.quote(str(script))} [SBATCH FLAGS]")
@@ -115,7 +117,7 @@ def _wanted(args: argparse.Namespace) -> tuple[Any, ...] | None:
     tuned = {name: given for name in TUNED if (given := getattr(args, f"each_{name}")) is not None}
     for key, values in args.each_option or ():
         tuned.setdefault(OPTION + key, []).extend(values)
-    request = Request.gather(args.data, args.config, given_settings(args))
+    request = Request.gather(args.data, args.config, given_settings(args) | {"trust_code": None})
     if request.data is None:
         if request.given or axes or tuned or args.scalings or args.repeats is not None:
             raise InputError("no data was named. Give it before the flags: instep sweep DATA --out DIR ...")
@@ -176,7 +178,8 @@ def _print_outcomes(plan: SweepPlan, outcomes: Sequence[Outcome]) -> None:
         print(f"{outcome.cell.name:<{width}}  {outcome.status:<11}  {figures}{'  crowded' * outcome.crowded}")
     print(f"Table: {plan.folder / 'sweep.csv'}\nReport: {plan.folder / 'report.html'}")
     if any(outcome.status != "done" for outcome in outcomes):
-        again = shlex.join(["instep", "sweep", "--out", str(plan.folder)])
+        own = any(":" in outcome.cell.model for outcome in outcomes if outcome.status != "done")
+        again = shlex.join(["instep", "sweep", "--out", str(plan.folder), *["--trust-code"] * own])
         print(
             f"instep: {tally(outcomes)}. Logs: {plan.folder / 'logs'}. To run the rest: {again}",
             file=sys.stderr,

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
+from instep._base.urls import without_secrets
 from instep._data.dataset import Dataset
 from instep._data.fields.conventions import with_cells
 from instep._data.layout import Layout
@@ -45,7 +46,7 @@ def read(
         raise InputError("No data was given. Name a file or a folder.")
     if all(isinstance(item, str | os.PathLike) for item in given):
         sources, runs = find_sources(given)
-        name = listing(map(os.fspath, given), most=3)
+        name = listing((without_secrets(os.fspath(path)) for path in given), most=3)
         dataset = cache.converted(sources, options, partial(_read_files, sources, name, options))
         if runs:  # outside the cache, which a new run beside the data must not renew
             dataset.notes.append(f"Skipped {listing(runs)}: written by instep train.")

@@ -13,7 +13,7 @@ from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import read_json, replacing, write_json
 from instep._base.machine import cache_root
-from instep._base.urls import locate
+from instep._base.urls import HIDDEN, locate, without_secrets
 from instep._data.limits import MAX_FILES
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,11 @@ def fetch(url: str) -> tuple[Path, str, str] | None:
     """
     from filelock import FileLock
 
+    shown = without_secrets(url)
+    if f"{HIDDEN}@" in url or url.endswith(f"?{HIDDEN}"):
+        raise InputError(f"A run does not store the secret part of {shown}. Give the whole URL as the data.")
     if url.startswith(("s3://", "s3a://")):
-        require("s3fs", extra="s3", purpose=f"Reading {url}")
+        require("s3fs", extra="s3", purpose=f"Reading {shown}")
     entry = cache_root() / "downloads" / hashlib.sha256(url.encode(errors="replace")).hexdigest()[:24]
     try:
         filesystem, path = locate(url)
@@ -42,18 +45,20 @@ def fetch(url: str) -> tuple[Path, str, str] | None:
         root, name, files = listed
         if not files or len(files) > MAX_FILES:
             has = f"more than {MAX_FILES:,} files" if files else "nothing"
-            raise InputError(f"There is {has} at {url}. Check the URL.")
+            raise InputError(f"There is {has} at {shown}. Check the URL.")
         entry.mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
-            _mirror(filesystem, root, files, entry, url)
+            _mirror(filesystem, root, files, entry, shown)
     except (InputError, MemoryError):
         raise
     except FileNotFoundError as error:
-        raise InputError(f"There is nothing at {url}. Check the URL.") from error
+        cause = error if shown == url else None  # it repeats the URL
+        raise InputError(f"There is nothing at {shown}. Check the URL.") from cause
     except Exception as error:  # every filesystem has exceptions of its own
-        raise InputError(
-            f"{url} cannot be read: {error or type(error).__name__}. Check the URL, and the credentials."
-        ) from error
+        said = without_secrets(str(error) or type(error).__name__)
+        raise InputError(f"{shown} cannot be read: {said}. Check the URL, and the credentials.") from (
+            error if shown == url else None
+        )
     return entry / "files", filesystem.unstrip_protocol(root), name
 
 

@@ -18,6 +18,7 @@ from urllib.parse import unquote
 
 from instep._base.errors import InputError, listing
 from instep._base.files import natural_key
+from instep._base.urls import without_secrets
 from instep._data import remote
 from instep._data.limits import MAX_FILES, check_expansion
 
@@ -47,7 +48,7 @@ class Source:
     papers: list[str] = field(default_factory=list)  # the notes in its archive
 
     def __str__(self) -> str:
-        return self.url or str(self.path)
+        return without_secrets(self.url) if self.url else str(self.path)
 
     def files(self) -> list[Path]:
         """The local files whose change would change the data. None are known for a pipe or a remote store."""
@@ -161,8 +162,8 @@ def find_sources(names: Sequence[str | os.PathLike[str]]) -> tuple[list[Source],
         name, mirror = os.fspath(name), None
         if "://" in name:
             if not (mirror := remote.fetch(name)):
-                found[Path(name)] = Source(Path(name), url=name, is_store=True)
-                roots[Path(name)] = Path(name).absolute()
+                path = Path(without_secrets(name))
+                found[path], roots[path] = Source(path, url=name, is_store=True), path.absolute()
                 continue
             name = str(mirror[0] / mirror[2])
         glob_root, paths = _matches(name)

@@ -5,12 +5,15 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError, InstepError
 from instep._base.files import write_json
 from instep._base.signals import catching, on_parent_death
+from instep._forecast.config.trust import check_trusted
 from instep._report.units import number
 from instep._sweep.grid import Cell
 from instep._sweep.outcomes import Outcome, outcome_of
@@ -20,8 +23,17 @@ logger = logging.getLogger(__name__)
 
 
 def cell_command(plan: SweepPlan) -> list[str]:
-    """The words that run one cell, given its number after them."""
-    return [sys.executable, "-m", "instep", "sweep", f"--out={plan.folder}", "--cell"]
+    """The words that run one cell, given its number after them. The caller has checked the models."""
+    trust = ["--trust-code"] * any(":" in cell.model for cell in plan.cells)
+    return [sys.executable, "-m", "instep", "sweep", f"--out={plan.folder}", *trust, "--cell"]
+
+
+def check_stored_models(plan: SweepPlan, named: Collection[str]) -> None:
+    """Refuse to import a module that only sweep.json names, or from a folder that only it names."""
+    here = Path(plan.directory) == Path.cwd()
+    for cell in plan.cells:
+        if not (here and cell.model in named) and outcome_of(plan, cell).status != "done":
+            check_trusted(plan.folder, cell.model, trust_code=False)
 
 
 def run_cells(plan: SweepPlan) -> None:
@@ -33,7 +45,7 @@ def run_cells(plan: SweepPlan) -> None:
         logger.info("[%d/%d] %s: %s", index + 1, len(plan.cells), outcome.cell.name, _in_a_line(outcome))
 
 
-def run_cell(plan: SweepPlan, index: int) -> None:
+def run_cell(plan: SweepPlan, index: int, *, trust_code: bool) -> None:
     """Train one cell in this process, which may be one rank of several that a launcher started."""
     from instep._forecast.fit.job import train
 
@@ -42,6 +54,7 @@ def run_cell(plan: SweepPlan, index: int) -> None:
     cell = plan.cells[index]
     if outcome_of(plan, cell).status == "done":
         return
+    check_trusted(plan.folder, cell.model, trust_code)
     plan.error_file(cell).unlink(missing_ok=True)
     folder = plan.run_folder(cell)
     if os.path.isdir(plan.directory):  # noqa: PTH112

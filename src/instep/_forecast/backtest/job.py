@@ -25,7 +25,8 @@ from instep._runs import claim, names
 from instep._runs.result import Scores
 
 if TYPE_CHECKING:
-    from instep._data import Dataset
+    from instep._base.urls import without_secrets
+from instep._data import Dataset
     from instep._forecast.backtest.ledger import Ledger
     from instep._forecast.backtest.origins import Origin
 
@@ -97,10 +98,11 @@ def backtest(
     dataset, origins, given = _plan(request, folds, step)
     with _workplace(out) as scratch:
         ledger, first = _walk(dataset, origins, given, scratch, afresh=afresh, keep_readings=keep_readings)
+        paths = [*map(without_secrets, as_paths(request.data) or ())] or None
         record = {
             "format": FORMAT,
             "generator": "instep",
-            "config": first["config"] | {"data": as_paths(request.data), "out": out and os.fspath(out)},
+            "config": first["config"] | {"data": paths, "out": out and os.fspath(out)},
             "afresh": afresh,
             "step_seconds": dataset.step_seconds,
             "scores": ledger.scores(),

@@ -14,7 +14,6 @@ def note_trained(folder: Path, model: str) -> None:
 def check_trusted(folder: Path, model: str, trust_code: bool) -> None:
     if ":" in model and not trust_code and (folder.resolve(), model) not in _trained_here:
         raise InputError(
-            f"{folder} was trained with the model {model!r}, "
-            f"and using it imports {model.rpartition(':')[0]!r}, "
+            f"{folder} names the model {model!r}, and using it imports {model.rpartition(':')[0]!r}, "
             "which runs that module's code. If you trust it, add --trust-code (in Python, trust_code=True)."
         )

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from instep import __version__
 from instep._base.errors import InputError
 from instep._base.files import write_json
+from instep._base.urls import without_secrets
 from instep._forecast.config.request import as_paths
 from instep._forecast.evaluate.learnt import learnt_marks
 from instep._forecast.fit.examples import write_examples
@@ -130,4 +131,4 @@ def _system() -> dict[str, Any]:
 
 
 def _absolute(path: str) -> str:
-    return path if "://" in path else str(Path(path).expanduser().absolute())
+    return without_secrets(path) if "://" in path else str(Path(path).expanduser().absolute())

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from instep._base.errors import InputError, InstepError
+from instep._base.extras import how_to_install
 from instep._base.machine import usable_cores
 from instep._ranks.accounting.meters import EnergyMeter
 from instep._ranks.launch.ranks import launch
@@ -85,7 +86,7 @@ def _extras() -> Iterator[Finding]:
     for extra, names in _EXTRAS.items():
         found = [f"{name} {d.version}" for name in names for d in metadata.distributions(name=name)]
         if not found:
-            yield Finding(extra, "absent", f'pip install "instep[{extra}]"')
+            yield Finding(extra, "absent", how_to_install(extra))
         else:
             has_java = extra != "spark" or bool(shutil.which("java") or os.environ.get("JAVA_HOME"))
             yield _enough(extra, has_java, found[0], "It needs Java, and there is none on PATH.")
