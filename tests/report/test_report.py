@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import instep
 from instep._cli.main import main
-from instep._report import examples, merge_traces, units, write_report
+from instep._report import merge_traces, units, write_report
+from instep._report.sections import examples
 from instep._report.spreadsheet import write_csv
 from tests.report.made_up import account, forecasts, result, write_run
 

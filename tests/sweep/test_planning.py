@@ -102,7 +102,7 @@ def test_the_job_array_survives_any_folder_name(tmp_path):
     out = tmp_path / 'it\'s $(touch made) `touch made` %j\n#SBATCH "x"'
     assert plan("--ranks", "1,64", "--model", "lstm,cnn,x;touch made:f", "--threads", "4", out=out) == 0
     write_run(out / "runs/lstm-r1", result())
-    assert main(["sweep", "--out", str(out), "--slurm"]) == 0
+    assert main(["sweep", "--out", str(out), "--slurm", "--trust-code"]) == 0
     for name in ("sbatch", "srun"):
         (tmp_path / name).write_text(
             f"#!{sys.executable} -S\nimport json, os, sys\n"
@@ -118,7 +118,7 @@ def test_the_job_array_survives_any_folder_name(tmp_path):
     assert large[2:4] == ["--ntasks=64", "--array=1,3,5"]
     assert "--dependency=afterany:71:71" in collect
     assert task[:2] == ["--ntasks=64", "--cpus-per-task=4"]
-    assert task[-3:] == [f"--out={out}", "--cell", "3"]
+    assert task[-4:] == [f"--out={out}", "--trust-code", "--cell", "3"]
     assert "#SBATCH --array=1-5\n" in (out / "sweep.sbatch").read_text()
     subprocess.run(["sh", "-c", collect[-1].removeprefix("--wrap=")], cwd=out / "logs", check=True)
     assert (out / "sweep.csv").read_text().count("pending") == 5

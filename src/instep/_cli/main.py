@@ -8,22 +8,22 @@ from importlib import import_module
 from instep import InputError, InstepError, __version__
 from instep._cli.display import showing_logs
 
-# Each module has `configure(parser)` and `main(args)`. Only the chosen one is imported.
+# A command is named after its module, which has `configure(parser)` and `main(args)`.
 COMMANDS = {
-    "demo": "train on real airport weather with 2 ranks",
+    "forecasting.demo": "train on real airport weather with 2 ranks",
     "inspect": "show what instep reads from your data",
-    "forecast": "train, and forecast the next rows, in one go",
-    "backtest": "forecast from past origins, and score the forecasts",
-    "train": "train a forecaster",
-    "evaluate": "score a run beside the baselines",
-    "predict": "forecast the next rows of each series",
-    "update": "make a new run that has learnt the newest rows too",
-    "export": "write a run's model as ONNX",
+    "forecasting.forecast": "train, and forecast the next rows, in one go",
+    "forecasting.backtest": "forecast from past origins, and score the forecasts",
+    "forecasting.train": "train a forecaster",
+    "forecasting.evaluate": "score a run beside the baselines",
+    "forecasting.predict": "forecast the next rows of each series",
+    "forecasting.update": "make a new run that has learnt the newest rows too",
+    "forecasting.export": "write a run's model as ONNX",
     "modes": "list a record's oscillations, with their damping and shapes",
-    "detect": "find the events at which measurements leave a run's forecast",
+    "forecasting.detect": "find the events at which measurements leave a run's forecast",
     "simulate": "write synthetic grid or climate data",
     "run": "start any script on N ranks, with the watchdog and logs",
-    "sweep": "train a grid of settings and compare them",
+    "forecasting.sweep": "train a grid of settings and compare them",
     "report": "write the page for one run, or for several side by side",
     "storage": "measure how many accelerators your storage keeps busy",
     "doctor": "check this machine, and run a real 2-rank reduction",
@@ -31,18 +31,19 @@ COMMANDS = {
 }
 
 
-def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:
-    """The parser, with the flags of `commands` filled in."""
+def build_parser(commands: Sequence[str] | None = None) -> argparse.ArgumentParser:
+    """The parser, with the flags of `commands`, or of all, filled in. Only their modules are imported."""
     parser = argparse.ArgumentParser(
         prog="instep", description="Train forecasters on many processes, and keep every rank in step."
     )
     parser.add_argument("--version", action="version", version=f"instep {__version__}")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    for place, summary in COMMANDS.items():
+        name = place.rpartition(".")[2]
         # An abbreviation that works today would break when a later release adds a flag.
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in commands:
-            module = import_module(f"instep._cli.{name}")
+        if commands is None or name in commands:
+            module = import_module(f"instep._cli.{place}")
             module.configure(subparser)
             subparser.set_defaults(entry=module.main)
     return parser

@@ -112,8 +112,8 @@ MODELS: dict[str, Model] = {
     "smoothing": Model("_models.smoothing:Smoothing", solver=True, quantiles=True, any_series=True),
     "seasonal": Model("_models.seasonal:LastSeason"),
 }
-BLENDS = {"auto": ("smoothing", "mlp", "harmonic", "linear", "dmd", "graph", "seasonal")}
-BLENDS["best"] = (*BLENDS["auto"], "chronos-2")
+_AUTO = ("smoothing", "mlp", "harmonic", "linear", "dmd", "graph", "seasonal")
+BLENDS = {"auto": _AUTO, "best": (*_AUTO, "chronos-2")}
 USERS_OWN = Model("_models.factory:user_module", inputs=True)
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from instep._report.accuracy import add_accuracy
-from instep._report.breakdown import add_breakdown, beside, bias_cell, forecaster_lines
-from instep._report.comparison import setting_text
-from instep._report.examples import add_windows
 from instep._report.page import Page
-from instep._report.timing import share_cell
+from instep._report.sections.accuracy import add_accuracy
+from instep._report.sections.breakdown import add_breakdown, beside, bias_cell, forecaster_lines
+from instep._report.sections.comparison import setting_text
+from instep._report.sections.examples import add_windows
+from instep._report.sections.timing import share_cell
 from instep._report.units import count
 from instep._report.verdict import Trial, tiles, verdict
 

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from instep._base.errors import InputError, listing
-from instep._report import accuracy
-from instep._report.breakdown import add_breakdown
-from instep._report.comparison import add_comparison, largest, setting_text
-from instep._report.contributions import add_contributions
-from instep._report.examples import add_forecasts, add_next_forecast
-from instep._report.maps import add_maps
-from instep._report.outcome import add_diagnosis, add_failure
 from instep._report.page import Page, Tile
 from instep._report.record import RunRecord, dig, figure, read_runs
-from instep._report.timing import add_operators, add_rank_times
+from instep._report.sections import accuracy
+from instep._report.sections.breakdown import add_breakdown
+from instep._report.sections.comparison import add_comparison, largest, setting_text
+from instep._report.sections.contributions import add_contributions
+from instep._report.sections.examples import add_forecasts, add_next_forecast
+from instep._report.sections.maps import add_maps
+from instep._report.sections.outcome import add_diagnosis, add_failure
+from instep._report.sections.timing import add_operators, add_rank_times
 from instep._report.units import count, duration, is_number, number, prefixed
 from instep._report.verdict import Trial, tiles, verdict_on
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from html import escape
 
-from instep._report.examples import next_in_brief, remarks_on_next
 from instep._report.record import RunRecord
+from instep._report.sections.examples import next_in_brief, remarks_on_next
 from instep._report.verdict import Trial, Verdict, tiles, verdict_on
 from instep._runs import names
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import median
 
 from instep._base.errors import listing
-from instep._report import comparison
-from instep._report.accuracy import baselines, best_baseline
-from instep._report.examples import add_forecasts
-from instep._report.outcome import add_diagnosis
 from instep._report.page import Cell, Page, Tile
 from instep._report.record import dig
-from instep._report.timing import bytes_cell, seconds_cell, share_cell
+from instep._report.sections import comparison
+from instep._report.sections.accuracy import baselines, best_baseline
+from instep._report.sections.examples import add_forecasts
+from instep._report.sections.outcome import add_diagnosis
+from instep._report.sections.timing import bytes_cell, seconds_cell, share_cell
 from instep._report.units import count, number
 from instep._sweep.outcomes import Outcome, Point, curves_of, outcome_of, write_table
 from instep._sweep.plan import SweepPlan

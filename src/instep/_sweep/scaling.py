@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from instep._base.errors import listing
-from instep._report.comparison import MOST_CURVES
 from instep._report.page import Cell, Line, Page
-from instep._report.timing import bytes_cell, seconds_cell, share_cell
+from instep._report.sections.comparison import MOST_CURVES
+from instep._report.sections.timing import bytes_cell, seconds_cell, share_cell
 from instep._report.units import count, number
 from instep._sweep.outcomes import Point
 from instep._sweep.projection import RANK_COUNTS, Costs, Network, Step, fit_costs, measured_step

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from instep._base.errors import InputError
 from instep._base.files import to_json, write_json
 from instep._base.logs import withheld
+from instep._base.urls import without_secrets
 from instep._forecast.config.forms import span
 from instep._forecast.config.request import Request, as_paths
 from instep._forecast.fit import job as training
@@ -25,8 +26,7 @@ from instep._runs import claim, names
 from instep._runs.result import Scores
 
 if TYPE_CHECKING:
-    from instep._base.urls import without_secrets
-from instep._data import Dataset
+    from instep._data import Dataset
     from instep._forecast.backtest.ledger import Ledger
     from instep._forecast.backtest.origins import Origin
 

@@ -57,7 +57,7 @@ def write_done(folder: Path, traces: Path, opening: Result, outcome: Outcome, pr
     learnt = prepared.folds.ranges("all" if outcome["refitted"] else "train")
     write_tensors(folder / names.LEARNT, {"marks": learnt_marks(prepared.targets, learnt)})
     result = opening.copy()
-    result.update(outcome)  # type: ignore[typeddict-item]
+    result.update(outcome)
     result["status"], result["system"] = "done", opening["system"] | outcome["system"]
     threads, system = result["ranks"][0]["threads"], result["system"]
     result["config"] |= {"threads": threads, "backend": system["backend"]}

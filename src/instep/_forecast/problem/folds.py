@@ -63,7 +63,8 @@ class Folds:
         leave_last: int = 0,
     ) -> "Folds":
         starts, ends = dataset.series_bounds()[:-1], history_ends(dataset)
-        lengths, sizes = ends - starts, list(parts or DEFAULT_PARTS)
+        lengths = ends - starts
+        sizes: list[Any] = list(parts or DEFAULT_PARTS)
         counted = len(sizes) == 3 and sum(sizes) > 1 + 1e-9
         if len(sizes) == 2:
             by, cuts = "time", _cut_dates(dataset, sizes, lengths)

@@ -54,7 +54,7 @@ class Encoding:
         return len(self.source)
 
     def with_flag(self, name: str) -> "Encoding":
-        added = (name, len(self.columns), -1, 0.0, 1.0)
+        added: tuple[Any, ...] = (name, len(self.columns), -1, 0.0, 1.0)
         return Encoding(*([*own, new] for own, new in zip(vars(self).values(), added, strict=True)))
 
     def __call__(self, values: Any, array: Any = np.array) -> Any:

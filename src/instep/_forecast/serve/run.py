@@ -164,8 +164,8 @@ class Run:
             check_trusted(self.folder, member["name"], self._trust_code)
         check_trusted(self.folder, self.result["config"]["model"], self._trust_code)
         kept = {name: value for name, value in self.result["config"].items() if decides_result(name)}
-        whole = {"split": (1, 0, 0), "split_by": "time", "series_counts": None, "graph": None}
-        return train(data, **kept | whole | settings | {"start_from": self.folder})
+        kept |= {"split": (1, 0, 0), "split_by": "time", "series_counts": None, "graph": None}
+        return train(data, **kept | settings | {"start_from": self.folder})
 
     def export(
         self,

@@ -132,9 +132,8 @@ class TrainedModel:
             dataset = read(data, ReadOptions(**kept | checked(reading)))
             by_place = not set(columns) <= set(dataset.columns) and len(dataset.columns) == len(columns)
             return replace(dataset, columns=columns) if by_place else dataset.with_columns(columns)
-        options = replace(
-            self.settings.reading, **{"graph": None, **checked(reading), "columns": tuple(columns)}
-        )
+        changed: dict[str, Any] = {"graph": None, **checked(reading), "columns": tuple(columns)}
+        options = replace(self.settings.reading, **changed)
         means = self.problem.scaling.mean[:: self.settings.repeat_columns]
         dataset = read(data, options.with_means(means)).with_columns(columns)
         trained, given = self.result["data"]["step_seconds"], dataset.step_seconds

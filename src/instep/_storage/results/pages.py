@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._report.page import Line, Page, Tile
-from instep._report.timing import add_rank_times
+from instep._report.sections.timing import add_rank_times
 from instep._storage.results.metrics import MB
 from instep._storage.results.summary import NOTICE, Summary, headline_figures
 from instep._storage.stores.latency import PERCENTILES

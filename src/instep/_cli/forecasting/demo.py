@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from instep._cli.scores import print_run
+    from instep._cli.forecasting.scores import print_run
     from instep._forecast.config import demo
     from instep._forecast.fit.job import train
 

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from instep._base.files import to_json
-    from instep._cli.scores import print_scores
+    from instep._cli.forecasting.scores import print_scores
     from instep._forecast.serve.run import load
 
     run = load(args.run, trust_code=args.trust_code)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from instep._report.accuracy import add_lead_errors, baselines, epoch_line, lead_line, spans_decades
 from instep._report.diagnosis import phase_means, seconds_in
-from instep._report.examples import add_forecasts
-from instep._report.outcome import add_diagnosis, add_failure
 from instep._report.page import Cell, Line, Page, Tone
 from instep._report.record import RunRecord, dig, figure
-from instep._report.timing import add_rank_times, bytes_cell, seconds_cell
+from instep._report.sections.accuracy import add_lead_errors, baselines, epoch_line, lead_line, spans_decades
+from instep._report.sections.examples import add_forecasts
+from instep._report.sections.outcome import add_diagnosis, add_failure
+from instep._report.sections.timing import add_rank_times, bytes_cell, seconds_cell
 from instep._report.units import number
 
 # More curves than this cannot be told apart; the tables still hold every run.

@@ -2,7 +2,7 @@
 
 import argparse
 
-from instep._cli.predict import add_forecast_flags, check_files, write_files
+from instep._cli.forecasting.predict import add_forecast_flags, check_files, write_files
 from instep._cli.train_flags import add_brief_help, add_train_flags, given_settings
 
 
@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from instep._cli.scores import print_run
+    from instep._cli.forecasting.scores import print_run
     from instep._forecast.serve.oneshot import trained
     from instep._ranks.world import placement
 

@@ -5,7 +5,7 @@ from typing import Any
 from instep._base.errors import listing
 from instep._report.page import Cell, Page
 from instep._report.record import RunRecord, dig, figure
-from instep._report.timing import seconds_cell, share_cell
+from instep._report.sections.timing import seconds_cell, share_cell
 from instep._report.units import count
 
 ROLES = {"known": "Known in advance", "past": "Known up to now", "static": "Static"}

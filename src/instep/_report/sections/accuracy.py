@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from instep._report.breakdown import beside, bias_cell
 from instep._report.page import Cell, Line, Page
 from instep._report.record import RunRecord, dig, figure
-from instep._report.timing import share_cell
+from instep._report.sections.breakdown import beside, bias_cell
+from instep._report.sections.timing import share_cell
 from instep._report.units import count, number
 from instep._report.verdict import Trial, against, band_reading, standing_of
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from instep._forecast.serve.run import Run
-from instep._report.examples import next_in_brief, remarks_on_next
 from instep._report.record import RunRecord
+from instep._report.sections.examples import next_in_brief, remarks_on_next
 from instep._report.units import count, number, percent
 from instep._report.verdict import Trial, Verdict, signed, verdict, verdict_on
 from instep._runs import names

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from instep._report.breakdown import bias_cell
 from instep._report.page import Map, Page
+from instep._report.sections.breakdown import bias_cell
 from instep._report.verdict import Trial
 
 Grid = list[list[float | None]]

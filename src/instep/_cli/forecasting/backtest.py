@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from instep._base.files import to_json
-    from instep._cli.scores import print_trial
+    from instep._cli.forecasting.scores import print_trial
     from instep._forecast.backtest.job import TABLE, backtest
     from instep._report.backtest import describe, trial_of
     from instep._report.verdict import verdict
