@@ -13,7 +13,7 @@ import scipy.sparse
 from instep import InputError
 from instep._data import ReadOptions, read
 from instep._data.readers import matlab
-from instep._data.series.graphs import read_graph
+from instep._data.readers.graph_files import read_graph
 from instep._data.sources import Source
 from tests.data.samples import labels, read_text
 from tests.data.test_reader_contract import climate, isd_line

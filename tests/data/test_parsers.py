@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from instep import InputError
 from instep._data import read
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
-from instep._data.options import parse_period
+from instep._data.calendars.spellings import parse_period
+from instep._data.numbers import Style, parse_number, parse_numbers
 from instep._data.parts import DATE, NO_TIME
 from instep._data.readers.noaa.isd import _parse as parse_isd
 from instep._data.tables import text
 from instep._data.tables.dates import looks_like_date, parse_clock, parse_date, parse_stamps
-from instep._data.tables.numbers import Style, parse_number, parse_numbers
 from tests.data.test_reader_contract import isd_line
 
 NUMBER_LIKE = st.text("0123456789.,+-eE() '\u2212\xa0\uff11²naNAif%x_", max_size=9)

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep._ranks.watchdog.judge import Judge
+from instep._ranks.watchdog.places import frames_in, place_in
 from instep._ranks.watchdog.status import Status
-from instep._ranks.watchdog.wording import frames_in, name_ranks, place_in
+from instep._ranks.watchdog.wording import name_ranks
 
 
 def waiting(rank, name="gradients", number=5):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from instep._ranks.watchdog import stacks
-from instep._ranks.watchdog.wording import frames_in
+from instep._ranks.watchdog.places import frames_in
 from tests.launch.processes import eventually
 
 STOPS_AGAIN_AND_AGAIN = """

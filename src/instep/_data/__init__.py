@@ -7,7 +7,7 @@ from instep._data.options import ReadOptions
 
 if TYPE_CHECKING:
     from instep._data.dataset import Dataset
-    from instep._data.fields.field import Field
+    from instep._data.field import Field
     from instep._data.forecasts import forecast_table, write_forecast, write_table
     from instep._data.frames import as_frame
     from instep._data.layout import Layout

@@ -12,12 +12,11 @@ import numpy as np
 
 from instep._base.errors import InputError, listing
 from instep._base.files import read_json, replacing, write_json
+from instep._base.row_blocks import row_blocks
 from instep._data.calendars.calendar import Calendar
-from instep._data.fields.field import Field
+from instep._data.field import Field
 from instep._data.layout import Layout
 from instep._data.names import find_name
-from instep._data.series.graphs import narrowed
-from instep._data.storing.blocks import row_blocks
 
 FORMAT = 2  # 1 had no layout
 _DESCRIPTION_FORMAT = 1
@@ -271,3 +270,17 @@ def _link_or_write(array: np.ndarray, path: Path) -> None:
                 os.link(mapped.filename, path)
                 return
     np.save(path, array, allow_pickle=False)
+
+
+def narrowed(
+    adjacency: np.ndarray | None, features: int, width: int, places: np.ndarray
+) -> tuple[int, np.ndarray | None]:
+    """The features and graph of these columns. They have one if they take the same nodes of each feature."""
+    feature, node = np.divmod(places, width // features)
+    features = len(np.unique(feature))
+    if len(places) % features:
+        return 1, None
+    feature, node = feature.reshape(features, -1), node.reshape(features, -1)
+    if (node != node[0]).any() or (feature != feature[:, :1]).any():
+        return 1, None
+    return features, None if adjacency is None else adjacency[np.ix_(node[0], node[0])]

@@ -1,15 +1,13 @@
 """Every guess made in reading, so that new rows are read as the old ones were."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from instep._base.errors import InputError
 from instep._data.calendars.calendar import Calendar
 from instep._data.names import require_names
-from instep._data.options import ModelReadOptions, ReadOptions
 
-_FLAGS = ("resample", "max_gap", "timezone", "missing_values", "encoding", "sheet")
 _BY_COLUMN = ("categories", "missing_codes", "spans", "fillers")
 
 
@@ -67,18 +65,3 @@ class Layout:
             for key in _BY_COLUMN
         }
         return replace(self, columns=kept, inputs=[name for name in self.inputs if name in held], **by_column)
-
-    def with_flags(self, options: ReadOptions) -> "Layout":
-        flags = {name: getattr(options, name) for name in _FLAGS}
-        flags["missing_values"] = options.missing_values and list(options.missing_values)
-        return replace(self, **flags)
-
-    def as_options(self, given: ReadOptions) -> ModelReadOptions:
-        """The columns are always the layout's. In all else, what is `given` wins."""
-        flags = {flag.name: getattr(given, flag.name) for flag in fields(ReadOptions)}
-        said_none = [name for name in ("time_column", "series_column") if getattr(self, name) == "none"]
-        flags |= {name: getattr(self, name) for name in (*_FLAGS, *said_none) if flags[name] is None}
-        flags |= {"columns": tuple(self.columns), "inputs": tuple(self.inputs) or None}
-        means = given.means if isinstance(given, ModelReadOptions) else ()
-        fillers = means or tuple(self.fillers.get(name, 0.0) for name in self.columns)
-        return ModelReadOptions(**flags, means=fillers, trained=self)

@@ -1,24 +1,19 @@
 """What a user can say about how to read their data. Every field may be left to be found from the data."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 from instep._base.errors import InputError, suggest
+from instep._data.calendars.spellings import parse_period
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it loads NumPy, which parsing flags does without
     from instep._data.layout import Layout
 
 CHOICES = {"date_order": ("dmy", "mdy", "ymd"), "decimal": (".", ","), "cache": ("auto", "always", "never")}
 DEFAULT_MAX_GAP = 6
-
-_SECONDS = {
-    "us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "t": 60,
-    "h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400, "w": 604800, "week": 604800,
-}  # fmt: skip
-_MONTHS = {"mo": 1, "month": 1, "q": 3, "quarter": 3, "y": 12, "year": 12}
+_KEPT_FLAGS = ("resample", "max_gap", "timezone", "missing_values", "encoding", "sheet")
 
 
 @dataclass(frozen=True)
@@ -74,6 +69,22 @@ class ReadOptions:
         flags = {flag.name: getattr(self, flag.name) for flag in fields(ReadOptions)}
         return ModelReadOptions(**flags, means=tuple(map(float, means)))
 
+    def kept_in(self, layout: "Layout") -> "Layout":
+        """`layout` with those of these flags that hold for new rows too."""
+        flags = {name: getattr(self, name) for name in _KEPT_FLAGS}
+        flags["missing_values"] = self.missing_values and list(self.missing_values)
+        return replace(layout, **flags)
+
+    def under(self, layout: "Layout") -> "ModelReadOptions":
+        """For new rows. The columns are always the layout's. In all else, these options win."""
+        flags = {flag.name: getattr(self, flag.name) for flag in fields(ReadOptions)}
+        said_none = [name for name in ("time_column", "series_column") if getattr(layout, name) == "none"]
+        flags |= {name: getattr(layout, name) for name in (*_KEPT_FLAGS, *said_none) if flags[name] is None}
+        flags |= {"columns": tuple(layout.columns), "inputs": tuple(layout.inputs) or None}
+        means = self.means if isinstance(self, ModelReadOptions) else ()
+        fillers = means or tuple(layout.fillers.get(name, 0.0) for name in layout.columns)
+        return ModelReadOptions(**flags, means=fillers, trained=layout)
+
 
 @dataclass(frozen=True)
 class ModelReadOptions(ReadOptions):
@@ -85,16 +96,3 @@ class ModelReadOptions(ReadOptions):
     @property
     def layout(self) -> "Layout | None":
         return self.trained
-
-
-def parse_period(text: str) -> tuple[float, int]:
-    """A period such as "15min" or "3mo", as (seconds, 0) or (0, months)."""
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)?\s*([a-z]+)", str(text).strip().lower())
-    if match and str(text).strip()[-2:] != "MS":  # pandas' month start, not milliseconds
-        count = float(match[1] or 1)
-        for unit in (match[2], match[2].removesuffix("s") if len(match[2]) > 2 else ""):
-            if unit in _SECONDS and 1e-6 <= count * _SECONDS[unit] <= 1e10:
-                return count * _SECONDS[unit], 0
-            if unit in _MONTHS and count.is_integer() and 1 <= count <= 1200:
-                return 0, int(count) * _MONTHS[unit]
-    raise InputError(f"--resample cannot be {text!r}. Give a period such as 20ms, 30s, 15min, 1h, 1d or 1mo.")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from instep._data.calendars.years import REAL
-from instep._data.fields.field import Field
+from instep._data.field import Field
 from instep._data.layout import Layout
 
 NO_TIME = np.iinfo(np.int64).min

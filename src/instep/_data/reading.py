@@ -21,6 +21,7 @@ from instep._data.layout import Layout
 from instep._data.options import DEFAULT_MAX_GAP, ReadOptions
 from instep._data.parts import Part
 from instep._data.readers import choose_readers, memory, parts_of
+from instep._data.readers.graph_files import read_graph
 from instep._data.series import graphs
 from instep._data.series.observations import Observations, collect
 from instep._data.series.regular import regularise
@@ -40,7 +41,7 @@ def read(
     With the `layout` of earlier data, these rows are read as those were, and have exactly their columns.
     """
     options = options or ReadOptions()
-    options = layout.as_options(options) if layout else options
+    options = options.under(layout) if layout else options
     given = list(source) if isinstance(source, list | tuple) else [source]
     if not given:
         raise InputError("No data was given. Name a file or a folder.")
@@ -73,7 +74,7 @@ def _read_files(sources: list[Source], name: str, options: ReadOptions, store: S
 
 
 def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions, store: Store) -> Dataset:
-    graph = None if options.graph in (None, graphs.NEAREST) else graphs.read_graph(options.graph)
+    graph = None if options.graph in (None, graphs.NEAREST) else read_graph(options.graph)
     observations = collect(parts, name, options, store)
     part = observations.part
     if part.gridded:  # a variable's name stands for all its cells

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from instep._base.errors import InputError
 from instep._data import Dataset
-from instep._data.options import parse_period
+from instep._data.calendars.spellings import parse_period
 from instep._models.modal.estimate import FEWEST_CYCLES
 from instep._models.modal.record import Piece
 

@@ -1,12 +1,12 @@
 """When each row happens: the step between rows, and how to write a time."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta, timezone, tzinfo
+from datetime import datetime, timedelta, timezone
 from functools import cached_property
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from instep._data.calendars.spellings import zone_named
 from instep._data.calendars.years import REAL, first_day, month_length, month_of, year_length
 
 SECOND = 1_000_000
@@ -200,12 +200,6 @@ class Calendar:
     def _month_and_day(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         months = month_of(times // DAY, self.years)
         return months, times // DAY - first_day(months, self.years) + 1
-
-
-def zone_named(name: str) -> tzinfo:
-    if name[0] in "+-" or name == "UTC":
-        return datetime.fromisoformat("2000-01-01T00:00" + name.replace("UTC", "Z")).tzinfo or ZoneInfo(name)
-    return ZoneInfo(name)
 
 
 def civil_days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:

@@ -7,9 +7,9 @@ import numpy as np
 from instep._base.errors import InputError
 from instep._data.calendars.calendar import DAY, MONDAY, SECOND, WEEK, Calendar
 from instep._data.calendars.monthly import by_month
+from instep._data.calendars.spellings import parse_period
 from instep._data.calendars.weekly import working_days, working_hours
 from instep._data.calendars.years import REAL, first_day, month_of
-from instep._data.options import parse_period
 
 _PERIODS = ("1ms", "10ms", "100ms", "1s", "10s", "1min", "5min", "15min", "1h", "6h", "1d", "1w", "1mo")
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instep._data.arrow_numpy import from_numpy, to_numpy
-from instep._data.calendars.calendar import zone_named
+from instep._data.calendars.spellings import zone_named
 
 
 def to_wall(times: np.ndarray, zone: str) -> np.ndarray:

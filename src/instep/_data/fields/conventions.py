@@ -13,7 +13,7 @@ import pyarrow as pa
 from instep._base.errors import InputError, listing
 from instep._base.machine import usable_memory
 from instep._data.arrow_numpy import from_numpy, from_texts
-from instep._data.fields.field import Field, Variable
+from instep._data.field import Field, Variable
 from instep._data.fields.times import ZONE, find_time, read_times
 from instep._data.limits import MAX_COLUMNS, check_shape
 from instep._data.names import plain, require_names

@@ -11,7 +11,7 @@ from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._data.calendars.years import REAL
 from instep._data.dataset import Dataset
-from instep._data.fields.field import Field
+from instep._data.field import Field
 
 
 def as_xarray(table: pa.Table, dataset: Dataset) -> Any:

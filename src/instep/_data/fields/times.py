@@ -9,9 +9,9 @@ import numpy as np
 from instep._base.errors import InputError, listing
 from instep._base.extras import require
 from instep._data.calendars.calendar import DAY, HOUR, SECOND
+from instep._data.calendars.spellings import parse_period
 from instep._data.calendars.years import REAL, first_day, month_length, year_length
 from instep._data.names import require_names
-from instep._data.options import parse_period
 from instep._data.parts import DATE, NO_TIME, NUMBER, Stamps
 
 ZONE = "time_zone"  # an attribute, for times that are held in UTC

@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
+from instep._base.row_blocks import row_blocks
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.limits import check_shape
 from instep._data.names import UNNAMED
+from instep._data.numbers import MISSING, Style, without_codes
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Rows
 from instep._data.sources import ZIP, Source
-from instep._data.storing.blocks import row_blocks
 from instep._data.tables.conversion import table_part
-from instep._data.tables.numbers import MISSING, Style, without_codes
 from instep._data.tables.time_columns import TIME_NAME
 
 KIND = "table"

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from instep._base.errors import InputError, listing
-from instep._data.calendars.timeline import settle_times
 from instep._data.names import plain
+from instep._data.numbers import Style, parse_numbers
 from instep._data.options import ReadOptions
 from instep._data.parts import DATE, Part, Rows, Stamps
 from instep._data.readers import delimited
 from instep._data.series.graphs import nearest_neighbours
+from instep._data.series.timeline import settle_times
 from instep._data.sources import Source
-from instep._data.tables.numbers import Style, parse_numbers
 
 KIND = "climate"
 FILES = {"temperature": "wona_temp.csv", "pressure": "wona_pressure.csv"}

@@ -11,7 +11,8 @@ import pyarrow as pa
 from instep._base.errors import InputError
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.calendars.calendar import DAY, SECOND, Calendar
-from instep._data.options import ReadOptions, parse_period
+from instep._data.calendars.spellings import parse_period
+from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.readers.memory import arrow_part
 from instep._data.sources import Source

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from instep._base.row_blocks import row_blocks
 from instep._data.series.survey import Survey
-from instep._data.storing.blocks import row_blocks
 
 
 def gather(

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from instep._base.errors import InputError, listing
 from instep._base.files import natural_key
+from instep._base.row_blocks import row_blocks
 from instep._data.arrow_numpy import to_numpy
 from instep._data.names import plain, present
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
-from instep._data.storing.blocks import row_blocks
 
 # A column of whole numbers with the first kind of name is never a signal. One with the second may be.
 IDENTIFIER = re.compile(

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
-from instep._data.calendars.timeline import Timeline, settle_times
 from instep._data.layout import Layout
 from instep._data.limits import check_shape
 from instep._data.names import find_name, matching, plain
+from instep._data.numbers import number_style
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Stamps
 from instep._data.series.categories import Texts, encode
 from instep._data.series.keys import Labels, SeriesKeys, find_series
+from instep._data.series.timeline import Timeline, settle_times
 from instep._data.storing.store import Store
-from instep._data.tables.numbers import number_style
 
 
 @dataclass

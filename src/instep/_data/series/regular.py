@@ -5,21 +5,21 @@ from dataclasses import replace
 import numpy as np
 
 from instep._base.errors import InputError, listing
-from instep._data.calendars.calendar import DAY, HOUR, Calendar, zone_named
+from instep._base.row_blocks import row_blocks
+from instep._data.calendars.calendar import DAY, HOUR, Calendar
 from instep._data.calendars.matching import on_calendar, other_step
+from instep._data.calendars.spellings import parse_period, zone_named
 from instep._data.calendars.steps import Steps, find_steps, irregular, resample_steps, usual_gap
-from instep._data.calendars.timeline import Timeline
 from instep._data.calendars.weekly import keeps_hours
 from instep._data.calendars.zones import to_wall
-from instep._data.dataset import Dataset, make_segments
+from instep._data.dataset import Dataset, make_segments, narrowed
 from instep._data.layout import Layout
 from instep._data.notes import sentences
-from instep._data.options import DEFAULT_MAX_GAP, ReadOptions, parse_period
+from instep._data.options import DEFAULT_MAX_GAP, ReadOptions
 from instep._data.series.filling import fill, gather
-from instep._data.series.graphs import narrowed
 from instep._data.series.observations import Observations
 from instep._data.series.survey import Survey, survey
-from instep._data.storing.blocks import row_blocks
+from instep._data.series.timeline import Timeline
 from instep._data.storing.store import Store
 
 
@@ -119,7 +119,7 @@ def _layout(
     fillers = values[:: max(1, values.size >> 18)].mean(axis=0)
     fillers[columns.categories] = 0
     return replace(
-        part.guesses.with_flags(options),
+        options.kept_in(part.guesses),
         columns=names,
         inputs=[names[place] for place in columns.inputs],
         categories=observations.categories,

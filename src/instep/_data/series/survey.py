@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from instep._base.errors import InputError, listing
+from instep._base.row_blocks import row_blocks
 from instep._data.layout import Layout
 from instep._data.limits import MAX_MAGNITUDE
 from instep._data.names import UNNAMED, find_name, matching, require_names
@@ -12,7 +13,6 @@ from instep._data.notes import NOT_ASKED_FOR
 from instep._data.options import ModelReadOptions, ReadOptions
 from instep._data.series.missing_codes import find_codes, may_be_code
 from instep._data.series.observations import Observations
-from instep._data.storing.blocks import row_blocks
 
 _LEAST_SHARE = 0.25
 

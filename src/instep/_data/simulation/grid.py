@@ -9,7 +9,7 @@ from scipy.io import savemat
 from instep._base.errors import InputError
 from instep._base.files import write_json
 from instep._data.limits import MAX_NODES
-from instep._data.series.graphs import read_graph
+from instep._data.readers.graph_files import read_graph
 from instep._data.simulation.disturbances import Disturbances
 from instep._data.simulation.output import check_range, new_folder
 from instep._data.simulation.swing import RATE, Network, built_in_graph

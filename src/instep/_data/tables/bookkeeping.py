@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from instep._data.names import UNNAMED, plain
+from instep._data.numbers import Style, parse_numbers
 from instep._data.series.keys import IDENTIFIER
 from instep._data.tables.cells import Cells
-from instep._data.tables.numbers import Style, parse_numbers
 from instep._data.tables.time_columns import TimeColumns, are_digit_dates, bound_of
 
 IDENTIFIES = "an identifier"

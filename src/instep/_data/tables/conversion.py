@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from instep._base.errors import InputError, listing
 from instep._base.pools import GeneratorPool
+from instep._data import numbers
 from instep._data.arrow_numpy import from_numpy
 from instep._data.limits import check_shape
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Rows
 from instep._data.series.survey import no_numbers
-from instep._data.tables import numbers
 from instep._data.tables.cells import BadRow, Cells, Chunk
 from instep._data.tables.roles import Roles, find_roles
 from instep._data.tables.stray_rows import find_stray_rows, without_tail

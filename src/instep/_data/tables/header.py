@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from instep._base.errors import InputError
 from instep._data.names import UNNAMED, plain
+from instep._data.numbers import MISSING, looks_numeric
 from instep._data.tables.dates import looks_like_clock, looks_like_date
-from instep._data.tables.numbers import MISSING, looks_numeric
 from instep._data.tables.time_columns import TIME_NAME, field_called
 
 SEARCHED_ROWS = 400

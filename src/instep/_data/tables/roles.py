@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from instep._base.errors import InputError
+from instep._data import numbers
 from instep._data.layout import Layout
 from instep._data.names import matching, present, require_names, split_names
 from instep._data.notes import NOT_ASKED_FOR
+from instep._data.numbers import MISSING, AmbiguousMark, Style
 from instep._data.options import ReadOptions
 from instep._data.series.keys import sounds_like_series
-from instep._data.tables import numbers
 from instep._data.tables.bookkeeping import IDENTIFIES, bookkeeping, whole_numbers
 from instep._data.tables.dates import DOTTED_CLOCK, looks_like_clock, looks_like_date
-from instep._data.tables.numbers import MISSING, AmbiguousMark, Style
 from instep._data.tables.time_columns import TimeColumns, find_time_columns, trained_time_columns
 from instep._data.tables.time_parts import repeated_parts
 

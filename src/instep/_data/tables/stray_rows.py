@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
 from instep._data.names import UNNAMED
+from instep._data.numbers import MISSING, looks_numeric, parse_number
 from instep._data.parts import NO_TIME, Stamps
 from instep._data.series.missing_codes import may_be_code
 from instep._data.tables.cells import BadRow, Cells, Ragged
 from instep._data.tables.dates import parse_stamps
 from instep._data.tables.header import kind_of, names_time
-from instep._data.tables.numbers import MISSING, looks_numeric, parse_number
 from instep._data.tables.roles import Roles
 from instep._data.tables.time_columns import field_called
 

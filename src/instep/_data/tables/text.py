@@ -9,8 +9,8 @@ from itertools import chain
 
 from instep._base.errors import InputError
 from instep._data.limits import MAX_LINE_BYTES
+from instep._data.numbers import looks_numeric
 from instep._data.sources import Source
-from instep._data.tables.numbers import looks_numeric
 
 FIRST_BYTES = 1 << 19
 CHUNK_BYTES = 1 << 21

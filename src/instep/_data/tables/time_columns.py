@@ -13,10 +13,10 @@ from instep._data.arrow_numpy import from_texts, to_numpy
 from instep._data.calendars.calendar import DAY, HOUR, SECOND
 from instep._data.layout import Layout
 from instep._data.names import UNNAMED, matching, plain, present, require_names, split_names
+from instep._data.numbers import Style, has_mark, parse_numbers
 from instep._data.parts import NO_TIME, NUMBER, Stamps
 from instep._data.tables.cells import Cells
 from instep._data.tables.dates import CLOCK_END, DOTTED_CLOCK, parse_clock, parse_date, parse_stamps
-from instep._data.tables.numbers import Style, has_mark, parse_numbers
 
 TIME_NAME = re.compile(
     r"((utc|local|unix|epoch|obs|observation|mess)_?)?"

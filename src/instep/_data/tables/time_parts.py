@@ -8,10 +8,10 @@ import pyarrow as pa
 from instep._base.errors import InputError
 from instep._data.arrow_numpy import from_numpy
 from instep._data.calendars.calendar import DAY, HOUR, SECOND
-from instep._data.calendars.timeline import settle_times
+from instep._data.numbers import Style, parse_numbers
 from instep._data.options import ReadOptions
 from instep._data.parts import NO_TIME, NUMBER, Part
-from instep._data.tables.numbers import Style, parse_numbers
+from instep._data.series.timeline import settle_times
 from instep._data.tables.time_columns import TimeColumns, field_called
 
 _SAMPLE_ROWS = 1000

@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.names import UNNAMED, plain, present
+from instep._data.numbers import Style, parse_numbers
 from instep._data.options import ReadOptions
 from instep._data.series.keys import sounds_like_series
 from instep._data.tables.cells import Cells, Chunk, Ragged
 from instep._data.tables.dates import MONTH_OF, looks_like_clock, looks_like_date
 from instep._data.tables.header import kind_of
-from instep._data.tables.numbers import Style, parse_numbers
 from instep._data.tables.time_columns import field_called
 
 VALUE = "value"

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from instep._base.errors import InputError
-from instep._data.options import parse_period
+from instep._data.calendars.spellings import parse_period
 
 MOST_ROWS = 100_000  # of a horizon or a lookback
 MOST_LEVELS = 99

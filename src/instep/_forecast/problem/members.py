@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from instep._base.errors import InputError, suggest
+from instep._data.calendars.spellings import parse_period
 from instep._data.dataset import Dataset
-from instep._data.options import parse_period
 from instep._forecast.config.forms import MOST_ROWS
 from instep._forecast.config.settings import Settings
 from instep._forecast.problem.problem import Member

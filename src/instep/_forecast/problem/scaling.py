@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from instep._base.row_blocks import row_blocks
 from instep._data.dataset import Dataset
-from instep._data.storing.blocks import row_blocks
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Any
 
 from instep._base.files import write_json
 from instep._ranks.watchdog.judge import Verdict
-from instep._ranks.watchdog.wording import frames_in, place_in
+from instep._ranks.watchdog.places import frames_in, place_in
 
 FORMAT = 1
 FILE = "failure.json"

@@ -12,13 +12,13 @@ from instep._base.errors import InputError
 from instep._data.arrow_numpy import from_numpy, to_numpy
 from instep._data.calendars.calendar import from_serial_days
 from instep._data.names import plain
+from instep._data.numbers import MISSING, Style, evident_mark, parse_numbers, sample_cells
 from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, Part, Stamps
 from instep._data.readers import delimited, parquet
 from instep._data.readers.noaa import reports as noaa
 from instep._data.sources import Source
 from instep._data.tables.cells import BadRow, Cells, cells_of
-from instep._data.tables.numbers import MISSING, Style, evident_mark, parse_numbers, sample_cells
 from instep._data.tables.text import wide_encoding
 from instep._data.tables.time_columns import TimeColumns
 

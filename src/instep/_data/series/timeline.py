@@ -8,7 +8,8 @@ from zoneinfo import ZoneInfoNotFoundError
 import numpy as np
 
 from instep._base.errors import InputError
-from instep._data.calendars.calendar import DAY, SECOND, Calendar, civil_days, from_serial_days, zone_named
+from instep._data.calendars.calendar import DAY, SECOND, Calendar, civil_days, from_serial_days
+from instep._data.calendars.spellings import zone_named
 from instep._data.calendars.steps import is_regular
 from instep._data.calendars.years import REAL
 from instep._data.calendars.zones import to_utc, to_wall
