@@ -28,10 +28,14 @@ class CalendarFeatures(torch.nn.Module):
 
     def forward(self, times: torch.Tensor) -> torch.Tensor:
         """(..., width) in float32, from days since 1970."""
-        turns = times[..., None] * self.per_day.to(times.device)
+        # Features come first until the end: torch is slow along a short last axis.
+        each = (-1, *[1] * times.dim())
+        turns = times * self.per_day.to(times.device).view(each) if len(self.per_day) else times[None][:0]
         angles = 2 * math.pi * (turns - turns.floor()).float()
         features = [angles.sin(), angles.cos()] if len(self.per_day) else []
         if self.weekdays:
             weekday = (times - 7 * (times / 7).floor()).floor().float()
-            features.append((weekday[..., None] == torch.arange(7.0, device=times.device)).float())
-        return torch.cat(features, -1) if features else times[..., None][..., :0].float()
+            features.append((1 - (weekday - torch.arange(7.0, device=times.device).view(each)).abs()).relu())
+        if not features:
+            return times[..., None][..., :0].float()
+        return torch.cat(features).permute(*range(1, times.dim() + 1), 0)

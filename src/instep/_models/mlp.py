@@ -5,6 +5,8 @@ in earlier seasons, the calendar and the known inputs. It says how much of each 
 and how far each quantile lies from the median.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
@@ -16,6 +18,17 @@ ENCODER, HEAD, BY_LEAD = 128, 48, 4
 RECENT_ROWS = 96  # the encoder reads these one by one, and older ones as means
 POOLS = 24
 SEASONS_BACK = (7, 3)  # of the shortest season, and of any longer one
+SHARE = 0.3  # of a lagged row, for each unit of the head's output
+
+
+class Features(NamedTuple):
+    """Each tensor has a row for each column of each window."""
+
+    pooled: torch.Tensor  # (rows, any): the window, as the encoder and the linear path read it
+    of_window: list[torch.Tensor]  # (rows, any) each: what else the encoder reads
+    lagged: torch.Tensor  # (rows, horizon, lags)
+    usual: torch.Tensor  # (rows, horizon): the forecast before any learning
+    of_leads: list[torch.Tensor]  # (rows, horizon, any) each: what else the head reads
 
 
 class Mlp(nn.Module):
@@ -70,6 +83,28 @@ class Mlp(nn.Module):
         times: torch.Tensor,
         zero: torch.Tensor,
     ) -> torch.Tensor:
+        spec, given = self.spec, self.features(windows, observed, past, known, static, times, zero)
+        encoded = self.to_head(self.encoder(joined(given.pooled, *given.of_window)))
+        guess = (given.usual + self.linear(given.pooled))[..., None]
+        by_lead = encoded[:, HEAD:].unflatten(1, (spec.horizon, BY_LEAD))
+        leads = joined(given.lagged, guess, by_lead, *given.of_leads)
+        output = self.head(self.first(leads) + encoded[:, None, :HEAD] + self.lead)
+        shares, shift, gaps = output.split([self.lags.shape[1], 1, len(spec.quantiles) - 1], -1)
+        median = guess + SHARE * (shares * given.lagged).sum(-1, keepdim=True) + shift
+        quantiles = median + nn.functional.softplus(2 * gaps - 1) @ self.spreading
+        return quantiles.reshape(-1, int(windows.shape[2]), spec.horizon, len(spec.quantiles)).transpose(1, 2)
+
+    def features(
+        self,
+        windows: torch.Tensor,
+        observed: torch.Tensor,
+        past: torch.Tensor,
+        known: torch.Tensor,
+        static: torch.Tensor,
+        times: torch.Tensor,
+        zero: torch.Tensor,
+    ) -> Features:
+        """All that no weight touches. The fast engine calls this too, and repeats the rest of `forward`."""
         spec, columns = self.spec, int(windows.shape[2])
 
         def by_column(values: torch.Tensor) -> torch.Tensor:
@@ -85,20 +120,18 @@ class Mlp(nn.Module):
         x, seen, zero = by_column(windows), by_column(observed).to(windows.dtype), by_column(zero)
         calendar = self.calendar(times[:, spec.lookback - 1 :]).to(x.dtype)
         of_window, of_leads = self._inputs(past, known)
-        pooled = x @ self.pooling
-        facts = [pooled, 1 - seen @ self.pooling, (zero / 2).tanh(), (zero / 20).tanh()]
+        facts = [1 - self._pooled(seen), (zero / 2).tanh(), (zero / 20).tanh()]
         facts += [for_each_column(some) for some in (*of_window, static, calendar[:, 0]) if some.shape[-1]]
-        encoded = self.to_head(self.encoder(joined(*facts)))
-
+        leads = [for_each_column(some) for some in (*of_leads, calendar[:, 1:]) if some.shape[-1]]
         lagged = x.index_select(1, self.lags.flatten()).unflatten(1, tuple(self.lags.shape))
-        guess = lagged @ self.usual + self.linear(pooled)
-        leads = [lagged, guess[..., None], encoded[:, HEAD:].unflatten(1, (spec.horizon, BY_LEAD))]
-        leads += [for_each_column(some) for some in (*of_leads, calendar[:, 1:]) if some.shape[-1]]
-        output = self.head(self.first(joined(*leads)) + encoded[:, None, :HEAD] + self.lead)
-        shares, shift, gaps = output.split([self.lags.shape[1], 1, len(spec.quantiles) - 1], -1)
-        median = guess[..., None] + 0.3 * (shares * lagged).sum(-1, keepdim=True) + shift
-        quantiles = median + nn.functional.softplus(2 * gaps - 1) @ self.spreading
-        return quantiles.reshape(-1, columns, spec.horizon, len(spec.quantiles)).transpose(1, 2)
+        return Features(self._pooled(x), facts, lagged, lagged @ self.usual, leads)
+
+    def _pooled(self, x: torch.Tensor) -> torch.Tensor:
+        """`x @ self.pooling`, without the work for the rows that it leaves as they are."""
+        older = self.spec.lookback - RECENT_ROWS
+        if older <= 0:
+            return x
+        return joined(x[:, :older] @ self.pooling[:older, :-RECENT_ROWS], x[:, older:])
 
     def _inputs(
         self, past: torch.Tensor, known: torch.Tensor
@@ -112,14 +145,15 @@ class Mlp(nn.Module):
         if spec.known:
             ahead, before = known[:, spec.lookback :], known[:, : spec.lookback]
             recent = before[:, -max(spec.season, 3) :].mean(1)
-            at_lags = before.index_select(1, self.lags.flatten()).unflatten(1, tuple(self.lags.shape))
-            usual = (at_lags * self.usual[:, None]).sum(2)
+            at_lags = known.index_select(1, self.lags.T.flatten()).unflatten(1, tuple(self.lags.T.shape))
+            usual = (self.usual[None] @ at_lags.flatten(2)).reshape(-1, spec.horizon, spec.known)
             of_window += [recent, ahead.mean(1) - recent]
-            smooth = self.smoothing @ known[:, -self.smoothing.shape[1] :]
+            latest = known[:, -self.smoothing.shape[1] :].transpose(1, 2).contiguous()
+            smooth = (latest @ self.smoothing.T).transpose(1, 2)
             of_leads += [
                 ahead,
                 ahead - usual,
-                ahead - at_lags[:, :, 0],
+                ahead - at_lags[:, 0],
                 ahead - before[:, -1:],
                 smooth - ahead,
             ]

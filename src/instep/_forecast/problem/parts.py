@@ -88,7 +88,7 @@ class Part:
         counted = beside.cut("observed", 0, self.horizon) & inside[..., None].to(rows.device)
         counted &= beside["observed"].any(1, keepdim=True)
         inputs = Windows(rows, starts - self.lookback, self.lookback, beside)
-        if columns is not None:
+        if columns is not None and self.columns > 1:
             inputs = Windows.of(beside.cut("rows", -self.lookback, 0), beside)
         return Batch(inputs, Windows.of(beside.cut("rows", 0, self.horizon)), counted.flatten(0, 1))
 
