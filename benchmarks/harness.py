@@ -33,14 +33,18 @@ def real_data() -> Path:
     return folder
 
 
-def best_seconds(contenders: Mapping[str, Callable[[], object]], repeats: int = 3) -> dict[str, float]:
+def best_seconds(
+    contenders: Mapping[str, Callable[[], object]],
+    repeats: int = 3,
+    clock: Callable[[], float] = perf_counter,
+) -> dict[str, float]:
     """Each contender's best time. They take turns, so that a noisy spell falls on all alike."""
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(repeats):
         for name, contender in contenders.items():
-            start = perf_counter()
+            start = clock()
             contender()
-            best[name] = min(best[name], perf_counter() - start)
+            best[name] = min(best[name], clock() - start)
     return best
 
 

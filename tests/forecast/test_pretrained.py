@@ -6,6 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 import instep
+from instep._engines.build import build
+from instep._models.contract import ModelSpec, Windows
+from instep._models.transform import blank_beside
 from tests.forecast.test_auto import NEXT, QUICK, cycle, hourly
 
 chronos = pytest.importorskip("chronos")
@@ -24,6 +27,12 @@ def bolt():
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
+    return random_model(
+        tmp_path_factory.mktemp("chronos"), d_model=16, d_kv=4, d_ff=16, num_layers=1, initializer_factor=0.5
+    )
+
+
+def random_model(folder, **sizes):
     from chronos.chronos2 import Chronos2CoreConfig, Chronos2Model
 
     own = {"context_length": 512, "input_patch_size": 16, "input_patch_stride": 16, "output_patch_size": 16}
@@ -32,10 +41,11 @@ def small(tmp_path_factory):
         "use_reg_token": True,
         "max_output_patches": 2,
     }
-    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2, "initializer_factor": 0.5}
     torch.manual_seed(0)
-    config = Chronos2CoreConfig(**sizes, chronos_config=own, chronos_pipeline_class="Chronos2Pipeline")
-    Chronos2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("chronos"))
+    config = Chronos2CoreConfig(
+        **sizes, num_heads=2, chronos_config=own, chronos_pipeline_class="Chronos2Pipeline"
+    )
+    Chronos2Model(config).save_pretrained(folder)
     return folder
 
 
@@ -51,6 +61,27 @@ def test_it_forecasts_with_inputs_as_its_own_package_does(small, tmp_path):
     )
     np.testing.assert_allclose(found["y"], expected[0].median(0).values, rtol=1e-4)
     assert load_file(tmp_path / "weights.safetensors") == {}
+
+
+@pytest.mark.parametrize("known", [0, 2])
+def test_the_fast_engine_equals_the_plain_one_in_any_company(known, tmp_path):
+    random_model(tmp_path, d_model=64, d_kv=32, d_ff=128, num_layers=2, initializer_factor=0.1)
+    spec = ModelSpec(
+        "chronos-2", 1, 100, 20, False, None, {"pretrained": str(tmp_path)}, 0, known, 0, (0.1, 0.5, 0.9)
+    )
+    torch.manual_seed(0)
+    windows, beside = torch.randn(9, 100, 1).cumsum(1), blank_beside(spec, 9)
+    beside["known"].normal_()
+    beside["observed"] = torch.arange(100)[:, None] >= torch.arange(0, 90, 10)[:, None, None]
+    beside["observed"][0, 30:70] = False
+    fast, plain = build(spec), build(spec, engine="reference")
+    if fast.engine != "fast":
+        pytest.skip("the 16-bit products need AVX2")
+    together = fast.predict(Windows.of(windows, beside))
+    torch.testing.assert_close(together, plain.predict(Windows.of(windows, beside)), rtol=0, atol=5e-3)
+    for one in (slice(0, 1), slice(5, 6)):
+        alone = fast.predict(Windows.of(windows[one], {name: own[one] for name, own in beside.items()}))
+        torch.testing.assert_close(alone, together[one], rtol=0, atol=1e-4)
 
 
 def test_fine_tuning_stores_what_it_changed(small, tmp_path):

@@ -32,6 +32,8 @@ def build(
         return load(model.plain)(spec)
     module = plain_module(spec, seed)
     if not any(value.requires_grad for value in module.parameters()):
+        if engine == "fast" and model.fast:
+            return load(model.fast)(spec, module, precision)
         return FixedModel(spec, module)
     if framework == "tensorflow":
         if model.keras is None or not spec.is_plain or device != "cpu":

@@ -19,7 +19,7 @@ class Model:
     pretrained: it is large, so it is scored on a sample, and fine-tuned gently if at all.
     decay: of the weights, times the root of the number of windows, so that little data is fitted gently.
     options: the model options that it reads.
-    fast: (spec, plain module, precision) -> Network on the CPU.
+    fast: (spec, plain module, precision) -> Network on the CPU; for weights that stay fixed, a Predictor.
     gpu: (spec, plain module, precision, device) -> Network on a CUDA device.
     keras: (spec, plain module, precision) -> Network in TensorFlow.
     flops: (spec, run_length) -> floating-point operations for one window of a training step.
@@ -100,6 +100,7 @@ MODELS: dict[str, Model] = {
     "harmonic": Model("_models.regression:Regression", solver=True, inputs=True, options=("calendar",)),
     "chronos-2": Model(
         "_models.pretrained:Chronos",
+        fast="_engines.cpu.chronos:fast_chronos",
         inputs=True,
         quantiles=True,
         any_series=True,

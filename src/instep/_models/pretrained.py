@@ -20,7 +20,7 @@ from instep._models.head import joined
 logger = logging.getLogger(__name__)
 
 DEFAULT = "amazon/chronos-2"
-_TOKENS_AT_ONCE = 4096
+_TOKENS_AT_ONCE = 1024
 _TUNED = ("layer_norm", "output_patch_embedding.output_layer", "output_patch_embedding.residual_layer")
 
 
@@ -29,8 +29,8 @@ class Chronos(torch.nn.Module):
         super().__init__()
         self.spec, self.name = spec, spec.options.get("pretrained") or DEFAULT
         self.pipeline = _load(self.name)  # not a module, so it stays out of the stored weights
-        self._is_chronos_2 = hasattr(self.pipeline, "model_output_patch_size")
-        if not self._is_chronos_2 and (spec.past or spec.known or spec.options.get("finetune")):
+        self.is_chronos_2 = hasattr(self.pipeline, "model_output_patch_size")
+        if not self.is_chronos_2 and (spec.past or spec.known or spec.options.get("finetune")):
             raise InputError(f"{self.name} takes no inputs and is not fine-tuned here. Use {DEFAULT}.")
         if spec.options.get("finetune"):
             self.pipeline = copy.deepcopy(self.pipeline)
@@ -49,14 +49,15 @@ class Chronos(torch.nn.Module):
         ahead = torch.nn.functional.pad(
             known[:, lookback:].transpose(1, 2), (0, 0, columns + self.spec.past, 0), value=torch.nan
         )
-        # Windows of a like length go together, so that no time is spent on rows before a series began.
-        lengths = begun.sum((1, 2)).clamp_min(1)
-        order, pieces, done = lengths.argsort(descending=True, stable=True), [], 0
-        while done < len(order):
-            rows = int(lengths[order[done]])
-            some = order[done : done + max(1, _TOKENS_AT_ONCE // (history.shape[1] * (rows // 16 + 3)))]
-            pieces.append(self._quantiles(history[some, :, -rows:], ahead[some])[:, :columns])
-            done += len(some)
+        # Windows with as many patches go together, so that no time is spent on rows before a series began.
+        patch = self.pipeline.model.chronos_config.input_patch_size
+        patches, order = (-(-begun.sum((1, 2)).clamp_min(1) // patch)).sort(stable=True)
+        lengths, counts = (own.tolist() for own in patches.unique_consecutive(return_counts=True))
+        pieces = []
+        for length, alike in zip(lengths, order.split(counts), strict=True):
+            tokens = history.shape[1] * (length + 2 + self.spec.horizon // patch)
+            for some in alike.split(max(1, _TOKENS_AT_ONCE // tokens)):
+                pieces.append(self._quantiles(history[some, :, -length * patch :], ahead[some])[:, :columns])
         own = torch.cat(pieces)[order.argsort()].permute(0, 3, 1, 2).sort(-1).values
         median = own[..., self.pipeline.quantiles.index(0.5), None]
         return median + (own - median) @ own.new_tensor(
@@ -67,7 +68,7 @@ class Chronos(torch.nn.Module):
         """(windows, variables, quantiles, horizon). A window's variables attend only to each other."""
         count, variables, _ = history.shape
         horizon, model = self.spec.horizon, self.pipeline.model.to(history.device)
-        if not self._is_chronos_2:
+        if not self.is_chronos_2:
             made = self.pipeline.predict(history.flatten(0, 1), horizon, limit_prediction_length=False)
             return made.to(history).unflatten(0, (count, variables))
         if horizon > self.pipeline.model_prediction_length:

@@ -41,6 +41,7 @@ class SolvedModel:
 
 
 class FixedModel(SolvedModel):
+    engine = "reference"
     dtype = torch.float32
 
 
