@@ -42,11 +42,12 @@ def build(
                 "networks, on the CPU, with no inputs or quantiles. Use the framework torch."
             )
         return load(model.keras)(spec, module, precision)
-    if engine == "fast" and spec.is_plain:
-        if device == "cpu" and model.fast and not _wants_bf16_instructions(model, precision):
-            return load(model.fast)(spec, module, precision)
-        if device != "cpu" and model.gpu and gpu_engine != "reference":
-            return load(model.gpu)(spec, module, precision, device, gpu_engine)
+    if engine == "fast" and device == "cpu" and model.fast:
+        fast = load(model.fast)
+        if fast.supports(spec, precision) and not _wants_bf16_instructions(model, precision):
+            return fast(spec, module, precision)
+    if engine == "fast" and device != "cpu" and model.gpu and gpu_engine != "reference" and spec.is_plain:
+        return load(model.gpu)(spec, module, precision, device, gpu_engine)
     return ReferenceNetwork(spec, module, precision, device)
 
 

@@ -88,6 +88,9 @@ class Int(Value):
     __ge__ = _integer("icmp_signed", ">=")
     equals = _integer("icmp_signed", "==")
 
+    def to_real(self, kind: ir.Type) -> "Real":
+        return Real(emit().sitofp(self.llvm, kind))
+
 
 def _arithmetic(instruction: str) -> Any:
     return lambda a, b: Real(getattr(emit(), instruction)(a.llvm, a.like(b).llvm))
@@ -99,6 +102,13 @@ class Real(Value):
     @staticmethod
     def of(number: float, width: int = 1, kind: ir.Type | None = None) -> "Real":
         return Real(ir.Constant(real_type(width, kind), number if width == 1 else [number] * width))
+
+    @staticmethod
+    def joined(numbers: "list[Real]") -> "Real":
+        vector = ir.Constant(real_type(len(numbers), numbers[0].kind), ir.Undefined)
+        for lane, number in enumerate(numbers):
+            vector = emit().insert_element(vector, number.llvm, LANE(lane))
+        return Real(vector)
 
     @classmethod
     def from_word(cls, word: Any) -> Self:
@@ -114,6 +124,13 @@ class Real(Value):
 
     def __neg__(self) -> "Real":
         return Real(emit().fneg(self.llvm))
+
+    def __abs__(self) -> "Real":
+        return Real(intrinsic(f"llvm.fabs.{self._suffix}", self.llvm.type, self.llvm))
+
+    @property
+    def _suffix(self) -> str:
+        return f"{f'v{self.width}' if self.width > 1 else ''}{self.kind.intrinsic_name}"
 
     @property
     def width(self) -> int:
@@ -152,12 +169,12 @@ class Real(Value):
 
     def times_plus(self, factor: "Real | float", addend: "Real | float") -> "Real":
         """self * factor + addend, in one instruction where the CPU has it."""
-        name = f"llvm.fmuladd.{f'v{self.width}' if self.width > 1 else ''}{self.kind.intrinsic_name}"
+        name = f"llvm.fmuladd.{self._suffix}"
         return Real(
             intrinsic(name, self.llvm.type, self.llvm, self.like(factor).llvm, self.like(addend).llvm)
         )
 
-    def clamped(self, low: float, high: float) -> "Real":
+    def clamped(self, low: "Real | float", high: "Real | float") -> "Real":
         """NaN stays NaN."""
         value = self.llvm
         for beyond, bound in ("<", self.like(low).llvm), (">", self.like(high).llvm):
@@ -176,6 +193,14 @@ class Real(Value):
     def shuffled(self, other: "Real", lanes: list[int]) -> "Real":
         """These lanes of the two vectors laid end to end."""
         return Real(emit().shuffle_vector(self.llvm, other.llvm, ir.VectorType(LANE, len(lanes))(lanes)))
+
+    def folded(self, width: int = 1) -> "Real":
+        """Its halves added, until `width` numbers are left. Quicker than `total`, which adds in order."""
+        if self.width <= max(width, 2):
+            return self.total() if width == 1 else self
+        half = self.width // 2
+        lower, upper = (self.shuffled(self, list(range(at, at + half))) for at in (0, half))
+        return (lower + upper).folded(width)
 
     def total(self) -> "Real":
         if self.width == 1:

@@ -108,7 +108,13 @@ MODELS: dict[str, Model] = {
         options=("finetune",),
     ),
     "mlp": Model(
-        "_models.mlp:Mlp", inputs=True, quantiles=True, any_series=True, decay=60, options=("calendar",)
+        "_models.mlp:Mlp",
+        fast="_engines.cpu.mlp:FastMlp",
+        inputs=True,
+        quantiles=True,
+        any_series=True,
+        decay=60,
+        options=("calendar",),
     ),
     "smoothing": Model("_models.smoothing:Smoothing", solver=True, quantiles=True, any_series=True),
     "seasonal": Model("_models.seasonal:LastSeason"),

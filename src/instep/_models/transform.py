@@ -19,8 +19,8 @@ Beside = Mapping[str, torch.Tensor]
 
 ROLES = ("past", "known", "static")
 _OFFERED = (*ROLES, "observed", "times", "zero")
-_FARTHEST = 50.0  # in scales. After a still window, one jump would otherwise outweigh a whole batch
-_ROUNDING = 1e-12
+FARTHEST = 50.0  # in scales. After a still window, one jump would otherwise outweigh a whole batch
+ROUNDING = 1e-12
 
 
 def wanted_by(module: torch.nn.Module) -> tuple[str, ...]:
@@ -34,10 +34,14 @@ def _named_by(forward: Any) -> tuple[str, ...]:
 
 
 def call(module: torch.nn.Module, windows: torch.Tensor, beside: Beside) -> Any:
+    return module(windows, **arguments(module, windows, beside))
+
+
+def arguments(module: torch.nn.Module, windows: torch.Tensor, beside: Beside) -> dict[str, torch.Tensor]:
     def suited(name: str) -> torch.Tensor:
         return beside[name].to(windows.device) if name in ("observed", "times") else beside[name].to(windows)
 
-    return module(windows, **{name: suited(name) for name in wanted_by(module)})
+    return {name: suited(name) for name in wanted_by(module)}
 
 
 def blank_beside(spec: ModelSpec, count: int) -> dict[str, torch.Tensor]:
@@ -126,7 +130,7 @@ def window_moments(
     centre = windows[:, -spec.season :].mean(1, keepdim=True)
     level = (windows * weights).sum(1, keepdim=True)
     spread = ((windows - level).abs() * weights).sum(1, keepdim=True)
-    size, rounding = (centre - beside["zero"]).abs(), _ROUNDING * (centre.abs() + beside["zero"].abs())
+    size, rounding = (centre - beside["zero"]).abs(), ROUNDING * (centre.abs() + beside["zero"].abs())
     quiet = beside["quiet"] if "quiet" in beside else windows.new_tensor(spec.quiet or 1.0)
     # A hundredth of 60 Hz is hundreds of times that column's spread, which is 1 here.
     still = torch.where(size > rounding, (0.01 * size).clamp_max(0.1), quiet)
@@ -138,7 +142,7 @@ def scaled_batch(spec: ModelSpec, batch: Batch) -> Batch:
     if spec.scaling == "column" and not spec.masked:
         return batch
     scaled = Scaled.of(spec, batch.inputs.copied_out(), batch.inputs.beside)
-    targets = ((batch.targets.copied_out() - scaled.centre) / scaled.scale).clamp_(-_FARTHEST, _FARTHEST)
+    targets = ((batch.targets.copied_out() - scaled.centre) / scaled.scale).clamp_(-FARTHEST, FARTHEST)
     scored = batch.scored_cells()
     return Batch(
         Windows.of(scaled.windows, scaled.beside),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from instep._base.errors import InputError, listing
+from instep._models.contract import ModelSpec
 
 
 class FlatWeights:
@@ -20,6 +21,11 @@ class FlatWeights:
         self.gradient = torch.zeros_like(self.weights)
         self.weight = self.views(self.weights)
         self.grad = self.views(self.gradient)
+
+    @staticmethod
+    def supports(spec: ModelSpec, precision: str) -> bool:
+        """Whether a fast engine computes this problem."""
+        return spec.is_plain
 
     def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
         pieces = flat.split([shape.numel() for shape in self._shapes.values()])

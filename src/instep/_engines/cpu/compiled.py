@@ -76,19 +76,7 @@ class CompiledNetwork(FlatWeights):
         return blocks if multiplications_saved(self.spec, width, count, len(blocks.sizes)) else None
 
     def _checked(self, windows: Windows, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The kernels trust their addresses, so every window must be known to lie inside its table."""
-        rows, starts = windows.rows, windows.starts.to("cpu", torch.int64).contiguous()
-        if windows.length != length or rows.shape[1:] != (self.spec.columns,) or starts.dim() != 1:
-            raise ValueError(
-                f"windows of {windows.length} rows in a table of {tuple(rows.shape)} "
-                f"do not fit a model of {length} rows by {self.spec.columns} columns"
-            )
-        low, high = starts.numpy().min(), starts.numpy().max()
-        if low < 0 or high > len(rows) - length:
-            raise IndexError(
-                f"windows of {length} rows from {low} to {high} leave a table of {len(rows)} rows"
-            )
-        return rows.to(self.weights).contiguous(), starts  # no copy, for a table as the contract has it
+        return checked(windows, length, self.spec.columns, self.weights.dtype)
 
     def _buffer(self, *shape: int) -> torch.Tensor:
         """Pages that no kernel touches cost no memory, so buffers are sized for the worst case."""
@@ -110,3 +98,19 @@ class CompiledNetwork(FlatWeights):
             backward=self._buffer(max(head.OUTPUTS, width), width),
             errors=self._buffer(head.WINDOWS, head.OUTPUTS + self.target.padding),
         )
+
+
+def checked(
+    windows: Windows, length: int, columns: int, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The kernels trust their addresses, so every window must be known to lie inside its table."""
+    rows, starts = windows.rows, windows.starts.to("cpu", torch.int64).contiguous()
+    if windows.length != length or rows.shape[1:] != (columns,) or starts.dim() != 1:
+        raise ValueError(
+            f"windows of {windows.length} rows in a table of {tuple(rows.shape)} "
+            f"do not fit a model of {length} rows by {columns} columns"
+        )
+    low, high = starts.numpy().min(), starts.numpy().max()
+    if low < 0 or high > len(rows) - length:
+        raise IndexError(f"windows of {length} rows from {low} to {high} leave a table of {len(rows)} rows")
+    return rows.to("cpu", dtype).contiguous(), starts  # no copy, for a table as the contract has it

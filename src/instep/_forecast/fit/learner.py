@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class WindowLearner:
         self._validate, self._order = validate, sampler.order
         self._decay = entry(spec.name).decay / math.sqrt(len(sampler.part) * spec.columns + 100)
         self._optimizer = OPTIMIZERS[settings.optimizer](network.weights)
+        self._scaled = getattr(network, "scaled", partial(scaled_batch, spec))  # an engine may be quicker
         self.gradient = network.gradient
         self.best_weights: dict[str, torch.Tensor] = {}
         self.best_epoch = 0
@@ -39,7 +41,7 @@ class WindowLearner:
 
     def load(self, epoch: int, batch: range, part: int, parts: int) -> Batch | None:
         positions = share(batch, part, parts)
-        return scaled_batch(self._spec, self._sampler.load(epoch, batch, positions)) if positions else None
+        return self._scaled(self._sampler.load(epoch, batch, positions)) if positions else None
 
     def backward(self, samples: Batch, scale: float) -> Sequence[float]:
         return self._network.backward(samples, scale), len(samples.inputs)

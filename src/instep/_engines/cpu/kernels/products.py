@@ -70,6 +70,48 @@ def transposed_product(
             _panel(m, depth, left, (1, a_row), right, b_row, c + column, c_row, (add > 0) | (begin > 0))
 
 
+@routine
+def plain_product(m: Int, n: Int, k: Int, a: Reals, b: Reals, c: Reals, row: Int, add: Int) -> None:
+    """c (m, n) = a (m, k) @ b (k, n), or with `add`, c += that. The rows of b and c are `row` apart."""
+    for column in loop(n, step=target().panel):
+        _panel(m, k, a, (k, 1), b + column, row, c + column, row, add)
+
+
+@routine
+def add_dot_products(m: Int, n: Int, k: Int, a: Reals, b: Reals, row: Int, c: Reals) -> None:
+    """c (m, n) += a (m, k) @ b (n, k).T, for any m and n, and k in whole vectors. Rows are `row` apart."""
+    lanes = target().lanes
+    for column, width in spans(n, 4):
+        for line, height in spans(m, 3 * target().registers // 16):
+            sums = [[Variable(Real.of(0.0, lanes)) for _ in range(width)] for _ in range(height)]
+            lefts, rights = a + line * row, b + column * row
+            for at in loop(k, step=lanes):
+                left = [(lefts + row * down)[at, lanes] for down in range(height)]
+                for across in range(width):
+                    right = (rights + row * across)[at, lanes]
+                    for down, own in enumerate(sums):
+                        own[across].value = left[down].times_plus(right, own[across].value)
+            for down, own in enumerate(sums):
+                c.add((line + down) * n + column, _totals([total.value for total in own]))
+
+
+def _totals(vectors: list[Real]) -> Real:
+    """The sum of one vector, or those of four side by side."""
+    if len(vectors) == 1:
+        return vectors[0].folded()
+
+    def pairs_added(x: Real, y: Real) -> Real:
+        evens = [
+            4 * four + lane + x.width * side
+            for four in range(x.width // 4)
+            for side in (0, 1)
+            for lane in (0, 2)
+        ]
+        return x.shuffled(y, evens) + x.shuffled(y, [lane + 1 for lane in evens])
+
+    return pairs_added(pairs_added(*vectors[:2]), pairs_added(*vectors[2:])).folded(4)
+
+
 Strides = tuple[Int | int, Int | int]
 Fetch = tuple[Variable[Reals], Int]  # the next place to prefetch, and its step
 
