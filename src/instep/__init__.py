@@ -9,9 +9,8 @@ from instep._base.extras import import_name
 if TYPE_CHECKING:
     from instep._dynamics.modes import modes
     from instep._forecast.backtest.job import Backtest, backtest
-    from instep._forecast.fit.job import train
-    from instep._forecast.serve.oneshot import forecast
-    from instep._forecast.serve.run import Run, load
+    from instep._forecast.oneshot import forecast
+    from instep._forecast.run import Run, load, train
     from instep._ranks.launch import launch
     from instep._ranks.world import World, init
 
@@ -35,15 +34,15 @@ __all__ = [
 # Imported on first use, so that `import instep` loads no torch.
 _HOMES = {
     "Backtest": "_forecast.backtest.job",
-    "Run": "_forecast.serve.run",
+    "Run": "_forecast.run",
     "World": "_ranks.world",
     "backtest": "_forecast.backtest.job",
-    "forecast": "_forecast.serve.oneshot",
+    "forecast": "_forecast.oneshot",
     "init": "_ranks.world",
     "launch": "_ranks.launch",
-    "load": "_forecast.serve.run",
+    "load": "_forecast.run",
     "modes": "_dynamics.modes",
-    "train": "_forecast.fit.job",
+    "train": "_forecast.run",
 }
 _SUBPACKAGES = ("compat", "dask", "loader", "spark")
 

@@ -12,9 +12,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from instep._base.errors import InputError
-from instep._models.compact import compact_batch
+from instep._models.closed_form.compact import compact_batch
+from instep._models.closed_form.noise import Noise, asked_noise, noise_in_steps
 from instep._models.contract import Batch, ModelSpec
-from instep._models.noise import Noise, asked_noise, noise_in_steps
 from instep._models.solver import Array, SolvedModel, as_array
 
 RIDGE = 1e-8  # of the regressors' mean square

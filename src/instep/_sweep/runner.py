@@ -47,7 +47,7 @@ def run_cells(plan: SweepPlan) -> None:
 
 def run_cell(plan: SweepPlan, index: int, *, trust_code: bool) -> None:
     """Train one cell in this process, which may be one rank of several that a launcher started."""
-    from instep._forecast.fit.job import train
+    from instep._forecast.run import train
 
     if not 0 <= index < len(plan.cells):
         raise InputError(f"--cell is {index}. This sweep's cells are 0 to {len(plan.cells) - 1}.")

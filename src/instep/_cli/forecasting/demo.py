@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     from instep._cli.forecasting.scores import print_run
     from instep._forecast.config import demo
-    from instep._forecast.fit.job import train
+    from instep._forecast.run import train
 
     if args.data:
         demo.write_table(args.data)

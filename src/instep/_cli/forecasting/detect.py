@@ -22,8 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from instep._data import write_table
+    from instep._forecast.run import load
     from instep._forecast.serve.output import check_destination
-    from instep._forecast.serve.run import load
 
     run = load(args.run, trust_code=args.trust_code)
     check_destination(args.file, [args.data, run.result["config"].get("data")])

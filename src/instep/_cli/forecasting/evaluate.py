@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     from instep._base.files import to_json
     from instep._cli.forecasting.scores import print_scores
-    from instep._forecast.serve.run import load
+    from instep._forecast.run import load
 
     run = load(args.run, trust_code=args.trust_code)
     evaluate = partial(run.evaluate, args.data or None, **given_reading(args))

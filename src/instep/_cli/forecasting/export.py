@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from instep._forecast.serve.run import load
+    from instep._forecast.run import load
 
     written = load(args.run, trust_code=args.trust_code).export(
         args.out, quantiles=args.quantiles, precision=args.precision, io=args.io

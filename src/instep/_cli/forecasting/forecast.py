@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from instep._cli.forecasting.scores import print_run
-    from instep._forecast.serve.oneshot import trained
+    from instep._forecast.oneshot import trained
     from instep._ranks.world import placement
 
     check_files(args, [args.data, args.future])

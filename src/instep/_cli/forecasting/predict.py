@@ -11,7 +11,7 @@ from instep._cli.data_flags import add_data_flags
 from instep._cli.train_flags import add_trust_flag, given_reading
 
 if TYPE_CHECKING:
-    from instep._forecast.serve.run import Run
+    from instep._forecast.run import Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def add_forecast_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from instep._forecast.serve.run import load
+    from instep._forecast.run import load
 
     run = load(args.run, trust_code=args.trust_code)
     check_files(args, [args.data, args.future, run.result["config"].get("data")])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from instep._forecast.serve.run import Run
+from instep._forecast.run import Run
 from instep._report.record import RunRecord
 from instep._report.sections.examples import next_in_brief, remarks_on_next
 from instep._report.units import count, number, percent

@@ -19,8 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     from instep._base.files import to_json
     from instep._cli.forecasting.scores import print_run, print_scores
-    from instep._forecast.fit.job import train
-    from instep._forecast.serve.run import load
+    from instep._forecast.run import load, train
     from instep._ranks.world import placement
 
     runtime = proxytsprd.translate(args)

@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from instep._forecast.serve.run import load
+    from instep._forecast.run import load
     from instep._ranks.world import placement
 
     run = load(args.run, trust_code=args.trust_code).update(args.data, out=args.out, ranks=args.ranks)

@@ -7,8 +7,8 @@ from instep._engines.autograd.network import PRECISIONS
 from instep._engines.cpu.compiled import CompiledNetwork
 from instep._engines.cpu.kernels import head
 from instep._engines.cpu.kernels.calls import Compiled, Filled
-from instep._models.cnn import FILTERS, WIDTH, Cnn
 from instep._models.contract import ModelSpec
+from instep._models.networks.cnn import FILTERS, WIDTH, Cnn
 
 
 class FastCnn(CompiledNetwork):

@@ -3,8 +3,8 @@
 import torch
 
 from instep._engines.autograd.network import ReferenceNetwork
-from instep._models.cnn2d import Cnn2d
 from instep._models.contract import Windows
+from instep._models.networks.cnn2d import Cnn2d
 
 
 class FastCnn2d(ReferenceNetwork):

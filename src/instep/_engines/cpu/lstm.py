@@ -9,7 +9,7 @@ from instep._engines.cpu.compiled import CompiledNetwork
 from instep._engines.cpu.kernels import cells, tiles
 from instep._engines.cpu.kernels.calls import Compiled, Filled
 from instep._models.contract import ModelSpec
-from instep._models.lstm import WIDTHS, Lstm
+from instep._models.networks.lstm import WIDTHS, Lstm
 
 TILE = 48  # windows that go through time together: whole register blocks, and whole runs of 8
 FEWEST_WINDOWS = 6  # for a thread; with fewer, its copy of the gradient costs more than it saves

@@ -15,7 +15,7 @@ from instep._engines.autograd.flat import FlatWeights
 from instep._engines.cpu import stgcn_layers as layers
 from instep._engines.cpu.stgcn_layers import Backward, Step, Weights, WideConvolution
 from instep._models.contract import Batch, ModelSpec, Windows
-from instep._models.stgcn import GRAPH_PASSES, Stgcn, plan
+from instep._models.networks.stgcn import GRAPH_PASSES, Stgcn, plan
 
 Layer = Callable[[torch.Tensor], Step]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from instep._engines.cpu.spectra import correlation_transforms
-from instep._models.stgcn import NORM_EPSILON
+from instep._models.networks.stgcn import NORM_EPSILON
 
 Backward = Callable[[torch.Tensor], torch.Tensor]
 Step = tuple[torch.Tensor, Backward]

@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import linear
 
 from instep._engines.cuda.graphs import GraphedNetwork
-from instep._models.cnn import WIDTH
 from instep._models.contract import ModelSpec, Windows
-from instep._models.lstm import Lstm
+from instep._models.networks.cnn import WIDTH
+from instep._models.networks.lstm import Lstm
 
 FP32_SHARED_BYTES = 140 * 1024  # what the kernels need on chip in fp32: an A100 or H100 has it
 

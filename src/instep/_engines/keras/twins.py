@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from instep._engines.keras.network import POLICIES, KerasNetwork, Translation, Twin, keras, tf
-from instep._models.cnn import FILTERS, WIDTH, Cnn
-from instep._models.cnn2d import CHANNELS, Cnn2d
 from instep._models.contract import ModelSpec
-from instep._models.lstm import Lstm
-from instep._models.stgcn import GRAPH_PASSES, NORM_EPSILON, Block, Stgcn
+from instep._models.networks.cnn import FILTERS, WIDTH, Cnn
+from instep._models.networks.cnn2d import CHANNELS, Cnn2d
+from instep._models.networks.lstm import Lstm
+from instep._models.networks.stgcn import GRAPH_PASSES, NORM_EPSILON, Block, Stgcn
 
 
 class _Builder:

@@ -18,6 +18,7 @@ from instep._base.urls import without_secrets
 from instep._forecast.config.forms import span
 from instep._forecast.config.request import Request, as_paths
 from instep._forecast.fit import job as training
+from instep._forecast.run import train
 from instep._ranks.world import placement
 from instep._report.backtest import backtest_page, describe, trial_of
 from instep._report.notebook import card
@@ -186,7 +187,7 @@ def _walk(
         try:
             with withheld(training.__name__):  # it would name the scratch folder
                 if earlier is None or afresh:
-                    return training.train(past, out=out, **given)
+                    return train(past, out=out, **given)
                 return earlier.update(
                     past, out=out, **{k: given[k] for k in _KEPT_BY_AN_UPDATE if k in given}
                 )

@@ -1,4 +1,4 @@
-"""`instep.train`: from a request to a finished run, on ranks that it starts or that a launcher started."""
+"""From a request to a finished run, on ranks that it starts or that a launcher started."""
 
 import logging
 import os
@@ -7,20 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from instep._base.errors import InputError, InstepError
 from instep._forecast.config.request import Request
 from instep._forecast.config.settings import Settings, decides_result, flag
 from instep._forecast.config.trust import note_trained
 from instep._forecast.fit.folder import claimed, earlier_result
-from instep._forecast.serve.run import Run, load
 from instep._ranks.launch import Ranks, run_here
 from instep._ranks.watchdog import failure
 from instep._ranks.world import World, failing_together, init, placement
 from instep._ranks.world.threads import limited_threads
 from instep._runs import names
-from instep._runs.result import Outcome, Result
+from instep._runs.result import Outcome, Result, read_result
 
 # What needs NumPy or Arrow is imported after the ranks are started, while they import torch.
 if TYPE_CHECKING:
@@ -30,21 +29,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def train(data: Any = None, *, config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
-    """Train a forecaster, and write its folder.
+class Finished(NamedTuple):
+    folder: Path
+    result: Result
+    trusted: bool  # the caller named the model, so its module may be imported
 
-    Under `torchrun`, `mpiexec`, `srun` or `instep run`, call it on every rank.
 
-    Args:
-        data: A file, folder or glob, a list of them, or pandas, Arrow or NumPy data.
-        config: A TOML file of settings, or a ProxyTSPRD JSON file. `settings` win over it.
-        **settings: The flags of `instep train` by name, such as `model="lstm"`, `ranks=2` or `out="runs/a"`.
-
-    Raises:
-        InputError: The data or a setting cannot be used, or training diverged.
-        RankError: A rank raised, died or stalled.
-    """
-    request = Request.gather(data, config, settings)
+def train(request: Request) -> Finished:
     if placement().size == 1:
         return _train_on_own_ranks(request)
     world = _join(request)
@@ -56,7 +47,7 @@ def train(data: Any = None, *, config: str | os.PathLike[str] | None = None, **s
         return _train_as_one_of_many(request, world)
 
 
-def _train_on_own_ranks(request: Request) -> Run:
+def _train_on_own_ranks(request: Request) -> Finished:
     asked, earlier = request, earlier_result(request.settings)
     request = request.continuing(earlier)
     settings = request.settings
@@ -79,11 +70,11 @@ def _train_on_own_ranks(request: Request) -> Run:
         held = stack.enter_context(claimed(settings, earlier))
         folder = held.path
         if _is_done(earlier, folder):
-            return load(folder, trust_code=_names_its_model(asked))
+            return Finished(folder, read_result(folder), _names_its_model(asked))
         tables = write_tables(prepared, held.scratch / "table")
         task = Task.of(prepared, request.data, folder, held.scratch, tables)
         _run_and_record(partial(_run_own, ranks, task, prepared.seconds), task, prepared)
-        return load(folder)
+        return Finished(folder, read_result(folder), False)
 
 
 def _join(request: Request) -> World:
@@ -120,7 +111,7 @@ def _with_threads(world: World, threads: int | None) -> Iterator[None]:
         yield
 
 
-def _train_as_one_of_many(request: Request, world: World) -> Run:
+def _train_as_one_of_many(request: Request, world: World) -> Finished:
     from instep._forecast.fit.task import Task, tables_of_host
 
     settings = request.settings
@@ -144,8 +135,8 @@ def _train_as_one_of_many(request: Request, world: World) -> Run:
             task = Task.of(prepared, request.data, folder, scratch, tables)
             run = partial(run_here, _train_rank, task, folder=folder, **_runtime(settings))
             _run_and_record(run, task, prepared) if world.rank == 0 else run()
-        result = _from_rank_0(world, lambda: load(folder).result, name="result")
-        return Run(folder, result, trust_code=_names_its_model(asked))
+        result = _from_rank_0(world, lambda: read_result(folder), name="result")
+        return Finished(folder, result, _names_its_model(asked))
 
 
 def _names_its_model(request: Request) -> bool:

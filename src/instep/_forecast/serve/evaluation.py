@@ -20,6 +20,7 @@ from instep._forecast.problem.parts import Part, Table
 from instep._forecast.problem.preparation import cut, padding_for, shaped
 from instep._forecast.problem.problem import targets_of
 from instep._forecast.problem.table import write_table
+from instep._forecast.serve.runtimes import on_runtime
 from instep._forecast.serve.trained import TrainedModel
 from instep._runs import names
 from instep._runs.result import Scores
@@ -39,10 +40,12 @@ def evaluate(model: TrainedModel, data: Any, runtimes: Sequence[str], reading: M
         raise InputError("no runtime was named. Give torch, onnx, onnx-fp16 or onnx-int8.")
     model, part = _rows_to_score(model, model.read(source, reading), named=data is not None)
     each = {
-        runtime: score(model.on(runtime), model.forecaster.spec, model.bands, part) for runtime in runtimes
+        runtime: score(on_runtime(model, runtime), model.forecaster.spec, model.bands, part)
+        for runtime in runtimes
     }
     figures = {
-        runtime: {"mse": own["mse"], **_speed(model.on(runtime), part)} for runtime, own in each.items()
+        runtime: {"mse": own["mse"], **_speed(on_runtime(model, runtime), part)}
+        for runtime, own in each.items()
     }
     return each[runtimes[0]] | {"runtimes": figures}
 

@@ -18,6 +18,7 @@ from instep._forecast.problem.members import in_rows
 from instep._forecast.problem.scaling import series_moments
 from instep._forecast.serve import screening
 from instep._forecast.serve.recent import Histories, Recent
+from instep._forecast.serve.runtimes import on_runtime
 from instep._forecast.serve.trained import TrainedModel
 from instep._models.blend import point
 from instep._models.contract import Windows
@@ -124,7 +125,11 @@ class _Forecasting:
         self, model: TrainedModel, histories: Histories, runtime: str, levels: list[float], horizon: int
     ) -> None:
         self._model, self._histories, self.levels, self._horizon = model, histories, levels, horizon
-        self._predict, self._spec, self._bands = model.on(runtime), model.forecaster.spec, model.bands
+        self._predict, self._spec, self._bands = (
+            on_runtime(model, runtime),
+            model.forecaster.spec,
+            model.bands,
+        )
         self._found: dict[str, list[str]] = {}
 
     def __call__(self, series: slice, keep_readings: bool) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A finished run's forecaster, rebuilt from its files, on each runtime."""
+"""A finished run's forecaster, rebuilt from its files."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -20,8 +20,6 @@ from instep._forecast.problem.problem import Member, Problem, table_dtype
 from instep._runs import names
 from instep._runs.result import Result
 from instep._runs.tensors import group_of, read_tensors
-
-RUNTIMES = {"torch": None, "onnx": "fp32", "onnx-fp16": "fp16", "onnx-int8": "int8"}
 
 
 class TrainedModel:
@@ -56,10 +54,10 @@ class TrainedModel:
         else:
             self._weights, self._bands = read_tensors(folder / names.WEIGHTS), self._optional(names.INTERVALS)
         self.samples = self._optional(names.SAMPLES)
-        self._runtimes: dict[str, Predict] = {}
+        self.runtimes: dict[str, Predict] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "forecaster"} | {"_runtimes": {}}
+        return {name: value for name, value in vars(self).items() if name != "forecaster"} | {"runtimes": {}}
 
     def _optional(self, name: str) -> dict[str, Any]:
         """A deployed run may be just its result and weights."""
@@ -97,18 +95,6 @@ class TrainedModel:
                 "Train with a validation part in --split, or with --model auto."
             )
         return self.bands
-
-    def on(self, runtime: str) -> Predict:
-        """From windows to forecasts, both in the table's units."""
-        if runtime not in RUNTIMES:
-            raise InputError(f"there is no runtime {runtime!r}. {suggest(runtime, RUNTIMES)}")
-        if (precision := RUNTIMES[runtime]) is None:
-            return self.forecaster.predict
-        if runtime not in self._runtimes:
-            from instep._forecast.serve.export import on_onnx_runtime
-
-            self._runtimes[runtime] = on_onnx_runtime(self, precision)
-        return self._runtimes[runtime]
 
     def read(self, data: Any, reading: Mapping[str, Any], only: list[str] | None = None) -> Dataset:
         """As training read: the targets, before any is repeated, and then the inputs. Or `only` these."""

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from instep._base.errors import InputError
+from instep._models.closed_form.noise import AcrossColumns, asked_noise, block_means
+from instep._models.closed_form.snapshots import MAX_SNAPSHOT, SnapshotDmd
 from instep._models.contract import ModelSpec
-from instep._models.noise import AcrossColumns, asked_noise, block_means
 from instep._models.options import whole_option
-from instep._models.snapshots import MAX_SNAPSHOT, SnapshotDmd
 from instep._models.solver import Array, SolvedModel, as_array
 
 _MOST_FEATURES = 384

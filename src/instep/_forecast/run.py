@@ -1,4 +1,4 @@
-"""A run's folder, opened for use."""
+"""A run: how one is trained or opened, and what it can do."""
 
 import os
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from instep._base.errors import InputError
+from instep._forecast.config.request import Request
 from instep._forecast.config.settings import checked, decides_result
 from instep._forecast.config.trust import check_trusted
 from instep._runs.result import Result, Scores, read_result
@@ -154,8 +155,6 @@ class Run:
             data: The history with the new rows in it.
             **settings: Those of `instep.train` that do not change the result, such as `out` and `ranks`.
         """
-        from instep._forecast.fit.job import train
-
         if refused := [name for name in checked(settings) if decides_result(name)]:
             raise InputError(f"an update keeps the run's own {refused[0]}. To change it, train a new run.")
         if self.result["status"] != "done":
@@ -198,6 +197,26 @@ class Run:
         from instep._forecast.serve.trained import TrainedModel  # torch loads only for those who use it
 
         return TrainedModel(self.folder, self.result, trust_code=self._trust_code)
+
+
+def train(data: Any = None, *, config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
+    """Train a forecaster, and write its folder.
+
+    Under `torchrun`, `mpiexec`, `srun` or `instep run`, call it on every rank.
+
+    Args:
+        data: A file, folder or glob, a list of them, or pandas, Arrow or NumPy data.
+        config: A TOML file of settings, or a ProxyTSPRD JSON file. `settings` win over it.
+        **settings: The flags of `instep train` by name, such as `model="lstm"`, `ranks=2` or `out="runs/a"`.
+
+    Raises:
+        InputError: The data or a setting cannot be used, or training diverged.
+        RankError: A rank raised, died or stalled.
+    """
+    from instep._forecast.fit import job
+
+    folder, result, trusted = job.train(Request.gather(data, config, settings))
+    return Run(folder, result, trust_code=trusted)
 
 
 def load(folder: str | os.PathLike[str], *, trust_code: bool = False) -> Run:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from instep._base.errors import InputError
-from instep._models.compact import compact_batch
+from instep._models.closed_form.compact import compact_batch
 from instep._models.contract import Batch, ModelSpec
 from instep._models.options import whole_option
 from instep._models.solver import SolvedModel, as_array

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from instep._base.errors import InputError
+from instep._models.closed_form.noise import AcrossColumns, block_means
 from instep._models.contract import ModelSpec
-from instep._models.noise import AcrossColumns, block_means
 from instep._models.solver import Array, as_array
 
 MOST_NODES = 2048

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from instep._forecast.fit.job import train
-from instep._forecast.serve.run import Run
+from instep._forecast.run import Run, train
 
 
 def forecast(

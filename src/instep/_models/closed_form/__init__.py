@@ -1,0 +1,1 @@
+"""The models that are solved from sums, which add up over ranks."""

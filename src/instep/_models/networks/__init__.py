@@ -1,0 +1,1 @@
+"""The models that learn by gradient steps, as plain modules."""
