@@ -5,6 +5,7 @@ reading most files does.
 """
 
 from collections.abc import Sequence
+from operator import methodcaller
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +40,7 @@ def from_numpy(values: np.ndarray, kind: pa.DataType | None = None) -> pa.Array:
 
 
 def from_texts(texts: Sequence[str]) -> pa.Array:
-    encoded = [text.encode(errors="replace") for text in texts]
+    encoded = list(map(methodcaller("encode", "utf-8", "replace"), texts))
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
     return pa.Array.from_buffers(pa.string(), len(encoded), buffers)

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from instep._base.row_blocks import row_blocks
 from instep._data.calendars.calendar import Calendar
 from instep._data.field import Field
 from instep._data.layout import Layout
-from instep._data.names import find_name
+from instep._data.names import find_name, taken
 
 FORMAT = 2  # 1 had no layout
 _DESCRIPTION_FORMAT = 1
@@ -26,6 +28,11 @@ _ARRAYS = ("values", "observed", "segments", "first_times", "adjacency")
 def make_segments(series: Any, start: Any, stop: Any) -> np.recarray:
     arrays = [np.asarray(part, np.int64) for part in (series, start, stop)]
     return np.rec.fromarrays(arrays, dtype=[(name, np.int64) for name in ("series", "start", "stop")])
+
+
+def spans(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges of `counts` numbers from each of `firsts`, end to end."""
+    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,8 +79,41 @@ class Dataset:
 
     def series_bounds(self) -> np.ndarray:
         """Series i has the rows from bounds[i] up to bounds[i + 1]."""
-        first = np.searchsorted(self.segments.series, np.arange(len(self.series)))
-        return np.append(self.segments.start[first], len(self.values))
+        return self._bounds
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        bounds = np.append(
+            self.segments.start[np.diff(self.segments.series, prepend=-1) > 0], len(self.values)
+        )
+        bounds.flags.writeable = False
+        return bounds
+
+    def by_series(self, measure: Callable[..., np.ndarray], *rows: np.ndarray) -> np.ndarray:
+        """`measure(some, *their rows)` gives an entry for each of some series. These are joined for all."""
+        return np.concatenate([measure(*block) for block in self.blocks(*rows)])
+
+    def blocks(self, *rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+        """Views of whole series, a few at a time, so that no temporary grows with their number.
+
+        Each of `rows` has row numbers for each series. Those of a view come with it, counted from its start.
+        """
+        bounds, segments = self.series_bounds(), self.segments
+        cuts = bounds.searchsorted([block.start for block in row_blocks(0, *self.values.shape)])
+        cuts = np.unique(np.append(cuts, len(self.series)))
+        edges = zip(cuts.tolist(), np.searchsorted(segments.series, cuts).tolist(), strict=True)
+        for (first, low), (last, high) in pairwise(edges):
+            start, stop, own = bounds[first], bounds[last], segments[low:high]
+            some = replace(
+                self,
+                values=self.values[start:stop],
+                observed=None if self.observed is None else self.observed[start:stop],
+                series=self.series[first:last],
+                series_keys={},
+                segments=make_segments(own["series"] - first, own["start"] - start, own["stop"] - start),
+                first_times=self.first_times[low:high],
+            )
+            yield some, *(numbers[first:last] - start for numbers in rows)
 
     def times(self, rows: Any) -> np.ndarray:
         rows = np.asarray(rows, np.int64)
@@ -172,7 +212,9 @@ class Dataset:
         if series is not None or last_rows or first_rows:
             count = len(self.series)
             chosen = range(min(series, count)) if isinstance(series, int) else series
-            dataset = self._take_rows(list(range(count) if chosen is None else chosen), first_rows, last_rows)
+            dataset = self._take_rows(
+                np.array(range(count) if chosen is None else chosen), first_rows, last_rows
+            )
         places = np.repeat(np.arange(len(self.columns))[:first_columns], repeat_columns)
         if np.array_equal(places, np.arange(len(self.columns))):
             return dataset
@@ -182,31 +224,26 @@ class Dataset:
             dataset, columns=[name + copy for name in self.columns[:first_columns] for copy in copies]
         )
 
-    def _take_rows(self, chosen: list[int], first_rows: int | None, last_rows: int | None) -> "Dataset":
-        bounds = self.series_bounds()
-        pieces = []
-        for number, series in enumerate(chosen):
-            first = bounds[series + 1] - (last_rows or len(self.values))
-            last = bounds[series] + (first_rows or len(self.values))
-            own = self.segments[slice(*np.searchsorted(self.segments.series, [series, series + 1]))]
-            cut = [(number, max(start, first), min(stop, last)) for _, start, stop in own.tolist()]
-            pieces += [piece for piece in cut if piece[1] < piece[2]]
-        numbers, starts, stops = np.array(pieces, np.int64).T
+    def _take_rows(self, chosen: np.ndarray, first_rows: int | None, last_rows: int | None) -> "Dataset":
+        bounds, rows = self.series_bounds(), len(self.values)
+        low, high = (np.searchsorted(self.segments.series, chosen, side) for side in ("left", "right"))
+        numbers, own = np.arange(len(chosen)).repeat(high - low), self.segments[spans(low, high - low)]
+        starts = np.maximum(own.start, bounds[own.series + 1] - min(last_rows or rows, rows))
+        stops = np.minimum(own.stop, bounds[own.series] + min(first_rows or rows, rows))
+        numbers, starts, stops = (part[starts < stops] for part in (numbers, starts, stops))
         ends = np.cumsum(stops - starts)
 
         def take(array: np.ndarray) -> np.ndarray:
             if np.array_equal(starts[1:], stops[:-1]):
                 return array[starts[0] : stops[-1]]
-            return np.concatenate([array[start:stop] for _, start, stop in pieces])
+            return array[spans(starts, stops - starts)]
 
         return replace(
             self,
             values=take(self.values),
             observed=None if self.observed is None else take(self.observed),
-            series=[self.series[series] for series in chosen],
-            series_keys={
-                name: [keys[series] for series in chosen] for name, keys in self.series_keys.items()
-            },
+            series=taken(self.series, chosen.tolist()),
+            series_keys={name: taken(keys, chosen.tolist()) for name, keys in self.series_keys.items()},
             segments=make_segments(numbers, ends - (stops - starts), ends),
             first_times=self.times(starts),
         )

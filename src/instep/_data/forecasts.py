@@ -14,13 +14,13 @@ import pyarrow as pa
 from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import replacing
-from instep._data.arrow_numpy import from_numpy, from_texts
+from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
 from instep._data.calendars.calendar import DAY, SECOND, Calendar
 from instep._data.calendars.years import REAL
 from instep._data.calendars.zones import to_utc
 from instep._data.dataset import Dataset
 from instep._data.fields.forecast import as_xarray
-from instep._data.names import UNNAMED
+from instep._data.names import UNNAMED, taken
 
 _EPOCH_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1e-3}
 
@@ -54,7 +54,7 @@ def forecast_table(
     each = from_numpy(np.repeat(np.asarray(series, np.int64), horizon))
     several = {"series": dataset.series} if len(dataset.series) > 1 else {}
     for name, labels in (dataset.series_keys or several).items():
-        numbers = all(isinstance(label, int) and abs(label) < 2**63 for label in labels)
+        numbers = set(map(type, labels)) == {int} and np.array(labels).dtype == np.int64
         add(
             name, (from_numpy(np.array(labels)) if numbers else from_texts(list(map(str, labels)))).take(each)
         )
@@ -138,11 +138,16 @@ def _writing(path: Path) -> Iterator[Path]:
 
 
 def _cells(column: pa.Array) -> list[Any]:
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return column.to_pylist()
+    distinct = column.dictionary_encode("encode")  # names and times repeat
+    cells = distinct.dictionary.to_pylist()
     if pa.types.is_timestamp(column.type):
-        texts = (moment.isoformat(" ") for moment in column.to_pylist())
-        return [text.replace("+00:00", "Z") if column.type.tz == "UTC" else text for text in texts]
-    cells = column.to_pylist()
-    return list(map(_as_text, cells)) if pa.types.is_string(column.type) else cells
+        texts = (moment.isoformat(" ") for moment in cells)
+        cells = [text.replace("+00:00", "Z") if column.type.tz == "UTC" else text for text in texts]
+    elif pa.types.is_string(column.type):
+        cells = list(map(_as_text, cells))
+    return taken(cells, to_numpy(distinct.indices).tolist())
 
 
 def _as_text(text: str) -> str:

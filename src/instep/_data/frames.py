@@ -88,7 +88,7 @@ def _typed_like(column: Any, own: Any, pd: Any) -> Any:
     held = pd.api.types.infer_dtype(own)
     if not pd.api.types.is_datetime64_any_dtype(column):
         typed = column.astype(own.dtype)
-        same = typed.astype(str).tolist() == column.astype(str).tolist()
+        same = typed.dtype == column.dtype or typed.astype(str).tolist() == column.astype(str).tolist()
         return typed if same and not pd.api.types.is_float_dtype(typed) else column
     if isinstance(own.dtype, pd.PeriodDtype):
         return column.dt.to_period(own.dtype.freq)
@@ -113,4 +113,7 @@ def _as_text_like(times: Any, own: Any, pd: Any) -> Any:
     ]
     if len(fitting) > 1:  # day or month first: the forecast continues the right reading
         fitting.sort(key=lambda pattern: abs(pd.to_datetime(own, format=pattern).max() - times.min()))
-    return times.dt.strftime(fitting[0]).astype(own.dtype) if fitting else times
+    if not fitting:
+        return times
+    distinct = times.drop_duplicates()
+    return times.map(distinct.dt.strftime(fitting[0]).set_axis(distinct)).astype(own.dtype)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import TypeVar
@@ -25,6 +25,10 @@ def find_name(name: str, among: Sequence[str]) -> int | None:
         return among.index(name)
     alike = [place for place, other in enumerate(among) if plain(other) == plain(name)]
     return alike[0] if len(alike) == 1 else None
+
+
+def taken(names: Sequence[T], places: Iterable[int]) -> list[T]:
+    return list(map(names.__getitem__, places))
 
 
 def matching(facts: Mapping[str, T], name: str) -> T | None:

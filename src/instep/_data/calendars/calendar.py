@@ -1,5 +1,6 @@
 """When each row happens: the step between rows, and how to write a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
@@ -110,7 +111,7 @@ class Calendar:
         if self.unit == "weekday":
             days = np.busday_offset("1970-01-01", slots, "forward", self.weekmask)
             return days.astype(np.int64) * DAY + times % DAY
-        return self._in_months(slots) + (0 if self.day == MIDDLE else times % DAY)
+        return _tabulated(self._in_months, slots) + (0 if self.day == MIDDLE else times % DAY)
 
     def steps_between(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
         """The rows from one time to another: the inverse of `advance`. See `slots` for times between rows."""
@@ -140,7 +141,7 @@ class Calendar:
         each = 1 + len(self.later_days)
         low, high = (month_of(np.array([days.min(), days.max()]), self.years) + np.array([-1, 2])) * each
         table = self._in_months(np.arange(low, high)) // DAY
-        return low + np.searchsorted((table[1:] + table[:-1]) / 2, days)
+        return low + _tabulated(((table[1:] + table[:-1]) / 2).searchsorted, days)
 
     def civil(self, times: np.ndarray) -> np.ndarray:
         """What the local clock and a real calendar show, as datetime64[us]. Needs `has_dates`."""
@@ -200,6 +201,13 @@ class Calendar:
     def _month_and_day(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         months = month_of(times // DAY, self.years)
         return months, times // DAY - first_day(months, self.years) + 1
+
+
+def _tabulated(function: Callable[[np.ndarray], np.ndarray], numbers: np.ndarray) -> np.ndarray:
+    """Many series share few days and months, so each of those is worked out once."""
+    if np.size(numbers) < 1000 or (high := numbers.max()) - (low := numbers.min()) > numbers.size / 2:
+        return function(numbers)
+    return function(np.arange(low, high + 1))[numbers - low]
 
 
 def civil_days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from instep._base.row_blocks import row_blocks
 from instep._data.calendars.calendar import DAY, HOUR, MIDDLE, MONDAY, WORKDAYS, Calendar
 from instep._data.calendars.years import REAL, first_day, month_length, month_of
 
@@ -18,7 +19,7 @@ def by_month(times: np.ndarray, gaps: np.ndarray, calendar: Calendar) -> Calenda
     each = max(2, round(_MONTH / gaps[short].mean())) if short.mean() > 0.5 else 1
     if each > _MOST_DAYS:
         return None
-    times = np.unique(times)
+    times = np.unique(np.concatenate([np.unique(times[block]) for block in row_blocks(0, len(times), 1)]))
     monthly = replace(calendar, unit="month", step=1)
     # The dates of rows every two or four weeks drift, though too slowly to see in a few of them.
     drifts = np.ptp(gaps) < HOUR or not (gaps % gaps.min()).any()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.row_blocks import row_blocks
 from instep._data.calendars.calendar import DAY, MONDAY, SECOND, WEEK, Calendar
 from instep._data.calendars.monthly import by_month
 from instep._data.calendars.spellings import parse_period
@@ -56,8 +57,11 @@ def place(times: np.ndarray, starts: np.ndarray, calendar: Calendar) -> Steps:
     """Put the times on a calendar that is already known."""
     if calendar.unit == "fixed" and calendar.step == int(calendar.step):
         return _fixed(times, starts, _gaps(times, starts), calendar)
-    placed = calendar.advance(times, np.zeros((), np.int64))
-    counts = calendar.steps_between(times[:-1], times[1:])
+    placed, counts = np.empty_like(times), np.empty(len(times) - 1, np.int64)
+    for block in row_blocks(0, len(times), 1):
+        placed[block] = calendar.advance(times[block], np.zeros((), np.int64))
+        own = times[block.start : block.stop + 1]
+        counts[block] = calendar.steps_between(own[:-1], own[1:])
     counts[starts[1:] - 1] = 0
     return Steps(calendar, counts, placed, int(np.count_nonzero(placed != times)))
 

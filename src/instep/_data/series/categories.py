@@ -10,7 +10,7 @@ from instep._base.errors import InputError
 from instep._base.files import natural_key
 from instep._data.names import plain
 from instep._data.numbers import MISSING, Style, parse_number
-from instep._data.series.keys import unified
+from instep._data.series.labels import unified
 
 _TRUTH = {"true": 1, "yes": 1, "t": 1, "y": 1, "wahr": 1, "false": 0, "no": 0, "f": 0, "n": 0, "falsch": 0}
 # Fewer than for numbers: "none" and "-" are what people call a day with no event.

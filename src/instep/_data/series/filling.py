@@ -78,13 +78,12 @@ def fill(
             part = values[span]
             latest = (observed[span] | begins[span, None]) * np.arange(len(part))[:, None]
             part[:] = np.take_along_axis(part, np.maximum.accumulate(latest), axis=0)
-    means = dict(enumerate(known_means))
-    for series, column in np.argwhere(~observed[bounds[:-1]]).tolist():
-        own = slice(bounds[series], bounds[series + 1])
-        if first := int(observed[own, column].argmax()):
-            values[own, column][:first] = values[own, column][first]
-        else:
-            if column not in means:
-                means[column] = values[:, column].mean(where=observed[:, column])
-            values[own, column] = means[column]
+    for column in np.flatnonzero(~observed[bounds[:-1]].all(axis=0)).tolist():
+        own, seen = values[:, column], observed[:, column]
+        mean = known_means[column] if known_means else own.mean(where=seen)
+        # What is still empty lies before its series' first value, and takes that. A series may have none.
+        empty = np.flatnonzero(np.isnan(own))
+        series = bounds.searchsorted(empty, side="right") - 1
+        first = bounds[series] + np.bincount(series)[series]
+        own[empty] = np.where(first < bounds[series + 1], own[np.minimum(first, len(own) - 1)], mean)
     return filled

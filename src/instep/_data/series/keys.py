@@ -1,8 +1,6 @@
 """Which series each row belongs to."""
 
 import re
-import unicodedata
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
-from instep._base.files import natural_key
 from instep._base.row_blocks import row_blocks
-from instep._data.arrow_numpy import to_numpy
-from instep._data.names import plain, present
+from instep._data.names import plain, present, taken
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
+from instep._data.series.labels import Labels, natural_order, spelled_alike, unified
 
 # A column of whole numbers with the first kind of name is never a signal. One with the second may be.
 IDENTIFIER = re.compile(
@@ -29,12 +26,6 @@ _SERIES_WORD = re.compile(
 )
 _FILE = "file"
 _LEAST_SHARE = 0.1  # of the rows, that a column with an ordinary name must tell apart to name the series
-
-
-@dataclass
-class Labels:
-    codes: np.ndarray  # for each row, its place in `names`
-    names: list[Any]
 
 
 @dataclass
@@ -95,12 +86,12 @@ def find_series(
     if not keys:
         return SeriesKeys(np.zeros(len(values), np.uint8), files.names[:1], {}, None)
 
-    joint = _crossed(list(keys.values()))
-    order = sorted(range(len(joint.names)), key=lambda code: natural_key(_title(joint.names[code])))
-    rank = np.argsort(order).astype(np.min_scalar_type(len(order)))
-    tuples = [joint.names[code] for code in order]
-    by_column = {name: [key[place] for key in tuples] for place, name in enumerate(keys)} if chosen else {}
-    return SeriesKeys(rank[joint.codes], list(map(_title, tuples)), by_column, ",".join(chosen) or None)
+    codes, held = _crossed(list(keys.values()))
+    titles = list(map("/".join, zip(*(map(str, own) for own in held), strict=True)))
+    order = natural_order(titles)
+    rank, places = np.argsort(order).astype(np.min_scalar_type(len(order))), order.tolist()
+    by_column = {name: taken(own, places) for name, own in zip(keys, held, strict=True)} if chosen else {}
+    return SeriesKeys(rank[codes], taken(titles, places), by_column, ",".join(chosen) or None)
 
 
 def _found(
@@ -169,50 +160,27 @@ def _whole_number_columns(values: np.ndarray, names: list[str], most: int) -> di
         if len(np.unique(sample[:, place])) <= most:
             numbers, codes = np.unique(values[:, place], return_inverse=True)
             if 1 < len(numbers) <= most and (np.abs(numbers) < 2**53).all() and not (numbers % 1).any():
-                found[names[place]] = Labels(codes, [int(number) for number in numbers])
+                found[names[place]] = Labels(codes, numbers.astype(np.int64).tolist())
     return found
 
 
-def unified(chunks: list[pa.DictionaryArray]) -> Labels:
-    places: dict[Any, int] = {}
-    codes = []
-    for chunk in chunks:
-        names = [_tidy(name) for name in chunk.dictionary.to_pylist()]
-        indices = to_numpy(chunk.indices, null=len(names))
-        occur = np.bincount(indices, minlength=len(names) + 1) > 0
-        lookup = [
-            places.setdefault(n, len(places)) if used else 0
-            for n, used in zip([*names, ""], occur, strict=True)
-        ]
-        codes.append(np.array(lookup, np.min_scalar_type(len(places)))[indices])
-    return Labels(np.concatenate(codes), list(places))
-
-
 def _numbered(column: Labels) -> Labels:
+    if set(map(type, column.names)) == {int}:
+        return column
     names = [
         int(m[1]) if (m := re.fullmatch(r"(-?\d+)(\.0*)?", str(name))) else name for name in column.names
     ]
     return Labels(column.codes, names) if len(set(names)) == len(names) else column
 
 
-def _tidy(name: Any) -> Any:
-    if isinstance(name, str):
-        return unicodedata.normalize("NFC", name).replace("\xa0", " ").strip(" \t\r\n\0")
-    if isinstance(name, float) and name.is_integer():
-        return int(name)
-    return name if type(name) is int else "" if name is None or name != name else str(name)
-
-
 def _respelled(column: Labels, times: np.ndarray | None, part: Part) -> Labels:
     """Join names that differ only in letter case or the like, unless their rows share times."""
-    alike = defaultdict(list)
-    for code, name in enumerate(column.names):
-        alike[plain(name).rstrip(".") if isinstance(name, str) else name].append(code)
-    if len(alike) == len(column.names) or times is None:
+    alike = spelled_alike(column.names) if str in set(map(type, column.names)) else column.names
+    if len(set(alike)) == len(alike) or times is None:
         return column
-    counts, lookup = np.bincount(column.codes), np.arange(len(column.names))
-    for codes in alike.values():
-        lookup[codes] = max(codes, key=counts.__getitem__)
+    # The commonest spelling stands, and of equals the first.
+    ranked = np.argsort(-np.bincount(column.codes, minlength=len(alike)), kind="stable")[::-1].tolist()
+    lookup = np.array(list(map(dict(zip(taken(alike, ranked), ranked, strict=True)).get, alike)))
     joined = Labels(lookup[column.codes], column.names)
     if _count_distinct([joined], times) < _count_distinct([column], times):
         return column
@@ -249,16 +217,15 @@ def _joint_codes(columns: list[Labels]) -> np.ndarray:
     return codes
 
 
-def _crossed(columns: list[Labels]) -> Labels:
-    """The combinations that occur, as tuples."""
-    if len(columns) == 1 and np.bincount(columns[0].codes, minlength=len(columns[0].names)).all():
-        return Labels(columns[0].codes, [(name,) for name in columns[0].names])
+def _crossed(columns: list[Labels]) -> tuple[np.ndarray, list[list[Any]]]:
+    """Each row's number among the combinations that occur, and each column's label in each of those."""
+    if len(columns) == 1:
+        occur = np.zeros(len(columns[0].names), bool)
+        occur[columns[0].codes] = True
+        if occur.all():
+            return columns[0].codes, [columns[0].names]
     _, rows, codes = np.unique(_joint_codes(columns), return_index=True, return_inverse=True)
-    return Labels(codes, [tuple(column.names[column.codes[row]] for column in columns) for row in rows])
-
-
-def _title(key: tuple[Any, ...]) -> str:
-    return "/".join(map(str, key))
+    return codes, [taken(column.names, column.codes[rows].tolist()) for column in columns]
 
 
 def _in_order(columns: list[Labels], times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,8 @@ from instep._data.numbers import number_style
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Stamps
 from instep._data.series.categories import Texts, encode
-from instep._data.series.keys import Labels, SeriesKeys, find_series
+from instep._data.series.keys import SeriesKeys, find_series
+from instep._data.series.labels import Labels
 from instep._data.series.timeline import Timeline, settle_times
 from instep._data.storing.store import Store
 

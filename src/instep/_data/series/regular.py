@@ -14,6 +14,7 @@ from instep._data.calendars.weekly import keeps_hours
 from instep._data.calendars.zones import to_wall
 from instep._data.dataset import Dataset, make_segments, narrowed
 from instep._data.layout import Layout
+from instep._data.names import taken
 from instep._data.notes import sentences
 from instep._data.options import DEFAULT_MAX_GAP, ReadOptions
 from instep._data.series.filling import fill, gather
@@ -88,7 +89,7 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
         values=values,
         observed=observed if repairs["values_filled"] else None,
         columns=list(layout.columns),
-        series=[names[code] for code in present],
+        series=taken(names, present.tolist()),
         segments=make_segments(series, starts, stops),
         # Counted back from the end, so that a forecast continues from the last real time.
         first_times=steps.calendar.advance(placed[lasts], starts - stops + 1),
@@ -97,7 +98,7 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
         source=observations.source,
         time_column=part.time_column,
         series_column=observations.series.column,
-        series_keys={name: [labels[code] for code in present] for name, labels in keys.items()},
+        series_keys={name: taken(labels, present.tolist()) for name, labels in keys.items()},
         adjacency=adjacency,
         features=features,
         ignored=part.ignored,

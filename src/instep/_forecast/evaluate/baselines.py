@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from instep._base.row_blocks import row_blocks
+from instep._data.dataset import spans
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.parts import Part
 from instep._models.contract import Batch
@@ -40,10 +42,17 @@ class Baselines:
 
         It is taken from each series' latest rows before its test part, or from all of a series with few.
         """
+        period, columns = next(iter(self._part.table.problem.seasons), 1), self._part.columns
+        most = max(_CELLS_FOR_CHANGES // (len(series) * columns), 2 * period + 30)
+        changes = np.zeros((len(series), columns))
+        for block in row_blocks(0, len(series), most * columns):
+            changes[block] = self._changes(series[block], period, most)
+        return changes
+
+    def _changes(self, series: np.ndarray, period: int, most: int) -> np.ndarray:
         table = self._part.table
-        period, edges = next(iter(table.problem.seasons), 1), table.folds.edges[series]
+        edges = table.folds.edges[series]
         stops = np.where(edges[:, 2] - edges[:, 0] > period + 1, edges[:, 2], edges[:, 3])
-        most = max(_CELLS_FOR_CHANGES // (len(series) * self._part.columns), 2 * period + 30)
         counts = np.clip(stops - edges[:, 0], 1, most)
         rows = table.padding.places(spans(stops - counts, counts))
         (now, seen), (before, seen_before) = self._at(rows, rows), self._at(rows - period, rows)
@@ -59,11 +68,6 @@ class Baselines:
         seen = torch.from_numpy(rows >= self._beginnings[padding.segment(later)])[..., None]
         seen = seen.to(tensors["rows"].device)
         return tensors["rows"][places], seen & tensors["observed"][places] if "observed" in tensors else seen
-
-
-def spans(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges of `counts` numbers from each of `firsts`, end to end."""
-    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
 
 
 def _beginnings(padding: Padding) -> np.ndarray:

@@ -6,7 +6,7 @@ learnt from each series, and the smallest of the others, which lie all along the
 
 import numpy as np
 
-from instep._data.dataset import Dataset
+from instep._data.dataset import Dataset, spans
 
 _ROWS = 6
 _MOST = 1 << 12
@@ -14,13 +14,17 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 def learnt_marks(targets: Dataset, ranges: np.ndarray) -> np.ndarray:
-    ranges = ranges[ranges[:, 1] > ranges[:, 0]]
-    inside = np.zeros(len(targets.values) + 1, np.int8)
-    np.add.at(inside, ranges.ravel(), np.tile([1, -1], len(ranges)))
-    marks = _marks(targets)
-    among = marks[(np.cumsum(inside[:-1]) > 0) & (marks != 0)]
-    some = np.partition(among, _MOST)[:_MOST] if len(among) > _MOST else among
-    return np.setdiff1d(np.concatenate([some, marks[ranges[:, 1] - 1]]), [0])
+    smallest, lasts = np.zeros(0, np.int64), []
+    for some, own in targets.blocks(ranges):
+        own, marks = own[own[:, 1] > own[:, 0]], _marks(some)
+        among = marks[spans(own[:, 0], own[:, 1] - own[:, 0])]
+        smallest = _smallest(np.append(smallest, among[among != 0]))
+        lasts.append(marks[own[:, 1] - 1])
+    return np.setdiff1d(np.concatenate([smallest, *lasts]), [0])
+
+
+def _smallest(marks: np.ndarray) -> np.ndarray:
+    return np.partition(marks, _MOST)[:_MOST] if len(marks) > _MOST else marks
 
 
 def first_new_rows(targets: Dataset, learnt: np.ndarray) -> np.ndarray:

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from instep._forecast.evaluate.baselines import Baselines, spans
+from instep._base.row_blocks import row_blocks
+from instep._data.dataset import spans
+from instep._forecast.evaluate.baselines import Baselines
 from instep._forecast.problem.parts import Part
 from instep._models.contract import Batch
 from instep._models.losses import loss_named
@@ -167,8 +169,12 @@ def _days_of(part: Part) -> np.ndarray:
     if not part.table.padding.calendar.has_dates:
         return np.zeros(0, np.int64)
     origins = part.origins
-    rows = spans(origins.firsts, (np.diff(origins.bounds) - 1) * origins.shift + part.horizon)
-    return np.unique(_day_and_hour(part, rows)[0])
+    counts = (np.diff(origins.bounds) - 1) * origins.shift + part.horizon
+    days = [
+        np.unique(_day_and_hour(part, spans(origins.firsts[block], counts[block]))[0])
+        for block in row_blocks(0, len(counts), part.horizon)
+    ]
+    return np.unique(np.concatenate([np.zeros(0, np.int64), *days]))
 
 
 def _day_and_hour(part: Part, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -113,10 +113,16 @@ class Folds:
 def history_ends(dataset: Dataset) -> np.ndarray:
     """For each series, the row after its last observed value. Any rows from there on are its future."""
     bounds = dataset.series_bounds()
-    if dataset.observed is None or dataset.observed[bounds[1:] - 1].any(axis=1).all():
-        return bounds[1:]
+    return bounds[1:] if dataset.observed is None else bounds[:-1] + dataset.by_series(_history_rows)
+
+
+def _history_rows(dataset: Dataset) -> np.ndarray:
+    bounds = dataset.series_bounds()
+    assert dataset.observed is not None
+    if dataset.observed[bounds[1:] - 1].any(axis=1).all():
+        return np.diff(bounds)
     seen = dataset.observed.any(axis=1) * np.arange(1, len(dataset.values) + 1)
-    return np.maximum(np.maximum.reduceat(seen, bounds[:-1]), bounds[:-1] + 1)
+    return np.maximum(np.maximum.reduceat(seen, bounds[:-1]) - bounds[:-1], 1)
 
 
 def _cut_dates(dataset: Dataset, dates: list[str], lengths: np.ndarray) -> np.ndarray:
@@ -134,14 +140,22 @@ def _cut_dates(dataset: Dataset, dates: list[str], lengths: np.ndarray) -> np.nd
     moments = np.array([stamp.as_unit("us").asm8.astype(np.int64) for stamp in stamps])
     if calendar.zone:
         moments = np.where([bool(stamp.tz) for stamp in stamps], to_wall(moments, calendar.zone), moments)
-    times = calendar.civil(dataset.times(np.arange(len(dataset.values)))).astype(np.int64)
+
+    def clock(some: Dataset, rows: np.ndarray) -> np.ndarray:
+        return calendar.civil(some.times(rows)).astype(np.int64)
+
+    def rows_before(some: Dataset) -> np.ndarray:
+        before = clock(some, np.arange(len(some.values)))[:, None] < moments
+        return np.add.reduceat(before, some.series_bounds()[:-1], dtype=np.int64)
+
+    times = clock(dataset, np.concatenate([dataset.segments.start, dataset.segments.stop - 1]))
     if not times.min() < moments[0] <= moments[1] <= times.max():
         first, last = (np.array([times.min(), times.max()]) // DAY).astype("M8[D]")
         raise InputError(
             f"--split {given} must be two dates in order within {dataset.source}, "
             f"which runs from {first} to {last}."
         )
-    earlier = np.add.reduceat(times[:, None] < moments, dataset.series_bounds()[:-1], dtype=np.int64)
+    earlier = dataset.by_series(rows_before)
     return np.column_stack([0 * lengths, np.minimum(earlier, lengths[:, None]), lengths])
 
 

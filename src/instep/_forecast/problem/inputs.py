@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,12 @@ def check_roles(roles: Mapping[str, Sequence[str]]) -> None:
 
 def static_values(dataset: Dataset, columns: Sequence[str]) -> np.ndarray:
     """(series, columns). A fact that changes within a series is no static one."""
+    if not columns:
+        return np.zeros((len(dataset.series), 0))
+    return dataset.by_series(partial(_static_values, columns=columns))
+
+
+def _static_values(dataset: Dataset, columns: Sequence[str]) -> np.ndarray:
     places = [dataset.columns.index(name) for name in columns]
     values, bounds = dataset.values[:, places], dataset.series_bounds()
     for row, place in np.argwhere(values != values[bounds[:-1]].repeat(np.diff(bounds), axis=0))[:1].tolist():

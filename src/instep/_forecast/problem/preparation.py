@@ -193,7 +193,7 @@ def _state(
         settings, dataset, rows, seasons, future if roles["known"] or dataset.empty_tail else 0
     )
     members = members_of(settings, targets, rows, lookback, horizon, seasons)
-    standard = scaling = Scaling.fit(targets, ranges[rows > 0])
+    standard = scaling = Scaling.fit(targets, ranges)
     if settings.scaling in ("grid", "climate"):
         scaling = Scaling(
             *fixed_scaling(

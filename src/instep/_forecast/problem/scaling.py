@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from instep._base.row_blocks import row_blocks
-from instep._data.dataset import Dataset
+from instep._data.dataset import Dataset, spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,13 +19,13 @@ class Scaling:
 
     @classmethod
     def fit(cls, dataset: Dataset, ranges: np.ndarray) -> "Scaling":
-        """The mean and standard deviation of what these rows observed. A constant gets scale 1.
+        """The mean and standard deviation of what was observed in each series' range. A constant gets 1.
 
         A column that begins after them is measured on its own rows, or its errors would have no unit.
         """
         width = len(dataset.columns)
         # Sums are taken about the first row, so that 60 +- 0.003 keeps its digits and a constant sums to 0.
-        origin = dataset.values[ranges[0, 0]]
+        origin = dataset.values[ranges[np.argmax(ranges[:, 1] > ranges[:, 0]), 0]]
         count, total, squares = np.zeros(width), np.zeros(width), np.zeros(width)
         for deviations, seen in _deviations(dataset, ranges, origin):
             count += seen
@@ -34,7 +36,7 @@ class Scaling:
             squares += np.einsum("ij,ij->j", deviations, deviations)
         spread = np.sqrt(squares / count)
         if late.any() and np.ptp(ranges, axis=1).sum() < len(dataset.values):
-            whole = cls.fit(dataset, np.array([[0, len(dataset.values)]]))
+            whole = cls.fit(dataset, sliding_window_view(dataset.series_bounds(), 2))
             mean, spread = np.where(late, whole.mean, mean), np.where(late, whole.scale, spread)
         return cls(mean, np.where(spread > 1e-14 * np.abs(mean), spread, 1.0))
 
@@ -56,17 +58,26 @@ class Scaling:
 
 def _deviations(dataset: Dataset, ranges: np.ndarray, centre: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
     """Blocks of training rows less `centre`, 0 where filled, each with its count of observed values."""
-    for start, stop in ranges.tolist():
+    for some, own in dataset.blocks(ranges):
+        if not len(own := own[own[:, 1] > own[:, 0]]):
+            continue
+        numbers = spans(own[:, 0], own[:, 1] - own[:, 0]) if len(own) > 1 else None
+        start, stop = own[0] if numbers is None else (0, len(numbers))
         for block in row_blocks(start, stop, len(centre)):
-            deviations = dataset.values[block] - centre
-            if dataset.observed is None:
+            rows = block if numbers is None else numbers[block]
+            deviations = some.values[rows] - centre
+            if some.observed is None:
                 yield deviations, len(deviations)
             else:
-                yield deviations * dataset.observed[block], dataset.observed[block].sum(axis=0)
+                yield deviations * some.observed[rows], some.observed[rows].sum(axis=0)
 
 
 def series_moments(dataset: Dataset, ranges: np.ndarray, *, as_scale: bool = True) -> np.ndarray:
     """(series, 2, columns): the mean and standard deviation of each series' range, or else of all of it."""
+    return dataset.by_series(partial(_moments, as_scale=as_scale), ranges)
+
+
+def _moments(dataset: Dataset, ranges: np.ndarray, *, as_scale: bool) -> np.ndarray:
     bounds = dataset.series_bounds()
     ranges = np.where(ranges[:, 1:] > ranges[:, :1], ranges, np.column_stack([bounds[:-1], bounds[1:]]))
     lengths, rows = np.diff(bounds), np.arange(len(dataset.values))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from instep._data.dataset import Dataset, make_segments
+from instep._data.names import taken
 from instep._data.series.filling import fill
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.problem import Problem
@@ -25,8 +26,8 @@ def rewound(dataset: Dataset, stops: np.ndarray, starts: np.ndarray | None = Non
         dataset,
         values=dataset.values[rows],
         observed=None if dataset.observed is None else dataset.observed[rows],
-        series=[dataset.series[number] for number in kept],
-        series_keys={name: [keys[number] for number in kept] for name, keys in dataset.series_keys.items()},
+        series=taken(dataset.series, kept.tolist()),
+        series_keys={name: taken(keys, kept.tolist()) for name, keys in dataset.series_keys.items()},
         segments=make_segments(numbers, ends - sizes, ends),
         first_times=dataset.times(start),
         empty_tail=0,
