@@ -15,14 +15,18 @@ if TYPE_CHECKING:
 _ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq", ".nc")
 
 
-def check_destination(out: str | os.PathLike[str], sources: Iterable[Any], flag: str = "--out") -> None:
-    """Refuse a file that is one of the sources, lies in one, or matches one that is a glob."""
-    file = Path(out)
-    if not file.name.lower().endswith(_ENDINGS):
+def check_destination(out: str | os.PathLike[str], sources: Iterable[Any]) -> None:
+    if not Path(out).name.lower().endswith(_ENDINGS):
         raise InputError(
             f"{out} does not say which format to write. End its name in .csv, .tsv or .parquet, "
             "or for a field in .nc."
         )
+    check_apart(out, sources, "--out")
+
+
+def check_apart(out: str | os.PathLike[str], sources: Iterable[Any], flag: str) -> None:
+    """Refuse a file that is one of the sources, lies in one, or matches one that is a glob."""
+    file = Path(out)
     names = [str(Path(name).expanduser()) for source in sources for name in as_paths(source) or ()]
     found = [path for name in names for path in [name, *glob(name, recursive=True)]]  # noqa: PTH207
     places = [file, *file.absolute().parents] if file.exists() else []

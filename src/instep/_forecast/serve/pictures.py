@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import replacing
-from instep._forecast.serve.output import check_destination
+from instep._forecast.serve.output import check_apart
 from instep._runs.ownership import foreign
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def plot(model: "TrainedModel", data: Any, panels: int = 8, **asked: Any) -> "Fi
 def check_picture(file: str | os.PathLike[str], sources: Iterable[Any]) -> None:
     """Before any work: the package is there, and nothing of the user's would be lost."""
     path = Path(file)
-    check_destination(path, sources, "--plot")
+    check_apart(path, sources, "--plot")
     if path.suffix.lower() not in _MARK_KEYS:
         raise InputError(f"--plot {path} does not say which format to write. End it in .png, .svg or .pdf.")
     if os.path.lexists(path) and not _is_own(path):
