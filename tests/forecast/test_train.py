@@ -113,7 +113,7 @@ def test_a_run_needs_neither_validation_nor_test_windows(tmp_path):
         run.predict(waves(), interval=0.9)
 
 
-def test_a_diverging_run_names_its_step_and_keeps_its_last_good_checkpoint(tmp_path):
+def test_a_diverging_run_names_its_step_and_goes_on_from_its_last_good_checkpoint(tmp_path):
     settings = SMALL | {"model": "cnn", "optimizer": "sgd", "lr": 50, "checkpoint_every": 1}
     with pytest.raises(
         instep.InputError, match=r"diverged at step \d+ .*(weight|gradient).*lower learning rate"
@@ -122,6 +122,11 @@ def test_a_diverging_run_names_its_step_and_keeps_its_last_good_checkpoint(tmp_p
     assert instep.load(tmp_path / "run").result["status"] == "failed"
     kept = load_file(max((tmp_path / "run/checkpoint").iterdir()))
     assert all(tensor.isfinite().all() for name, tensor in kept.items() if name.startswith("weights/"))
+    with pytest.raises(instep.InputError, match=r"--lr was 50.* and is now 60"):
+        instep.train(waves(), out=tmp_path / "run", resume=True, lr=60)
+    result = instep.train(waves(), out=tmp_path / "run", resume=True, lr=0.01).result
+    assert (result["status"], result["config"]["lr"]) == ("done", 0.01)
+    assert result["test"]["mse"] < result["test"]["baselines"]["persistence"]["mse"]
 
 
 def test_each_run_without_out_gets_a_new_folder(tmp_path, monkeypatch):
