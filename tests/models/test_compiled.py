@@ -14,6 +14,7 @@ from instep._engines.cpu.kernels import calls
 from instep._engines.cpu.lstm import FastLstm
 from instep._jit import target
 from instep._models.contract import Batch, ModelSpec, Windows
+from tests.models.examples import assert_same_step
 from tests.models.oracle import TOLERANCE, assert_matches_reference, assert_near, random_batch
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -217,13 +218,27 @@ def test_the_block_sizes_of_other_cpus_give_the_same_answer(vector_bytes, monkey
         assert_matches_reference(fast(spec, "fp32"), batch, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("features", "engine"), [("+avx512f,+avx512bf16", "reference"), ("-avx512bf16", "fast")]
-)
-def test_large_bf16_products_go_to_torch_where_the_cpu_has_instructions_for_them(
-    features, engine, monkeypatch
-):
+@pytest.mark.parametrize(("features", "engine"), [("+amx-bf16", "reference"), ("-amx-bf16", "fast")])
+def test_large_bf16_products_go_to_torch_where_the_cpu_has_amx(features, engine, monkeypatch):
     here = target.this_cpu("bf16")
     monkeypatch.setattr(target, "this_cpu", lambda _: replace(here, features=features))
     assert build(ModelSpec("cnn", 3, 5, 2), precision="bf16").engine == engine
     assert build(ModelSpec("cnn", 3, 5, 2), precision="fp32").engine == "fast"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not target.this_cpu("bf16").multiplies_pairs, reason="needs AVX-512 bf16")
+@pytest.mark.parametrize(
+    ("name", "columns", "count"),
+    [("lstm", 1, 1), ("lstm", 301, 55), ("cnn", 45, 101), ("stacked-lstm", 7, 9)],
+)
+def test_bf16_instructions_give_what_rounding_each_operand_gives(name, columns, count, monkeypatch):
+    """Sums of odd length, several blocks of each operand, and NaN in all memory that must not be read."""
+    monkeypatch.setattr(compiled.CompiledNetwork, "_buffer", lambda _, *shape: torch.full(shape, torch.nan))
+    spec, here = ModelSpec(name, columns, 7, 3), target.this_cpu("bf16")
+    native = fast(spec, "bf16")
+    without = replace(here, features=here.features.replace("+avx512bf16", "-avx512bf16"))
+    monkeypatch.setattr(compiled, "this_cpu", lambda _: without)
+    rounding = fast(spec, "bf16")
+    assert (native.emulated, rounding.emulated) == (False, True)
+    assert_same_step(native, rounding, random_batch(spec, count, run=8, masked=True, precision="bf16"), 1e-3)

@@ -10,7 +10,7 @@ from instep._engines.cpu import mlp as fast_mlp
 from instep._jit.target import this_cpu
 from instep._models.contract import Batch, ModelSpec, Windows
 from instep._models.transform import scaled_batch
-from tests.models.examples import assert_same_step
+from tests.models.examples import assert_same_step, relative_error
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -55,8 +55,8 @@ def raw_batch(spec, count, seed=0):
     return Batch(inputs, targets, torch.rand(rows.shape) > 0.2)
 
 
-def pair(spec):
-    fast, plain = build(spec), build(spec, engine="reference", precision="fp64")
+def pair(spec, precision="fp32"):
+    fast, plain = build(spec, precision=precision), build(spec, engine="reference", precision="fp64")
     assert (fast.engine, plain.engine) == ("fast", "reference")
     fast.weights += 0.05 * torch.randn(len(fast.weights), generator=torch.Generator().manual_seed(1))
     plain.load_state(fast.state())
@@ -79,6 +79,14 @@ def test_the_block_sizes_of_other_cpus_give_the_same_answer(vector_bytes, monkey
     monkeypatch.setattr(fast_mlp, "this_cpu", lambda _: other)
     fast, plain = pair(HOURLY)
     assert_same_step(fast, plain, fast.scaled(raw_batch(HOURLY, 70)), 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not this_cpu("bf16").multiplies_pairs, reason="needs AVX-512 bf16")
+def test_bf16_is_close_but_really_rounds():
+    (fast, plain), batch = pair(HOURLY, "bf16"), scaled_batch(HOURLY, raw_batch(HOURLY, 150))
+    assert_same_step(fast, plain, batch, 5e-2)
+    assert relative_error(fast.gradient, plain.gradient) > 1e-3
 
 
 @pytest.mark.parametrize("spec", [BARE, MONTHLY, HOURLY])

@@ -66,6 +66,18 @@ def test_a_failed_cell_does_not_stop_the_sweep_and_only_it_runs_again(data, tmp_
     assert [path.stat().st_mtime_ns for path in results] == written
 
 
+def test_an_emulated_precision_is_marked_wherever_its_speed_is_shown(data, tmp_path, instep_command):
+    out, flags = tmp_path / "out", [flag for flag in SMALL if "precision" not in flag]
+    done = instep_command(
+        "sweep", data, *flags, "--model=cnn", "--epochs=1", "--precision=fp32,fp16", "--out", out
+    )
+    rows = {row["precision"]: row for row in table(out)}
+    assert (rows["fp32"]["arithmetic"], rows["fp16"]["arithmetic"]) == ("", "emulated")
+    assert done.stdout.count("  emulated") == 1
+    assert "The precision was emulated" in (out / "report.html").read_text()
+    assert "fp16 (emulated)" in (out / "runs" / rows["fp16"]["name"] / "report.html").read_text()
+
+
 def test_an_interrupted_cell_goes_on_from_its_checkpoint(data, tmp_path):
     out, fault = tmp_path / "out", tmp_path / "fault"
     fault.write_text("0 10 wait")

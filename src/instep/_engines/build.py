@@ -44,7 +44,7 @@ def build(
         return load(model.keras)(spec, module, precision)
     if engine == "fast" and device == "cpu" and model.fast:
         fast = load(model.fast)
-        if fast.supports(spec, precision) and not _wants_bf16_instructions(model, precision):
+        if fast.supports(spec, precision) and not _wants_amx(model, precision):
             return fast(spec, module, precision)
     if engine == "fast" and device != "cpu" and model.gpu and gpu_engine != "reference" and spec.is_plain:
         return load(model.gpu)(spec, module, precision, device, gpu_engine)
@@ -86,13 +86,13 @@ def _check(spec: ModelSpec, model: Model) -> None:
         )
 
 
-def _wants_bf16_instructions(model: Model, precision: str) -> bool:
-    """torch reaches AMX and AVX512-BF16 through oneDNN. The compiled kernels multiply in float32."""
+def _wants_amx(model: Model, precision: str) -> bool:
+    """torch reaches AMX through oneDNN. The compiled kernels have only AVX-512's bf16, which is slower."""
     if not model.large_products or precision not in ("amp", "bf16"):
         return False
     from instep._jit.target import this_cpu
 
-    return this_cpu(precision).multiplies_bf16
+    return this_cpu(precision).has("amx-bf16")
 
 
 def load(place: str) -> Any:

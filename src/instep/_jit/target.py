@@ -37,8 +37,18 @@ class Target:
         return CACHE_LINE // self.real_bytes
 
     @property
-    def multiplies_bf16(self) -> bool:
-        return not {"+avx512bf16", "+amx-bf16"}.isdisjoint(self.features.split(","))
+    def multiplies_pairs(self) -> bool:
+        """Whether products use AVX-512's bf16 instruction, which takes two numbers in each lane."""
+        return self.precision == "bf16" and self.vector_bytes == 64 and self.has("avx512bf16")
+
+    @property
+    def emulates(self) -> bool:
+        """Whether operands are only rounded to 16 bits, and then multiplied in float32."""
+        return self.precision in ("bf16", "fp16") and not self.multiplies_pairs
+
+    def has(self, *features: str) -> bool:
+        """Any of these, by LLVM's names."""
+        return any(f"+{feature}" in self.features.split(",") for feature in features)
 
     def whole_panels(self, columns: int) -> int:
         return -(-columns // self.panel) * self.panel

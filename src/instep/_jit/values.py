@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from llvmlite import ir
 
-from instep._jit.target import Target
+from instep._jit.target import CACHE_LINE, Target
 
 WORD = ir.IntType(64)
 LANE = ir.IntType(32)
@@ -242,8 +242,25 @@ class Reals(Address):
     def from_word(cls, word: Any) -> Self:
         return cls(emit().inttoptr(word, real_type(1, cls.kind).as_pointer()))
 
+    @classmethod
+    def on_the_stack(cls, count: int) -> Self:
+        """Room that lasts as long as the routine."""
+        with emit().goto_entry_block():
+            room = emit().alloca(real_type(1, cls.kind), count)
+        room.align = CACHE_LINE
+        return cls(room)
+
     def __getitem__(self, span: tuple[Int | int, int]) -> Real:
         return Real(emit().load(self._vector(*span), align=4))
+
+    def at_most(self, count: Int, width: int) -> Real:
+        """A vector of the first `count` numbers and then zeros. What lies beyond them is not touched."""
+        zeros, lanes = Real.of(0.0, width), Real(real_type(width)([float(lane) for lane in range(width)]))
+        present = lanes < count.to_real(zeros.kind)
+        name = f"llvm.masked.load.{zeros._suffix}.p0"
+        return Real(
+            intrinsic(name, zeros.llvm.type, self._vector(0, width), LANE(4), present.llvm, zeros.llvm)
+        )
 
     def __setitem__(self, at: Int | int, value: Real) -> None:
         emit().store(value.llvm, self._vector(at, value.width), align=4)

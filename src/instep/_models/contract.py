@@ -130,6 +130,7 @@ class Network(Predictor, Protocol):
 
     weights: torch.Tensor
     gradient: torch.Tensor
+    emulated: bool  # its 16-bit numbers are multiplied in float32
 
     def backward(self, batch: Batch, scale: float) -> float:
         """Return the batch's loss, and overwrite `gradient` with that of `scale` times the loss.

@@ -75,9 +75,9 @@ def _run_page(run: RunRecord) -> Page:
 def _description(run: RunRecord) -> Iterator[str]:
     config, data = run.result.get("config") or {}, run.result.get("data") or {}
     if config:
-        yield ", ".join(
-            [run.model, *(str(config[key]) for key in ("framework", "precision") if config.get(key))]
-        )
+        how = [str(config[key]) for key in ("framework", "precision") if config.get(key)]
+        emulated = dig(run.result, "model", "arithmetic") == "emulated"
+        yield ", ".join([run.model, *how]) + " (emulated)" * emulated
     series = data.get("series")
     if series and data.get("columns"):
         how_many = int(series) if is_number(series) else len(series)

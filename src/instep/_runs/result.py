@@ -24,6 +24,7 @@ class Data(TypedDict):
 class Model(TypedDict):
     name: str
     engine: str
+    arithmetic: NotRequired[str]  # of a network in 16 bits: "native" or "emulated"
     parameters: int
     options: dict[str, Any]
     members: list[dict[str, Any]]

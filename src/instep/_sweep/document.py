@@ -21,6 +21,9 @@ from instep._sweep.plan import SweepPlan
 from instep._sweep.scaling import add_projection, add_scaling
 
 CROWDED_TIMES = "Their times do not compare, and nothing is projected from them."
+EMULATED_TIMES = (
+    "Numbers were rounded to it and multiplied in float32. That shows its accuracy, not its speed."
+)
 
 
 def collect(plan: SweepPlan) -> list[Outcome]:
@@ -56,6 +59,8 @@ def _page(plan: SweepPlan, outcomes: Sequence[Outcome]) -> Page:
             ["There were more threads than cores, or other programs took them.", CROWDED_TIMES],
             "warn",
         )
+    if emulated := [outcome.cell.name for outcome in outcomes if outcome.emulated]:
+        page.notice(f"The precision was emulated in {listing(emulated)}.", [EMULATED_TIMES], "warn")
     if points:
         _add_results(page, points)
         add_scaling(page, curves)
@@ -124,14 +129,14 @@ def _add_results(page: Page, points: Sequence[Point]) -> None:
 def _result_row(point: Point, repeated: bool) -> dict[str, object]:
     run, error = point.repeats[0].run, _usual(point, "test", "mse")
     rates = [outcome.rate or 0 for outcome in point.repeats]
-    crowded = any(outcome.crowded for outcome in point.repeats)
+    caveats = ", ".join(sorted({word for outcome in point.repeats for word in outcome.caveats}))
     spread = Cell(f"{number(min(rates), 3)} to {number(max(rates), 3)}", max(rates) - min(rates))
     return {
         "Run": point.cell.curve,
         "Ranks": point.cell.ranks,
         "Validation MSE": _validation_error(point),
         "Test MSE": Cell(number(error), error, "bad" if _loses(point) else ""),
-        "Windows/s": Cell(number(point.rate or None, 3) + " (crowded)" * crowded, point.rate),
+        "Windows/s": Cell(number(point.rate or None, 3) + f" ({caveats})" * bool(caveats), point.rate),
         **({"Range": spread} if repeated else {}),
         "Speed-up": Cell(f"{point.speedup:.2f}", point.speedup) if point.rate else None,
         "Efficiency": share_cell(point.efficiency or None),

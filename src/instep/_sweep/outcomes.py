@@ -37,6 +37,15 @@ class Outcome:
         return self.status == "done" and is_crowded(self.run.result)
 
     @property
+    def emulated(self) -> bool:
+        return dig(self.run.result, "model", "arithmetic") == "emulated"
+
+    @property
+    def caveats(self) -> list[str]:
+        """Why its speed does not compare."""
+        return ["crowded"] * self.crowded + ["emulated"] * self.emulated
+
+    @property
     def validation_error(self) -> float | None:
         """A blend's own, or else that of the epoch whose weights were kept."""
         if self.status != "done":
@@ -139,4 +148,5 @@ def _row(outcome: Outcome, base: Point | None, place: int) -> dict[str, object]:
         "val_mse": outcome.validation_error,
         "val_place": None if outcome.validation_error is None else place,
         "crowded": outcome.crowded if outcome.status == "done" else None,
+        "arithmetic": dig(run.result, "model", "arithmetic"),
     }

@@ -175,7 +175,7 @@ def _print_outcomes(plan: SweepPlan, outcomes: Sequence[Outcome]) -> None:
             number(outcome.run.figure("test", "mse")),
         )
         figures = "  ".join(f"{text:>10}" for text in shown)
-        print(f"{outcome.cell.name:<{width}}  {outcome.status:<11}  {figures}{'  crowded' * outcome.crowded}")
+        print(f"{outcome.cell.name:<{width}}  {outcome.status:<11}  {figures}", *outcome.caveats, sep="  ")
     print(f"Table: {plan.folder / 'sweep.csv'}\nReport: {plan.folder / 'report.html'}")
     if any(outcome.status != "done" for outcome in outcomes):
         own = any(":" in outcome.cell.model for outcome in outcomes if outcome.status != "done")

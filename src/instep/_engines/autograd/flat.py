@@ -7,9 +7,15 @@ import torch
 from instep._base.errors import InputError, listing
 from instep._models.contract import ModelSpec
 
+_BF16 = ("avx512bf16", "amx-bf16", "bf16")  # by LLVM's names; the last is Arm's
+_INSTRUCTIONS = {"amp": _BF16, "bf16": _BF16, "fp16": ("amx-fp16", "fullfp16")}
+
 
 class FlatWeights:
-    """The base of every torch engine. `weight[name]` and `grad[name]` are views of the flat vectors."""
+    """The base of every torch engine. `weight[name]` and `grad[name]` are views of the flat vectors.
+
+    `emulated`: its 16-bit numbers are multiplied in float32, so its speed says nothing of that precision's.
+    """
 
     def __init__(self, module: torch.nn.Module, precision: str, device: str = "cpu") -> None:
         learned = {name: value for name, value in module.named_parameters() if value.requires_grad}
@@ -21,6 +27,7 @@ class FlatWeights:
         self.gradient = torch.zeros_like(self.weights)
         self.weight = self.views(self.weights)
         self.grad = self.views(self.gradient)
+        self.emulated = precision in _INSTRUCTIONS and not _can_multiply(precision, device)
 
     @staticmethod
     def supports(spec: ModelSpec, precision: str) -> bool:
@@ -50,3 +57,11 @@ class FlatWeights:
 
     def _stored(self) -> dict[str, torch.Tensor]:
         return self.weight
+
+
+def _can_multiply(precision: str, device: str) -> bool:
+    if device.startswith("cuda"):
+        return precision != "bf16" or torch.cuda.get_device_capability(device) >= (8, 0)
+    from instep._jit.target import this_cpu
+
+    return this_cpu(precision).has(*_INSTRUCTIONS[precision])

@@ -21,6 +21,7 @@ class CompiledNetwork(FlatWeights):
         super().__init__(module, precision)
         self.spec = spec
         self.target = this_cpu(precision)
+        self.emulated = self.target.emulates
         self.outputs = spec.horizon * spec.columns
         self._task = Filled(head.Task, columns=spec.columns, lookback=spec.lookback, anchor=bool(spec.anchor))
         self.may_expand = precision in ("fp32", "fp64")  # in 16 bits, the expanded terms would cancel

@@ -48,7 +48,8 @@ class FastMlp(FlatWeights):
 
     @staticmethod
     def supports(spec: ModelSpec, precision: str) -> bool:
-        return precision == "fp32" and spec.loss == "pinball" and len(spec.quantiles) > 1 and not spec.anchor
+        in_singles = precision == "fp32" or this_cpu(precision).multiplies_pairs
+        return in_singles and spec.loss == "pinball" and len(spec.quantiles) > 1 and not spec.anchor
 
     def scaled(self, batch: Batch) -> Batch:
         """`scaled_batch`, in one pass over the table."""

@@ -14,6 +14,7 @@ import torch
 from instep._engines.autograd.flat import FlatWeights
 from instep._engines.cpu import stgcn_layers as layers
 from instep._engines.cpu.stgcn_layers import Backward, Step, Weights, WideConvolution
+from instep._jit.target import this_cpu
 from instep._models.contract import Batch, ModelSpec, Windows
 from instep._models.networks.stgcn import GRAPH_PASSES, Stgcn, plan
 
@@ -24,7 +25,10 @@ _ROUNDING = {"amp": torch.bfloat16, "bf16": torch.bfloat16, "fp16": torch.float1
 
 
 class FastStgcn(FlatWeights):
-    """In low precision, weights, activations and gradients are rounded to it, and products add in float32."""
+    """In low precision, weights, activations and gradients are rounded to it, and products add in float32.
+
+    They are also kept in it where the CPU can multiply it. Elsewhere torch's 16-bit products are very slow.
+    """
 
     engine = "fast"
 
@@ -32,8 +36,11 @@ class FastStgcn(FlatWeights):
         super().__init__(module, precision)
         self.spec = spec
         self._plan = module.plan
-        self._graph = module.graph.to(self.weights.dtype)
-        self._rounding = _ROUNDING.get(precision)
+        self._rounding, self._dtype = _ROUNDING.get(precision), self.weights.dtype
+        self.emulated = self._rounding is not None
+        if self._rounding == torch.bfloat16 and this_cpu(precision).has("avx512bf16"):
+            self._rounding, self._dtype, self.emulated = None, torch.bfloat16, False
+        self._graph = module.graph.to(self._dtype)
 
     def predict(self, inputs: Windows) -> torch.Tensor:
         chain, _ = self._chain()
@@ -74,12 +81,12 @@ class FastStgcn(FlatWeights):
         rows = table[int(starts[0]) : int(starts[-1]) + lookback].to(self.weights.dtype)
         offsets = starts - starts[0]
         x = rows.diff(dim=0).mul_(horizon) if anchored else rows
-        x = x.unflatten(1, (self._plan.features, self._plan.nodes)).mT.contiguous()
+        x = self._by_node(x)
         undo: list[Backward] = []
         for layer in chain:
             x, layer_backward = layer(x)
             undo.append(layer_backward)
-        outputs = x.mT.flatten(1)
+        outputs = x.mT.flatten(1).to(rows.dtype)
         leads = offsets[:, None] + torch.arange(horizon)
         forecast = outputs[leads]
         if anchored:
@@ -89,16 +96,19 @@ class FastStgcn(FlatWeights):
             if anchored:
                 grad = grad.flip(1).cumsum_(1).flip(1).div_(horizon)
             grad = torch.zeros_like(outputs).index_add_(0, leads.flatten(), grad.flatten(0, 1))
-            grad = grad.unflatten(1, (self._plan.features, self._plan.nodes)).mT.contiguous()
+            grad = self._by_node(grad)
             for layer_backward in reversed(undo):
                 grad = layer_backward(grad)
             return grad
 
         return forecast, backward
 
+    def _by_node(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.unflatten(1, (self._plan.features, self._plan.nodes)).mT.to(self._dtype).contiguous()
+
     def _chain(self) -> tuple[list[Layer], Callable[[], None]]:
         """The layers with the present weights, and a function that writes their gradients to `gradient`."""
-        working = self.weight
+        working = self.views(self.weights.to(self._dtype))
         rounding: list[Layer] = []
         if self._rounding:
             working = self.views(self.weights.to(self._rounding).float())
@@ -107,7 +117,7 @@ class FastStgcn(FlatWeights):
 
         def own(name: str) -> Weights:
             weight = _by_tap(working[f"{name}.weight"]).contiguous()
-            grads = torch.zeros_like(weight), self.grad[f"{name}.bias"]
+            grads = torch.zeros_like(weight, dtype=self.weights.dtype), self.grad[f"{name}.bias"]
             laid_out[name] = Weights(weight, working[f"{name}.bias"], *grads)
             return laid_out[name]
 

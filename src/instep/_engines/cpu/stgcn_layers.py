@@ -74,7 +74,7 @@ def convolve(x: torch.Tensor, own: Weights, dilation: int = 1) -> Step:
         rows_grad = torch.empty_like(rows)
         rows_grad[count:] = 0
         for tap, place in enumerate(places):
-            own.weight_grad[tap].addmm_(rows[place].T, grad)
+            own.weight_grad[tap].add_(rows[place].T @ grad)
             rows_grad[place].addmm_(grad, own.weight[tap].T, beta=int(tap > 0))
         return rows_grad.view_as(x)
 
@@ -102,14 +102,17 @@ class WideConvolution:
         transform_in, transform_out = transform_in[:, : len(x)], transform_out[: len(x) - taps + 1]
         if period not in self._spectra:
             spectrum = _along_time(transform_taps, own.weight)
-            self._spectra[period] = spectrum, torch.zeros_like(spectrum)
+            self._spectra[period] = spectrum, torch.zeros_like(spectrum, dtype=own.weight_grad.dtype)
         spectrum, spectrum_grad = self._spectra[period]
         terms = _along_time(transform_in, x)
 
         def backward(grad: torch.Tensor) -> torch.Tensor:
             own.bias_grad.add_(grad.sum(0).sum(0))
             products_grad = _along_time(transform_out.T, grad)
-            spectrum_grad.baddbmm_(terms.mT, products_grad)
+            if spectrum_grad.dtype == terms.dtype:
+                spectrum_grad.baddbmm_(terms.mT, products_grad)
+            else:
+                spectrum_grad.add_(torch.bmm(terms.mT, products_grad))
             return _along_time(transform_in.T, torch.bmm(products_grad, spectrum.mT))
 
         return _along_time(transform_out, torch.bmm(terms, spectrum)).add_(own.bias), backward

@@ -149,6 +149,12 @@ def _summary(blend: Blend, task: Task, world: World) -> Outcome:
         "speed": _speed(fit, blend.recipes[name].single, task, world),
         "system": {"torch": str(torch.__version__), "backend": world.backend, "device": world.device},
     }
+    if isinstance(single.model, Network) and settings.precision not in ("fp32", "fp64"):
+        outcome["model"]["arithmetic"] = "emulated" if single.model.emulated else "native"
+        if single.model.emulated and world.rank == 0:
+            logger.warning(
+                "%s is emulated here: it shows its accuracy, and not its speed.", settings.precision
+            )
     if settings.model in BLENDS:
         outcome["candidates"] = blend.candidates
     for own in forecaster.singles:

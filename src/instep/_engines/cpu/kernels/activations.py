@@ -76,11 +76,11 @@ def _horner(terms: list[float], x: Real) -> Real:
 
 
 def operand(x: Real) -> Real:
-    """What a matrix product sees of `x`: itself, or in bf16 and fp16 the nearest number of that type.
+    """What a matrix product sees of `x`: itself, or where 16 bits are emulated, the nearest such number.
 
     Adding and taking away 1.5 * 2**dropped times x's own power of two rounds off the dropped bits.
     """
-    if target().precision not in ("bf16", "fp16"):
+    if not target().emulates:
         return x
     dropped, smallest, headroom = (
         (16, 2.0**-126, 1.0) if target().precision == "bf16" else (13, 2.0**-14, 2.0**112)

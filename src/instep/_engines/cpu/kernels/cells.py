@@ -12,7 +12,7 @@ from instep._engines.cpu.kernels.products import clear, product, transposed_prod
 from instep._jit.flow import Record, choose, either, least, loop, routine, when
 from instep._jit.values import Int, Ints, Reals, target
 
-GRADIENT_ROWS = 128  # steps are gathered until a weight's gradient has about this many rows to sum over
+GRADIENT_ROWS = 256  # steps are gathered until a weight's gradient has about this many rows to sum over
 
 
 class Layer(Record):

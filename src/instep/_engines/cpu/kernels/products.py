@@ -6,6 +6,7 @@ matrix is packed once, and everything else is read where it lies. Columns come i
 
 from collections.abc import Callable
 
+from instep._engines.cpu.kernels import pairs
 from instep._engines.cpu.kernels.activations import operand
 from instep._jit.flow import blocks, choose, either, least, loop, repeat, routine, spans, when
 from instep._jit.values import Int, Real, Reals, Variable, target
@@ -13,6 +14,7 @@ from instep._jit.values import Int, Real, Reals, Variable, target
 ROWS = 6  # of a register block
 DEPTH = 256  # of a panel that stays in the first-level cache
 UNROLL = 4
+PAIRED_ROWS = 272  # of the left operand, rounded into pairs at a time
 
 
 def product(
@@ -51,8 +53,10 @@ def _product(
     wanted: Int,
 ) -> None:
     panel = target().panel
-    turns = (m // ROWS) * (n // panel) * (k // UNROLL) + 1
-    fetch = Variable(ahead), least((wanted + turns - 1) // turns, target().padding)
+    turns = (m // ROWS) * (n // panel) * (k // (UNROLL * _in_a_lane())) + 1
+    fetch = Variable(ahead), least((wanted + turns - 1) // turns, target().padding * _in_a_lane())
+    if target().multiplies_pairs:
+        return _paired_product(m, n, k, a, (a_row, 1), packed, None, c, c_row, add, fetch)
     for begin, depth in blocks(k, DEPTH):
         for column in loop(n, step=panel):
             b, adding = packed + column * k + begin * panel, (add > 0) | (begin > 0)
@@ -64,6 +68,8 @@ def transposed_product(
     m: Int, n: Int, k: Int, a: Reals, a_row: Int, b: Reals, b_row: Int, c: Reals, c_row: Int, add: Int
 ) -> None:
     """c (m, n) = a (k, m).T @ b (k, n), or with `add`, c += that: the shape of a weight's gradient."""
+    if target().multiplies_pairs:
+        return _paired_product(m, n, k, a, (1, a_row), b, b_row, c, c_row, add)
     for begin, depth in blocks(k, DEPTH // 2):
         for column in loop(n, step=target().panel):
             left, right = a + begin * a_row, b + begin * b_row + column
@@ -73,24 +79,32 @@ def transposed_product(
 @routine
 def plain_product(m: Int, n: Int, k: Int, a: Reals, b: Reals, c: Reals, row: Int, add: Int) -> None:
     """c (m, n) = a (m, k) @ b (k, n), or with `add`, c += that. The rows of b and c are `row` apart."""
+    if target().multiplies_pairs:
+        return _paired_product(m, n, k, a, (k, 1), b, row, c, row, add)
     for column in loop(n, step=target().panel):
         _panel(m, k, a, (k, 1), b + column, row, c + column, row, add)
 
 
 @routine
 def add_dot_products(m: Int, n: Int, k: Int, a: Reals, b: Reals, row: Int, c: Reals) -> None:
-    """c (m, n) += a (m, k) @ b (n, k).T, for any m and n, and k in whole vectors. Rows are `row` apart."""
+    """c (m, n) += a (m, k) @ b (n, k).T, for any m and n, and k in whole panels. Rows are `row` apart."""
     lanes = target().lanes
+
+    def read(line: Reals, at: Int) -> Real:
+        if target().multiplies_pairs:
+            return pairs.end_to_end(line[at, lanes], line[at + lanes, lanes])
+        return line[at, lanes]
+
     for column, width in spans(n, 4):
         for line, height in spans(m, 3 * target().registers // 16):
             sums = [[Variable(Real.of(0.0, lanes)) for _ in range(width)] for _ in range(height)]
             lefts, rights = a + line * row, b + column * row
-            for at in loop(k, step=lanes):
-                left = [(lefts + row * down)[at, lanes] for down in range(height)]
+            for at in loop(k, step=lanes * _in_a_lane()):
+                left = [read(lefts + row * down, at) for down in range(height)]
                 for across in range(width):
-                    right = (rights + row * across)[at, lanes]
+                    right = read(rights + row * across, at)
                     for down, own in enumerate(sums):
-                        own[across].value = left[down].times_plus(right, own[across].value)
+                        own[across].value = _add_product(left[down], right, own[across].value)
             for down, own in enumerate(sums):
                 c.add((line + down) * n + column, _totals([total.value for total in own]))
 
@@ -114,6 +128,48 @@ def _totals(vectors: list[Real]) -> Real:
 
 Strides = tuple[Int | int, Int | int]
 Fetch = tuple[Variable[Reals], Int]  # the next place to prefetch, and its step
+
+
+def _in_a_lane() -> int:
+    return 2 if target().multiplies_pairs else 1
+
+
+def _add_product(left: Real, right: Real, total: Real) -> Real:
+    return (pairs.add_products if target().multiplies_pairs else Real.times_plus)(left, right, total)
+
+
+def _paired_product(
+    m: Int,
+    n: Int,
+    k: Int,
+    a: Reals,
+    a_strides: Strides,
+    b: Reals,
+    b_row: Int | None,
+    c: Reals,
+    c_row: Int,
+    add: Int,
+    fetch: Fetch | None = None,
+) -> None:
+    """Any of the products in bf16. Without `b_row`, b is packed, and so in pairs already."""
+    panel, a_row, a_column = target().panel, *a_strides
+    by_rows, paired_row = isinstance(a_column, int), DEPTH // 2 + target().padding
+    left, right = (Reals.on_the_stack(count * paired_row) for count in (PAIRED_ROWS, panel))
+    for begin, depth in blocks(k, DEPTH):
+        for row, height in blocks(m, PAIRED_ROWS):
+            corner = a + row * a_row + begin * a_column
+            if by_rows:
+                pairs.pair_columns(height, depth, corner, a_row, left, paired_row)
+            else:
+                pairs.pair_rows(depth, height, corner, a_column, left, PAIRED_ROWS)
+            for column in loop(n, step=panel):
+                if b_row is None:
+                    right = b + column * k + begin // 2 * panel
+                else:
+                    pairs.pair_rows(depth, panel, b + begin * b_row + column, b_row, right, panel)
+                strides, out = (paired_row, 1) if by_rows else (1, PAIRED_ROWS), c + row * c_row + column
+                adding = (add > 0) | (begin > 0)
+                _panel(height, (depth + 1) // 2, left, strides, right, panel, out, c_row, adding, fetch)
 
 
 def _panel(
@@ -163,14 +219,15 @@ def _block(
     for first, count in spans(k, UNROLL) if rows == ROWS else ((at, 1) for at in loop(k)):
         if fetch and count == UNROLL:
             ahead, step = fetch
-            ahead.value.prefetch(0, level=2)
+            for line in range(_in_a_lane()):
+                ahead.value.prefetch(line * target().padding, level=2)
             ahead.value += step
         for at in range(count):
             right = {column: (b + first * b_row)[at * b_row + column, lanes] for column in columns}
             for row in range(rows):
                 left = zero.like((a + row * a_strides[0] + first * a_strides[1])[at * a_strides[1], 1])
                 for column in columns:
-                    sums[row, column].value = left.times_plus(right[column], sums[row, column].value)
+                    sums[row, column].value = _add_product(left, right[column], sums[row, column].value)
     for adding in either(add):
         for (row, column), total in sums.items():
             out = c + row * c_row
@@ -181,6 +238,10 @@ def _block(
 def pack(k: Int, n: Int, matrix: Reals, packed: Reals) -> None:
     """Lay out a contiguous matrix (k, n) for `product`, as (panels, k, panel)."""
     panel = target().panel
+    if target().multiplies_pairs:
+        for column in loop(n, step=panel):
+            pairs.pair_rows(k, panel, matrix + column, n, packed + column * k, panel)
+        return
     for row in loop(k):
         for column in loop(n, step=panel):
             packed[column * k + row * panel] = operand(matrix[row * n + column, panel])
@@ -188,10 +249,12 @@ def pack(k: Int, n: Int, matrix: Reals, packed: Reals) -> None:
 
 @routine
 def pack_transposed(k: Int, n: Int, matrix: Reals, packed: Reals) -> None:
-    """The same for the transpose of a matrix (n, k). What fills out the last panel is left as it was."""
+    """The same for the transpose of a matrix (n, k). What fills out the last panel has no meaning."""
     panel = target().panel
     for column, count in blocks(n, panel):
         _transpose(count, k, matrix + column * k, packed + column * k, panel, operand)
+        if target().multiplies_pairs:
+            pairs.pair_rows(k, count, packed + column * k, panel, packed + column * k, panel)
 
 
 @routine

@@ -179,7 +179,7 @@ def _backward(task: Task, layer: Layer, count: Int, rows: Int, shared: Int) -> N
             last = layer.projected + (layer.places[window] + task.lookback - 1) * z_row
             for at in loop(n, step=lanes):
                 last.add(at, -layer.offsets[window * z_row + at, lanes])
-        if target().precision in ("bf16", "fp16"):
+        if target().emulates:
             for at, width in spans(rows * z_row):
                 layer.projected[at] = operand(layer.projected[at, width])
         transposed_product(
