@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+import instep
 from instep._engines.build import build
 from instep._engines.cpu import mlp as fast_mlp
 from instep._jit.target import this_cpu
@@ -104,6 +106,21 @@ def test_windows_are_filled_and_scaled_as_the_transform_does(spec, level):
         lambda own: own.scored_cells(),
     ):
         torch.testing.assert_close(part(found).float(), part(expected).float())
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_steps_that_are_prepared_together_learn_what_single_steps_do(exact, tmp_path):
+    rows = np.sin(np.arange(300)[:, None] / [5, 9]) + np.random.default_rng(0).normal(0, 0.1, (300, 2))
+    given = {"model": "mlp", "lookback": 12, "horizon": 3, "epochs": 1, "batch_size": 9, "optimizer": "sgd"}
+    fast, plain = (
+        instep.train(
+            rows, engine=engine, exact=exact and engine == "fast", out=tmp_path / engine, **given
+        ).result
+        for engine in ("fast", "reference")
+    )
+    assert fast["model"]["engine"] == "fast"
+    for name in ("train_loss", "val_loss"):
+        assert fast["history"][0][name] == pytest.approx(plain["history"][0][name], rel=1e-4)
 
 
 def test_nan_reaches_the_loss_and_leaves_no_trace():

@@ -1,9 +1,10 @@
 """`mlp` on the compiled engine. The module builds the features, and kernels/mlp.py does the rest."""
 
 from collections import ChainMap
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -23,6 +24,18 @@ from instep._models.transform import FARTHEST, ROUNDING, arguments, scaled_batch
 TILE = 128  # windows that go through the encoder together
 BLOCK = 288  # the most cells that go through the head together, so that they stay in the second-level cache
 FEWEST_WINDOWS = 32  # for a thread; with fewer, its copy of the gradient costs more than it saves
+
+
+@dataclass(frozen=True)
+class Featured:
+    """Windows as the kernel reads them."""
+
+    inputs: range  # which of the pieces' windows
+    columns: int
+    pieces: list[torch.Tensor]
+    places: np.ndarray  # a `mlp.Piece` for each
+    window_pieces: int
+    lead_pieces: int
 
 
 class FastMlp(FlatWeights):
@@ -71,45 +84,57 @@ class FastMlp(FlatWeights):
         inputs = Windows.of(windows, ChainMap({"zero": zero}, beside))  # type: ignore[arg-type]
         return Batch(inputs, Windows.of(targets), None if scored is None else scored.flatten(0, 1))
 
+    def prepared(self, batch: Batch, sizes: Sequence[int]) -> list[Featured]:
+        """What `backward` needs of several steps' unscaled windows, which lie end to end in `batch`."""
+        whole = self._with_targets(self.scaled(batch))
+        return [replace(whole, inputs=range(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
+
     def predict(self, inputs: Windows) -> torch.Tensor:
         spec, count, columns = self.spec, len(inputs), inputs.rows.shape[1]
         row = self.target.whole_panels(count * columns)
         forecast = self.weights.new_empty(spec.horizon, len(spec.quantiles), row)
         if count:
             self._task.set(forecast=forecast, forecast_row=row)
-            self._compute(inputs, [])
+            self._compute(self._featured(inputs, []))
         by_window = forecast[..., : count * columns].unflatten(2, (count, columns)).permute(2, 0, 3, 1)
         return by_window.to(inputs.rows.dtype, memory_format=torch.contiguous_format, copy=True)
 
-    def backward(self, batch: Batch, scale: float) -> float:
+    def backward(self, batch: Batch | Featured, scale: float) -> float:
         if not len(batch.inputs):
             self.gradient.zero_()
             return 0.0
+        given = batch if isinstance(batch, Featured) else self._with_targets(batch)
+        terms = self.spec.horizon * given.columns * len(self.spec.quantiles)
+        self._task.set(forecast=None, factor=float(scale) / terms)
+        jobs = self._compute(given)
+        for other in jobs[1:]:
+            self.gradient += other.fields["gradient"]
+        return float(sum(job.fields["loss"][0] for job in jobs)) / terms
+
+    def _with_targets(self, batch: Batch) -> Featured:
         targets = _plain(batch.targets).float()
         scored = targets.new_ones(())
         if batch.scored is not None:
             scored = _plain(replace(batch.targets, rows=batch.scored)).float()
         cells = [own.transpose(1, 2).flatten(0, 1)[..., None] for own in (targets, scored.expand_as(targets))]
-        terms = targets.shape[1:].numel() * len(self.spec.quantiles)
-        self._task.set(forecast=None, factor=float(scale) / terms)
-        jobs = self._compute(batch.inputs, cells)
-        for other in jobs[1:]:
-            self.gradient += other.fields["gradient"]
-        return float(sum(job.fields["loss"][0] for job in jobs)) / terms
+        return self._featured(batch.inputs, cells)
 
-    def _compute(self, inputs: Windows, cells: list[torch.Tensor]) -> list[Filled]:
-        """`cells` are the targets, and which of them are scored. Return the jobs that did the work."""
+    def _featured(self, inputs: Windows, cells: list[torch.Tensor]) -> Featured:
+        """`cells` are the targets, and which of them are scored."""
         windows = _plain(inputs).float()
         given = self._module.features(windows, **arguments(self._module, windows, inputs.beside))
-        count, usual = len(given.pooled), given.usual[..., None]
+        count, columns, usual = len(windows), windows.shape[2], given.usual[..., None]
         fixed = [usual, *(cells or [usual, usual]), given.lagged]
         of_window = [piece[:, None] for piece in (given.pooled, *given.of_window)]
-        self._check(count, fixed, of_window, given.of_leads)
-        pieces = [
-            (piece.data_ptr(), piece.shape[2], *piece.stride())
-            for piece in (*fixed, *of_window, *given.of_leads)
-        ]
-        self._task.set(pieces=np.array(pieces), window_pieces=len(of_window), lead_pieces=len(given.of_leads))
+        self._check(count * columns, fixed, of_window, given.of_leads)
+        pieces = [*fixed, *of_window, *given.of_leads]
+        places = np.array([(piece.data_ptr(), piece.shape[2], *piece.stride()) for piece in pieces])
+        return Featured(range(count), columns, pieces, places, len(of_window), len(given.of_leads))
+
+    def _compute(self, given: Featured) -> list[Filled]:
+        """Return the jobs that did the work."""
+        self._task.set(pieces=given.places, window_pieces=given.window_pieces, lead_pieces=given.lead_pieces)
+        first, count = given.inputs.start * given.columns, len(given.inputs) * given.columns
         panel = self.target.panel
         panels = range(-(-count // panel))
         threads = max(1, min(torch.get_num_threads(), count // max(FEWEST_WINDOWS, panel)))
@@ -117,7 +142,7 @@ class FastMlp(FlatWeights):
             self._jobs.append(self._job(torch.empty_like(self.gradient) if self._jobs else self.gradient))
         for thread, job in enumerate(self._jobs[:threads]):
             own = share(panels, thread, threads)
-            job.set(begin=own.start * panel, end=min(own.stop * panel, count))
+            job.set(begin=first + own.start * panel, end=first + min(own.stop * panel, count))
         self._kernel(self._jobs[:threads])
         return self._jobs[:threads]
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from instep._models.contract import Batch, ModelSpec, Network
 from instep._models.transform import scaled_batch
 from instep._runs.tensors import group_of, grouped
 from instep._training.optimizers import OPTIMIZERS, cosine_schedule
+
+_CELLS_AT_ONCE, _STEPS_AT_ONCE = 1 << 20, 10
 
 
 class WindowLearner:
@@ -33,7 +34,7 @@ class WindowLearner:
         self._validate, self._order = validate, sampler.order
         self._decay = entry(spec.name).decay / math.sqrt(len(sampler.part) * spec.columns + 100)
         self._optimizer = OPTIMIZERS[settings.optimizer](network.weights)
-        self._scaled = getattr(network, "scaled", partial(scaled_batch, spec))  # an engine may be quicker
+        self._ahead: dict[tuple[int, int, int, int], Any] = {}  # by epoch, step, part and parts
         self.gradient = network.gradient
         self.best_weights: dict[str, torch.Tensor] = {}
         self.best_epoch = 0
@@ -41,7 +42,31 @@ class WindowLearner:
 
     def load(self, epoch: int, batch: range, part: int, parts: int) -> Batch | None:
         positions = share(batch, part, parts)
-        return self._scaled(self._sampler.load(epoch, batch, positions)) if positions else None
+        if not positions:
+            return None
+        if not (isinstance(self._sampler, Drawn) and hasattr(self._network, "prepared")):
+            return scaled_batch(self._spec, self._sampler.load(epoch, batch, positions))
+        key = epoch, self._order.step_at(batch.start), part, parts
+        if key not in self._ahead:
+            self._prepare(self._sampler, self._network.prepared, *key)
+        return self._ahead.pop(key)
+
+    def _prepare(
+        self, sampler: Drawn, prepared: Callable, epoch: int, step: int, part: int, parts: int
+    ) -> None:
+        """Several steps at once, since for one, calling torch costs more than what it computes.
+
+        The same steps go together at any rank count and after a resume, so `exact` holds.
+        """
+        spec, order = self._spec, self._order
+        cells = (spec.lookback + spec.horizon) * (1 + spec.past + spec.known) * order.batch_size
+        together = min(max(1, _CELLS_AT_ONCE * parts // cells), _STEPS_AT_ONCE)
+        steps = range(order.steps)[step // together * together :][:together]
+        slices = [(batch, share(batch, part, parts)) for batch in map(order.batch, steps)]
+        ready = prepared(sampler.load_together(epoch, slices), [len(own) for _, own in slices])
+        self._ahead |= {
+            (epoch, at, part, parts): own for at, own in zip(steps, ready, strict=True) if at >= step
+        }
 
     def backward(self, samples: Batch, scale: float) -> Sequence[float]:
         return self._network.backward(samples, scale), len(samples.inputs)

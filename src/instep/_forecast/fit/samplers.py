@@ -1,5 +1,6 @@
 """Which windows each step learns from. Either way, it is the same at any rank count."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,11 +41,18 @@ class Drawn:
         return bounds, weights / weights[-1]
 
     def load(self, epoch: int, batch: range, positions: range) -> Batch:
-        random = np.random.default_rng(derive_seed(self.order.seed, epoch, batch.start))
-        draws = random.random((len(batch), 3))[positions.start - batch.start : positions.stop - batch.start]
+        return self.load_together(epoch, [(batch, positions)])
+
+    def load_together(self, epoch: int, slices: Sequence[tuple[range, range]]) -> Batch:
+        """The windows of several batches and positions, end to end."""
+        draws = np.concatenate([self._draws(epoch, *own) for own in slices])
         bounds, weights = self._series
         series = weights.searchsorted(draws[:, 0])
         numbers = bounds[series] + (draws[:, 1] ** 0.5 * (bounds[series + 1] - bounds[series])).astype(
             np.int64
         )
         return self.part.batch(numbers, (draws[:, 2] * self.part.columns).astype(np.int64))
+
+    def _draws(self, epoch: int, batch: range, positions: range) -> np.ndarray:
+        random = np.random.default_rng(derive_seed(self.order.seed, epoch, batch.start))
+        return random.random((len(batch), 3))[positions.start - batch.start : positions.stop - batch.start]
