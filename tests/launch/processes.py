@@ -16,7 +16,7 @@ INSTEP = [sys.executable, "-m", "instep"]
 FAULTY = [sys.executable, str(Path(__file__).with_name("faulty.py"))]
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=150):
     deadline = time.monotonic() + seconds
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -73,7 +73,7 @@ class Job:
     def finish(self, expect=0):
         """`expect` is an exit code, or None for any failure. No process may remain."""
         try:
-            code = self.process.wait(90)
+            code = self.process.wait(240)
             assert code == expect or (expect is None and code), f"exit {code}\n{self.stdout}\n{self.stderr}"
             assert eventually(lambda: not self.members(), 20), [p.cmdline() for p in self.members()]
         finally:

@@ -33,7 +33,8 @@ def ring(nodes):
 
 
 def small_spec(name, anchor=True):
-    return ModelSpec(name, columns=10, lookback=12, horizon=4, anchor=anchor, adjacency=ring(5))
+    step_days = 1 / 24 if name == "harmonic" else None
+    return ModelSpec(name, 10, lookback=12, horizon=4, anchor=anchor, adjacency=ring(5), step_days=step_days)
 
 
 def waves(rows, columns, dtype=torch.float64):
@@ -43,7 +44,14 @@ def waves(rows, columns, dtype=torch.float64):
 
 
 def batch_of(rows, starts, lookback, horizon, scored=None):
-    return Batch(Windows(rows, starts, lookback), Windows(rows, starts + lookback, horizon), scored)
+    """Of hourly rows with no inputs."""
+    beside = {
+        "times": (starts[:, None] + torch.arange(lookback + horizon)).double() / 24,
+        "past": rows.new_zeros(len(starts), lookback, 0),
+        "known": rows.new_zeros(len(starts), lookback + horizon, 0),
+        "static": rows.new_zeros(len(starts), 0),
+    }
+    return Batch(Windows(rows, starts, lookback, beside), Windows(rows, starts + lookback, horizon), scored)
 
 
 def small_batch(spec, starts=STARTS, dtype=torch.float64, filled=False):

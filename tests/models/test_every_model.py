@@ -1,5 +1,7 @@
 """The contract, over every model in the catalog and a user's own."""
 
+from dataclasses import replace
+
 import pytest
 import safetensors.torch
 import torch
@@ -32,8 +34,9 @@ def test_a_forecast_depends_on_its_own_window_alone(name):
     assert isinstance(model, Network) != isinstance(model, Solver)
     together = model.predict(inputs)
     assert together.shape == (len(STARTS), spec.horizon, spec.columns)
-    for window, forecast in zip(inputs.copied_out(), together, strict=True):
-        alone = model.predict(Windows(window.contiguous(), torch.tensor([0]), spec.lookback))
+    for index, forecast in enumerate(together):
+        beside = {role: values[[index]] for role, values in inputs.beside.items()}
+        alone = model.predict(Windows.of(inputs.copied_out()[[index]], beside))
         torch.testing.assert_close(alone[0], forecast, rtol=0, atol=1e-11)
 
 
@@ -42,7 +45,7 @@ def test_an_anchored_forecast_moves_with_the_level(name):
     spec = small_spec(name)
     model, inputs = ready(spec, precision="fp64"), small_batch(spec).inputs
     level = torch.arange(spec.columns) * 10.0
-    moved = model.predict(Windows(inputs.rows + level, inputs.starts, inputs.length))
+    moved = model.predict(replace(inputs, rows=inputs.rows + level))
     torch.testing.assert_close(moved - level, model.predict(inputs), rtol=0, atol=1e-9)
 
 
@@ -64,7 +67,8 @@ def test_another_models_weights_are_refused(name):
 @each(EVERY_MODEL)
 def test_slices_add_up_to_the_batch_and_leave_the_table_alone(name):
     spec = small_spec(name)
-    model, whole = ready(spec, precision="fp64"), small_batch(spec, filled=True)
+    model = ready(spec, precision="fp64") if name in NETWORKS else build(spec)
+    whole = small_batch(spec, filled=True)
     rows = whole.inputs.rows
     rows[50:70] = torch.nan  # no window uses these
     before = rows.clone()
@@ -76,7 +80,11 @@ def test_slices_add_up_to_the_batch_and_leave_the_table_alone(name):
         loss = model.backward(batch, 1.0)
         return torch.cat([torch.tensor([loss], dtype=torch.float64), model.gradient])
 
-    assert relative_error(contribution(STARTS[:3]) + contribution(STARTS[3:]), contribution(STARTS)) < 1e-12
+    again = True
+    while again:  # For each of a solver's passes.
+        sliced = contribution(STARTS[:3]) + contribution(STARTS[3:])
+        assert relative_error(sliced, contribution(STARTS)) < 1e-12
+        again = isinstance(model, Solver) and model.solve(model.sums(small_batch(spec, torch.arange(600))))
     torch.testing.assert_close(rows, before, rtol=0, atol=0, equal_nan=True)
 
 

@@ -42,7 +42,7 @@ def build(
                 "networks, on the CPU, with no inputs or quantiles. Use the framework torch."
             )
         return load(model.keras)(spec, module, precision)
-    if engine == "fast" and device == "cpu" and model.fast:
+    if engine == "fast" and device == "cpu" and model.fast and not model.pretrained:
         fast = load(model.fast)
         if fast.supports(spec, precision) and not _wants_amx(model, precision):
             return fast(spec, module, precision)
