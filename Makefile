@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
 PROJECT := pyproject.toml constraints.txt
+# Tests start hundreds of processes, each of which would compile instep again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo setup test quick lint bench docs gpu-check pins
 

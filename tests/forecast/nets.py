@@ -58,6 +58,8 @@ class Informed(torch.nn.Module):
         super().__init__()
         self.history = torch.nn.Linear(lookback * (1 + past) + static, horizon)
         self.effects = torch.nn.Linear(known, 1)
+        for weights in self.parameters():  # So that a short run's error is not the luck of a draw.
+            torch.nn.init.zeros_(weights)
 
     def forward(self, windows, past, known, static):
         facts = torch.cat([windows.flatten(1), past.flatten(1), static], 1)

@@ -358,5 +358,5 @@ def test_a_disk_that_really_fills_leaves_a_run_that_resumes(cluster, alone, tmp_
     assert "No space left on device" in job.finish(3).stderr and "Traceback" not in job.stderr
     assert "step-000000008.safetensors is whole" in job.stderr
     cluster.run("alpha", "cp", "-r", disk / "run", tmp_path)
-    instep.train(out=tmp_path / "run", resume=True, ranks=1)
+    instep.train(out=tmp_path / "run", resume=True, ranks=1, trust_code=True)
     assert (tmp_path / "run/weights.safetensors").read_bytes() == alone.weights

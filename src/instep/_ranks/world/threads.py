@@ -101,9 +101,10 @@ def check_thread_limit(ranks: int, threads: int, *, tensorflow: bool = False) ->
     each = 5 + 2 * (threads - 1) + (8 + 2 * threads) * tensorflow
     spare, limit = spare_threads()
     if ranks * each > spare:
+        remedy = "or lower --ranks or --threads" if ranks > 1 else "or lower --threads"
         raise InputError(
             f"{ranks} ranks here need about {ranks * each} threads, and only {max(spare, 0):.0f} more "
-            f"may start, because {limit}. Raise that limit, or lower {'--ranks or ' * (ranks > 1)}--threads."
+            f"may start, because {limit}. Raise that limit, {remedy}."
         )
 
 
