@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import instep
 from instep._engines.build import build
 from instep._models.contract import ModelSpec, Windows
-from instep._models.transform import blank_beside
+from instep._models.factory import blank_beside
 from tests.forecast.test_auto import NEXT, QUICK, cycle, hourly
 
 chronos = pytest.importorskip("chronos")

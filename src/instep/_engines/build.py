@@ -1,13 +1,12 @@
 """From a spec and settings to a model on its engine."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from instep._base.errors import InputError, listing, suggest
 from instep._engines.autograd.network import ReferenceNetwork
-from instep._models.catalog import BLENDS, MODELS, Model, entry
+from instep._models.catalog import BLENDS, MODELS, Model, entry, load
 from instep._models.contract import ModelSpec, Predictor
 from instep._models.solver import FixedModel
 
@@ -31,6 +30,8 @@ def build(
     if model.solver:
         return load(model.plain)(spec)
     module = plain_module(spec, seed)
+    if not isinstance(module, torch.nn.Module):
+        return FixedModel(spec, module)
     if not any(value.requires_grad for value in module.parameters()):
         if engine == "fast" and model.fast:
             return load(model.fast)(spec, module, precision)
@@ -51,7 +52,7 @@ def build(
     return ReferenceNetwork(spec, module, precision, device)
 
 
-def plain_module(spec: ModelSpec, seed: int = 0) -> torch.nn.Module:
+def plain_module(spec: ModelSpec, seed: int = 0) -> Any:
     """The network as an ordinary float32 torch module, without the anchor."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**63)
@@ -93,8 +94,3 @@ def _wants_amx(model: Model, precision: str) -> bool:
     from instep._jit.target import this_cpu
 
     return this_cpu(precision).has("amx-bf16")
-
-
-def load(place: str) -> Any:
-    module, name = place.split(":")
-    return getattr(import_module(f"instep.{module}"), name)

@@ -51,7 +51,7 @@ class Run:
         interval: float | None = None,
         horizon: int | str | None = None,
         keep_readings: bool = False,
-        runtime: str = "torch",
+        runtime: str = "auto",
         output: str | None = None,
         **reading: Any,
     ) -> Any:
@@ -65,7 +65,8 @@ class Run:
             interval: Such as 0.9. Adds `NAME_lower` and `NAME_upper`.
             horizon: Rows, or a span such as "48h". Past the run's own, the bands grow wider.
             keep_readings: Believe even a reading that lies far outside its own forecast.
-            runtime: `torch`, `onnx`, `onnx-fp16` or `onnx-int8`.
+            runtime: `auto`, `torch`, `onnx`, `onnx-fp16` or `onnx-int8`. With `auto`, a default or
+                closed-form run needs only NumPy.
             output: `pandas` or `arrow`. The default is the kind of frame that `data` is, or else pandas.
             **reading: Data flags, such as `time_column`, where the new rows differ from training's.
         """
@@ -95,7 +96,7 @@ class Run:
         interval: float | None = None,
         horizon: int | str | None = None,
         keep_readings: bool = False,
-        runtime: str = "torch",
+        runtime: str = "auto",
         panels: int = 8,
         **reading: Any,
     ) -> "Figure":
@@ -194,7 +195,7 @@ class Run:
 
     @cached_property
     def _model(self) -> "TrainedModel":
-        from instep._forecast.serve.trained import TrainedModel  # torch loads only for those who use it
+        from instep._forecast.serve.trained import TrainedModel
 
         return TrainedModel(self.folder, self.result, trust_code=self._trust_code)
 

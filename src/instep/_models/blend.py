@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
-import torch
+
+from instep._models.arrays import Tensor, ascending
 
 
-def point(forecast: torch.Tensor) -> torch.Tensor:
+def point(forecast: Tensor) -> Tensor:
     """The median of quantiles, or the forecast itself."""
-    return forecast[..., int(forecast.shape[3]) // 2] if forecast.dim() == 4 else forecast
+    return forecast[..., int(forecast.shape[3]) // 2] if forecast.ndim == 4 else forecast
 
 
 def level_shares(levels: Sequence[float], asked: Sequence[float]) -> np.ndarray:
@@ -20,23 +21,23 @@ def level_shares(levels: Sequence[float], asked: Sequence[float]) -> np.ndarray:
     return shares * np.divide(scores, within, out=np.zeros(len(asked)), where=within != 0)
 
 
-def blended(forecasts: Sequence[torch.Tensor], weights: Sequence[float]) -> torch.Tensor:
+def blended(forecasts: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """The weighted mean of the points, with the mean spread of any quantiles, which never cross."""
-    forecasts = [own.sort(-1).values if own.dim() == 4 else own for own in forecasts]
+    forecasts = [ascending(own) if own.ndim == 4 else own for own in forecasts]
     if len(forecasts) == 1:
         return forecasts[0]
-    if any(own.dim() == 4 and weight for own, weight in zip(forecasts, weights, strict=True)):
+    if any(own.ndim == 4 and weight for own, weight in zip(forecasts, weights, strict=True)):
         forecasts = [own if weight else point(own) for own, weight in zip(forecasts, weights, strict=True)]
     middle = _mean([(point(own), weight) for own, weight in zip(forecasts, weights, strict=True)])
     spreads = [
         (own - point(own)[..., None], weight + 1e-3)
         for own, weight in zip(forecasts, weights, strict=True)
-        if own.dim() == 4
+        if own.ndim == 4
     ]
     return middle[..., None] + _mean(spreads) if spreads else middle
 
 
-def _mean(weighted: list[tuple[torch.Tensor, float]]) -> torch.Tensor:
+def _mean(weighted: list[tuple[Tensor, float]]) -> Tensor:
     total = sum(weight for _, weight in weighted)
     first, *rest = (values * (weight / total) for values, weight in weighted)
     return sum(rest, first)

@@ -1,6 +1,8 @@
 """The built-in models by name, and where their engines live. Importing this loads no torch."""
 
 from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
 
 NARROW_COLUMNS = 32  # below this, neighbouring windows have too little work in common to pay for runs
 FEWEST_RUNS = 32  # in a batch; with fewer, convergence suffers more than speed gains
@@ -13,6 +15,7 @@ class Model:
     plain: (spec) -> torch module from (windows, lookback, columns) to (windows, horizon, columns), which
         knows nothing of the anchor or scaling. For a solver, or a model that is used as it is: (spec) ->
         that.
+    formula: the class with which a stored run forecasts in NumPy (formulas/formula.py).
     inputs, quantiles: it takes past, known and static inputs; it gives quantiles where they are asked for.
     any_series: it reads one column at a time, with a mask and in the window's own scale, and always gives
         quantiles. So it learns from series of any length and size, on windows drawn at random.
@@ -29,6 +32,7 @@ class Model:
     """
 
     plain: str
+    formula: str | None = None
     fast: str | None = None
     gpu: str | None = None
     keras: str | None = None
@@ -95,8 +99,19 @@ MODELS: dict[str, Model] = {
         run_length=8,
     ),
     "linear": Model("_models.regression:build", solver=True, inputs=True, options=("noise",)),
-    "dmd": Model("_models.closed_form.dmd:build", solver=True, options=("delays", "rank", "noise")),
-    "graph": Model("_models.closed_form.graph:GraphFilter", solver=True, quantiles=True, options=("noise",)),
+    "dmd": Model(
+        "_models.closed_form.dmd:build",
+        formula="_models.formulas.dmd:StateResponse",
+        solver=True,
+        options=("delays", "rank", "noise"),
+    ),
+    "graph": Model(
+        "_models.closed_form.graph:GraphFilter",
+        formula="_models.formulas.graph:GraphMap",
+        solver=True,
+        quantiles=True,
+        options=("noise",),
+    ),
     "harmonic": Model("_models.regression:Regression", solver=True, inputs=True, options=("calendar",)),
     "chronos-2": Model(
         "_models.pretrained:Chronos",
@@ -117,7 +132,7 @@ MODELS: dict[str, Model] = {
         options=("calendar",),
     ),
     "smoothing": Model("_models.smoothing:Smoothing", solver=True, quantiles=True, any_series=True),
-    "seasonal": Model("_models.seasonal:LastSeason"),
+    "seasonal": Model("_models.formulas.seasonal:LastSeason", formula="_models.formulas.seasonal:LastSeason"),
 }
 _AUTO = ("smoothing", "mlp", "harmonic", "linear", "dmd", "graph", "seasonal")
 BLENDS = {"auto": _AUTO, "best": (*_AUTO, "chronos-2")}
@@ -126,6 +141,11 @@ USERS_OWN = Model("_models.factory:user_module", inputs=True)
 
 def entry(name: str) -> Model:
     return MODELS.get(name, USERS_OWN)
+
+
+def load(place: str) -> Any:
+    module, name = place.split(":")
+    return getattr(import_module(f"instep.{module}"), name)
 
 
 def auto_run_length(model: str, columns: int, batch_size: int) -> int:

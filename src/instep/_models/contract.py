@@ -1,12 +1,18 @@
 """What every model is built from, what it is fed, and what it gives back."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+from instep._models.arrays import Tensor, contiguous, flatten, library
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class ModelSpec:
 class Windows:
     """Windows of `length` rows, as places in one table. Overlapping windows share their rows.
 
+    They are torch's tensors, or NumPy's arrays where a stored run is served.
+
     `beside` holds what else is known of each window. A module gets those that its `forward` names:
 
         observed  (windows, lookback, columns)  False where the value is only filled in
@@ -61,26 +69,28 @@ class Windows:
         moments   (windows, 2, columns)  the centre and scale of the window's series
     """
 
-    rows: torch.Tensor  # (rows, columns), scaled and contiguous
-    starts: torch.Tensor  # (windows,), int64 and ascending
+    rows: Tensor  # (rows, columns), scaled and contiguous
+    starts: Tensor  # (windows,), int64 and ascending
     length: int
-    beside: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    beside: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, copied_out: torch.Tensor, beside: Mapping[str, torch.Tensor] | None = None) -> "Windows":
+    def of(cls, copied_out: Tensor, beside: Mapping[str, Tensor] | None = None) -> Windows:
         """From the plain form, laid end to end."""
-        count, length, columns = copied_out.shape
-        rows = copied_out.reshape(count * length, columns).contiguous()
-        return cls(rows, torch.arange(count) * length, length, {} if beside is None else beside)
+        count, length, _ = copied_out.shape
+        rows, starts = contiguous(flatten(copied_out, 0, 1)), library(copied_out).arange(count) * length
+        return cls(rows, starts, length, {} if beside is None else beside)
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def copied_out(self) -> torch.Tensor:
+    def copied_out(self) -> Tensor:
         """The plain form: (windows, length, columns)."""
+        if library(self.rows) is np:
+            return self.rows[self.starts[:, None] + np.arange(self.length)]
         return self.rows.unfold(0, self.length, 1).transpose(1, 2)[self.starts]
 
-    def tail(self, length: int) -> "Windows":
+    def tail(self, length: int) -> Windows:
         """The last `length` rows of each."""
         skipped = self.length - length
         if not skipped:
@@ -88,7 +98,7 @@ class Windows:
         return Windows(self.rows, self.starts + skipped, length, skipping(self.beside, skipped))
 
 
-def skipping(beside: Mapping[str, torch.Tensor], rows: int) -> dict[str, torch.Tensor]:
+def skipping(beside: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
     along_time = ("observed", "past", "known", "times")
     return {name: value[:, rows:] if name in along_time else value for name, value in beside.items()}
 
@@ -108,10 +118,13 @@ class Batch:
         return Windows(self.scored, self.targets.starts, self.targets.length).copied_out()
 
 
+Predict = Callable[[Windows], Tensor]
+
+
 class Predictor(Protocol):
     """Any model, as evaluation and storage see it."""
 
-    def predict(self, inputs: Windows) -> torch.Tensor:
+    def predict(self, inputs: Windows) -> Tensor:
         """(windows, horizon, columns[, quantiles]) in the dtype of `inputs`, with the anchor added back."""
 
     def state(self) -> dict[str, torch.Tensor]:

@@ -16,7 +16,7 @@ import torch
 from instep._base.errors import InputError, listing, suggest
 from instep._models.contract import ModelSpec
 from instep._models.head import forecast_shape
-from instep._models.transform import ROLES, blank_beside, call, wanted_by
+from instep._models.transform import ROLES, call, wanted_by
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +55,18 @@ def user_module(spec: ModelSpec) -> torch.nn.Module:
             f"(windows, horizon, columns{', quantiles' * bool(spec.quantiles)}) = {expected}."
         )
     return module.train()
+
+
+def blank_beside(spec: ModelSpec, count: int) -> dict[str, torch.Tensor]:
+    rows = spec.lookback + spec.horizon
+    return {
+        "observed": torch.ones(count, spec.lookback, spec.columns, dtype=torch.bool),
+        "past": torch.zeros(count, spec.lookback, spec.past),
+        "known": torch.zeros(count, rows, spec.known),
+        "static": torch.zeros(count, spec.static),
+        "times": torch.zeros(count, rows, dtype=torch.float64),
+        "zero": torch.zeros(count, 1, spec.columns),
+    }
 
 
 def gives_quantiles(name: str) -> bool:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from instep._models.arrays import joined as joined
 from instep._models.contract import ModelSpec
 
 ANCHORED_GAIN = 0.1
@@ -12,11 +13,6 @@ ANCHORED_GAIN = 0.1
 def forecast_shape(spec: ModelSpec) -> tuple[int, ...]:
     """Of one window's forecast."""
     return (spec.horizon, spec.columns, len(spec.quantiles))[: 3 if spec.quantiles else 2]
-
-
-def joined(*features: torch.Tensor) -> torch.Tensor:
-    """Side by side, less those of a role that has no input: ONNX has no use for an empty tensor."""
-    return torch.cat([some for some in features if some.shape[-1]], -1)
 
 
 def dense_head(features: int, spec: ModelSpec) -> torch.nn.Linear:

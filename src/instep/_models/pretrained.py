@@ -13,9 +13,9 @@ import torch
 
 from instep._base.errors import InputError
 from instep._base.extras import require
+from instep._models.arrays import joined
 from instep._models.blend import level_shares
 from instep._models.contract import ModelSpec
-from instep._models.head import joined
 
 logger = logging.getLogger(__name__)
 

@@ -14,11 +14,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from instep._base.errors import InputError
-from instep._ranks.world import World
 from instep._runs.ownership import RECORDS, check_replaceable, foreign, holds_logs, is_own, vouches_for_logs
+
+if TYPE_CHECKING:
+    from instep._ranks.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +69,7 @@ def claim(folder: str | os.PathLike[str], writes: Collection[str], flag: str = "
 
 @contextmanager
 def claim_on_rank_0(
-    world: World, folder: Path, writes: Collection[str], flag: str = "--out"
+    world: "World", folder: Path, writes: Collection[str], flag: str = "--out"
 ) -> Iterator[Claim]:
     """Every rank gets rank 0's claim, or its refusal, before any of them has written a log."""
     with ExitStack() as stack:

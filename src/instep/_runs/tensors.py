@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
@@ -28,10 +28,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
         scratch.write_bytes(content)
 
 
-def read_tensors(path: Path) -> dict[str, Any]:
-    """As torch tensors."""
+def read_tensors(path: Path, framework: Literal["pt", "numpy"] = "pt") -> dict[str, Any]:
+    """As torch tensors, or NumPy arrays."""
     try:
-        with safe_open(path, framework="pt") as file:
+        with safe_open(path, framework=framework) as file:
             version = (file.metadata() or {}).get("instep_format", str(FORMAT))
             check_format(path, int(version) if version.isdigit() else None, FORMAT)
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)

@@ -20,7 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_forecast_flags(parser)
     parser.add_argument("--quantiles", metavar="A,B", help="add these, such as 0.1,0.5,0.9")
     parser.add_argument("--horizon", metavar="N", help="rows, or a span such as 48h (default: the run's)")
-    parser.add_argument("--runtime", default="torch", choices=["torch", "onnx", "onnx-fp16", "onnx-int8"])
+    parser.add_argument(
+        "--runtime", default="auto", choices=["auto", "torch", "onnx", "onnx-fp16", "onnx-int8"]
+    )
     add_trust_flag(parser)
     add_data_flags(parser)
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -53,6 +52,8 @@ def converted(sources: list[Source], options: ReadOptions, convert: Callable[[St
 
 def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store], Dataset]) -> Dataset:
     """The stored conversion of these files, made now if there is none or they have changed since."""
+    from importlib import metadata
+
     from filelock import FileLock
 
     named = sorted({(source.folder or source.path).resolve() for source in sources})

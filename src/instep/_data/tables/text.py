@@ -21,11 +21,11 @@ _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 def wide_encoding(head: bytes) -> str | None:
     """UTF-16 or UTF-32, in which digits and separators have zero bytes."""
+    if head.count(0) <= len(head) / 8:
+        return None
     from charset_normalizer import from_bytes
 
-    match = (
-        from_bytes(head, cp_isolation=_WIDE, threshold=1).best() if head.count(0) > len(head) / 8 else None
-    )
+    match = from_bytes(head, cp_isolation=_WIDE, threshold=1).best()
     return match.encoding if match else None
 
 
@@ -34,6 +34,8 @@ def is_text(head: bytes) -> bool:
 
 
 def decoded(content: bytes) -> str:
+    if content.isascii():
+        return content.decode()
     from charset_normalizer import from_bytes
 
     matches = from_bytes(content, cp_isolation=_NARROW, threshold=math.inf, preemptive_behaviour=False)
@@ -69,6 +71,8 @@ def _outline(line: str) -> str:
 
 @lru_cache(64)
 def _detected(sample: str) -> str | None:
+    if sole := re.fullmatch(r"([1a]([,;\t|])[1a](?:\2[1a])*)(?:\n\1)*", sample):
+        return sole[2]  # there is no choice to make, and the detector takes longer to import than a forecast
     from clevercsv import Detector
 
     dialect = Detector().detect(sample, list(",;\t|"), method="consistency") if sample else None

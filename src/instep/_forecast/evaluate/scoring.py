@@ -1,6 +1,6 @@
 """Errors of a forecaster and of the baselines. Each window is scored once, and no filled value is."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,13 +10,11 @@ from instep._forecast.evaluate.bands import Bands
 from instep._forecast.evaluate.tally import QUANTILES, Tally
 from instep._forecast.problem.parts import Part
 from instep._models.blend import point
-from instep._models.contract import ModelSpec, Windows
+from instep._models.contract import ModelSpec, Predict
 from instep._models.losses import loss_named
 from instep._models.transform import Scaled
 from instep._ranks.world import World
 from instep._runs.result import Scores
-
-Predict = Callable[[Windows], torch.Tensor]
 
 _squared = loss_named("squared")
 

@@ -65,7 +65,7 @@ class Upcoming:
         levels = list(_BANDS.values()) if model.bands.exist else []
         try:
             with withheld(prediction.__name__) as notes:
-                values = prediction.predict(model, self.dataset, quantiles=levels).values
+                values = prediction.predict(model, self.dataset, quantiles=levels, runtime="torch").values
         except InputError as error:  # which must not cost the user their run
             return {"curves": {}, "notes": [str(error)]}
         curves = dict(zip(["forecast", *_BANDS], values.values(), strict=False))

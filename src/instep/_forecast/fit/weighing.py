@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from instep._forecast.evaluate.bands import independent_windows
-from instep._forecast.evaluate.scoring import Predict, own_chunks
+from instep._forecast.evaluate.scoring import own_chunks
 from instep._forecast.problem.parts import Part
 from instep._models.blend import point
-from instep._models.contract import ModelSpec
+from instep._models.contract import ModelSpec, Predict
 from instep._models.transform import Scaled
 from instep._ranks.world import World
 

@@ -14,7 +14,7 @@ import numpy as np
 from instep._base.errors import InputError
 from instep._data import Dataset
 from instep._forecast.evaluate.learnt import first_new_rows
-from instep._forecast.evaluate.scoring import Predict, score
+from instep._forecast.evaluate.scoring import score
 from instep._forecast.problem.folds import Folds, history_ends
 from instep._forecast.problem.parts import Part, Table
 from instep._forecast.problem.preparation import cut, padding_for, shaped
@@ -22,6 +22,7 @@ from instep._forecast.problem.problem import targets_of
 from instep._forecast.problem.table import write_table
 from instep._forecast.serve.runtimes import on_runtime
 from instep._forecast.serve.trained import TrainedModel
+from instep._models.contract import Predict
 from instep._runs import names
 from instep._runs.result import Scores
 from instep._runs.tensors import read_tensors
@@ -86,7 +87,7 @@ def _rows_to_score(model: TrainedModel, dataset: Dataset, *, named: bool) -> tup
         dataset.series_bounds()[:-1],
         model.folder / names.LEARNT,
     )
-    firsts = first_new_rows(targets, read_tensors(marks)["marks"].numpy()) if marks.exists() else starts
+    firsts = first_new_rows(targets, read_tensors(marks, "numpy")["marks"]) if marks.exists() else starts
     ends, learnt = history_ends(targets), int((firsts - starts).sum())
     part = part_of(model, dataset, Folds(np.column_stack([starts, firsts, firsts, ends]), ends, "time"))
     if not len(part):

@@ -15,14 +15,13 @@ from instep._base.errors import InputError
 from instep._engines.build import plain_module
 from instep._engines.onnx.export import OnnxForecaster, export_onnx
 from instep._forecast.evaluate.bands import Bands
-from instep._forecast.evaluate.scoring import Predict
 from instep._forecast.forecaster import Forecaster
 from instep._forecast.problem.problem import ROLES, Problem
 from instep._forecast.serve.trained import TrainedModel
 from instep._models.blend import blended, point
 from instep._models.catalog import entry
-from instep._models.contract import Windows, skipping
-from instep._models.solver import SolvedModel
+from instep._models.contract import Predict, Windows, skipping
+from instep._models.solver import SolvedModel, in_torch
 from instep._models.transform import Scaled, anchored, wanted_by
 from instep._ranks.world import thread_budget
 
@@ -44,7 +43,7 @@ class Whole(torch.nn.Module):
         super().__init__()
         self.problem, self.singles, self.spec = problem, forecaster.singles, forecaster.spec
         self.bands, self.levels, self.dtypes = bands, levels, []
-        self.cores = torch.nn.ModuleList()
+        self.cores: list[Any] = []
         for single in self.singles:
             dtype = torch.float16 if precision == "fp16" else torch.float32
             if isinstance(single.model, SolvedModel):
@@ -54,7 +53,7 @@ class Whole(torch.nn.Module):
             else:
                 core = plain_module(single.spec)
                 core.load_state_dict(single.model.state(), strict=False)  # a tied weight is stored once
-            self.cores.append(core.to(dtype))
+            self.cores.append(self._held(core, dtype))
             self.dtypes.append(dtype)
         wanted = {name for core in self.cores for name in wanted_by(core)}
         dated = any(getattr(core, "reads_times", "times" in wanted_by(core)) for core in self.cores)
@@ -65,6 +64,16 @@ class Whole(torch.nn.Module):
         self.inputs += ["times"] * dated + ["moments"] * any(s.spec.scaling == "series" for s in self.singles)
         self.outputs = ["forecast", *["quantiles"] * bool(levels)]
         self.eval()
+
+    def _held(self, core: Any, dtype: torch.dtype) -> Any:
+        """Only what this module holds becomes the graph's weights, which can be quantized."""
+        if isinstance(core, torch.nn.Module):
+            self.add_module(f"core{len(self.cores)}", core.to(dtype))
+            return core
+        core = in_torch(core, dtype)
+        for number, values in enumerate(core.state_dict().values()):
+            self.register_buffer(f"core{len(self.cores)}_{number}", values)
+        return core
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         problem, given = self.problem, {name: x.double() for name, x in zip(self.inputs, inputs, strict=True)}
@@ -183,7 +192,7 @@ def _sample(model: TrainedModel) -> dict[str, np.ndarray]:
     """Real windows where the run kept them, or else slow random walks."""
     problem, rows = model.problem, model.problem.lookback + model.problem.horizon
     steps = np.random.default_rng(0).normal(size=(8, problem.lookback, len(problem.targets)))
-    sample = {name: values.double().numpy() for name, values in model.samples.items()} or {
+    sample = {name: values.astype(np.float64) for name, values in model.samples.items()} or {
         "windows": 0.05 * steps.cumsum(axis=1),
         "times": np.tile(86400 * (20_000 + (problem.step_days or 0) * np.arange(rows)), (8, 1)),
         "past": np.zeros((8, problem.lookback, len(problem.past.columns))),

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,10 @@ from instep._forecast.problem.members import in_rows
 from instep._forecast.problem.scaling import series_moments
 from instep._forecast.serve import screening
 from instep._forecast.serve.recent import Histories, Recent
-from instep._forecast.serve.runtimes import on_runtime
+from instep._forecast.serve.runtimes import for_arrays
 from instep._forecast.serve.trained import TrainedModel
 from instep._models.blend import point
-from instep._models.contract import Windows
+from instep._models.contract import Predict, Windows
 from instep._models.transform import filled
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def predict(
     quantiles: Sequence[float] | None = None,
     interval: float | None = None,
     horizon: int | str | None = None,
-    runtime: str = "torch",
+    runtime: str = "auto",
     keep_readings: bool = False,
     reading: Mapping[str, Any] | None = None,
 ) -> Prediction:
@@ -76,12 +77,15 @@ def predict(
         logger.warning("%s has no known inputs, so the future that was given is not used.", model.folder)
     ahead = model.read(future, reading, problem.given) if future is not None and problem.given else None
     histories = Histories(dataset, ahead, problem, problem.lookback + screening.RECENT_ROWS, horizon)
-    forecasting = _Forecasting(model, histories, runtime, sorted(set(levels.values())), horizon)
-    at_once = max(1, _CELLS_AT_ONCE // ((problem.lookback + horizon) * len(problem.targets)))
-    pieces = [
-        forecasting(slice(first, first + at_once), keep_readings)
-        for first in range(0, len(dataset.series), at_once)
-    ]
+    cells = (problem.lookback + horizon) * len(problem.targets)
+    forecaster = for_arrays(model, runtime, cells * len(dataset.series))
+    forecasting = _Forecasting(model, histories, forecaster, sorted(set(levels.values())), horizon)
+    at_once = max(1, _CELLS_AT_ONCE // cells)
+    with np.errstate(all="ignore"):  # a formula computes both sides of each choice, and drops one
+        pieces = [
+            forecasting(slice(first, first + at_once), keep_readings)
+            for first in range(0, len(dataset.series), at_once)
+        ]
     forecasting.say_what_was_found()
     curves = np.moveaxis(np.concatenate(pieces), -1, 0)
     places = {"": 0} | {suffix: 1 + forecasting.levels.index(level) for suffix, level in levels.items()}
@@ -122,14 +126,10 @@ class _Forecasting:
     """Forecasts some series at a time, and remembers what the user should be told about them."""
 
     def __init__(
-        self, model: TrainedModel, histories: Histories, runtime: str, levels: list[float], horizon: int
+        self, model: TrainedModel, histories: Histories, predict: Predict, levels: list[float], horizon: int
     ) -> None:
         self._model, self._histories, self.levels, self._horizon = model, histories, levels, horizon
-        self._predict, self._spec, self._bands = (
-            on_runtime(model, runtime),
-            model.forecaster.spec,
-            model.bands,
-        )
+        self._predict, self._spec, self._bands = predict, model.spec, _InNumpy(model.bands)
         self._found: dict[str, list[str]] = {}
 
     def __call__(self, series: slice, keep_readings: bool) -> np.ndarray:
@@ -151,20 +151,20 @@ class _Forecasting:
                 self._note(
                     "Far outside their own forecast, so taken as absent (--keep-readings keeps them)", text
                 )
-        history = recent.tensors["rows"][:, : recent.before].clone()
+        history = recent.arrays["rows"][:, : recent.before].copy()
         curves = self._roll(recent)
         dead = absent >= problem.lookback
         doubtful = (stuck | (absent > max_gap)) & ~dead
         if self.levels and doubtful.any():
-            curves = torch.where(doubtful[:, None, :, None], self._widened(curves, series), curves)
-        curves = self._bands.floored(curves, history).masked_fill(dead[:, None, :, None], torch.nan)
+            curves = np.where(doubtful[:, None, :, None], self._widened(curves, series), curves)
+        curves = np.where(dead[:, None, :, None], np.nan, self._bands.floored(curves, history))
         for finding, which in {
             "No recent reading, so no forecast": dead,
             "No new reading for some time, so the band is as wide as the series' own spread": doubtful,
         }.items():
-            for own, column in which.nonzero().tolist():
+            for own, column in np.argwhere(which).tolist():
                 self._note(finding, f"{problem.targets[column]} {self._at(series.start + own, 0)}")
-        return curves.double().numpy()
+        return curves.astype(np.float64, copy=False)
 
     def say_what_was_found(self) -> None:
         for finding, places in self._found.items():
@@ -176,24 +176,22 @@ class _Forecasting:
     def _at(self, series: int, later: int) -> str:
         return at(self._histories.dataset, self._histories.last_rows[series], later)
 
-    def _fill(self, recent: Recent, stale: torch.Tensor, first: int) -> None:
+    def _fill(self, recent: Recent, stale: np.ndarray, first: int) -> None:
         """A model with no mask learnt from whole windows, so it is given the likeliest whole one."""
         rows, observed, real = (
-            recent.tensors[name][:, : recent.before] for name in ("rows", "observed", "real")
+            recent.arrays[name][:, : recent.before] for name in ("rows", "observed", "real")
         )
         usable = real[..., None] & (observed | ~stale[:, None])
         if not usable.all():
-            rows.copy_(
-                torch.where(usable.any(1, keepdim=True), filled(rows, usable, self._spec.season), rows)
-            )
-        for own in (~real[:, -self._spec.lookback :].all(1)).nonzero()[:, 0].tolist():
+            rows[:] = np.where(usable.any(1, keepdims=True), filled(rows, usable, self._spec.season), rows)
+        for own in np.flatnonzero(~real[:, -self._spec.lookback :].all(1)).tolist():
             finding = f"The model looks back {self._spec.lookback} rows, so absent ones were filled in"
             self._note(
                 finding,
                 f"the forecast from {self._at(first + own, 0).removeprefix('in ').removeprefix('at ')}",
             )
 
-    def _once(self, inputs: Windows, levels: Sequence[float]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _once(self, inputs: Windows, levels: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
         forecast = self._predict(inputs)
         if not levels:
             return point(forecast), point(forecast)[..., None][..., :0]
@@ -201,11 +199,11 @@ class _Forecasting:
             self._spec, forecast, inputs.copied_out(), inputs.beside, levels
         )
 
-    def _next_row(self, recent: Recent, later: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _next_row(self, recent: Recent, later: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         forecast, reach = self._once(recent.windows(later), (0.005, 0.995))
         return forecast[:, 0], reach[:, 0]
 
-    def _roll(self, recent: Recent) -> torch.Tensor:
+    def _roll(self, recent: Recent) -> np.ndarray:
         """Past the model's own horizon, it forecasts on from its own forecast, and the errors add up."""
         own, pieces, first, carried = self._spec.horizon, [], None, None
         for later in range(0, self._horizon, own):
@@ -213,22 +211,36 @@ class _Forecasting:
             if first is None or carried is None:
                 first = offsets
             else:  # its own forecast is calmer than real rows are, which must not narrow the band
-                offsets = first.sign() * torch.hypot(carried, torch.maximum(offsets.abs(), first.abs()))
-            carried = offsets[:, -max(1, own // 4) :].abs().mean(1, keepdim=True)
-            pieces.append(forecast[..., None] + torch.nn.functional.pad(offsets, (1, 0)))
+                offsets = np.sign(first) * np.hypot(carried, np.maximum(abs(offsets), abs(first)))
+            carried = abs(offsets[:, -max(1, own // 4) :]).mean(1, keepdims=True)
+            pieces.append(np.concatenate([forecast[..., None], forecast[..., None] + offsets], -1))
             ahead = slice(recent.before + later, recent.before + later + own)
-            recent.tensors["rows"][:, ahead], recent.tensors["observed"][:, ahead] = forecast, True
-        return torch.cat(pieces, 1)[:, : self._horizon]
+            recent.arrays["rows"][:, ahead], recent.arrays["observed"][:, ahead] = forecast, True
+        return np.concatenate(pieces, 1)[:, : self._horizon]
 
-    def _widened(self, curves: torch.Tensor, series: slice) -> torch.Tensor:
+    def _widened(self, curves: np.ndarray, series: slice) -> np.ndarray:
         histories, scaling = self._histories, self._model.problem.scaling
         ranges = np.column_stack([histories.dataset.series_bounds()[:-1], histories.last_rows + 1])
         mean, spread = np.moveaxis(series_moments(histories.targets, ranges, as_scale=False)[series], 1, 0)
-        levels = curves.new_tensor([0.5, *self.levels])
-        usual = curves.new_tensor(scaling.apply(mean))[:, None, :, None]
-        usual = usual + curves.new_tensor(spread / scaling.scale)[:, None, :, None] * torch.special.ndtri(
-            levels
+        scores = np.array([NormalDist().inv_cdf(level) for level in (0.5, *self.levels)])
+        usual = scaling.apply(mean)[:, None, :, None] + (spread / scaling.scale)[:, None, :, None] * scores
+        usual = usual.astype(curves.dtype)
+        return np.where(
+            scores < 0, np.minimum(curves, usual), np.where(scores > 0, np.maximum(curves, usual), curves)
         )
-        return torch.where(
-            levels < 0.5, curves.minimum(usual), torch.where(levels > 0.5, curves.maximum(usual), curves)
-        )
+
+
+class _InNumpy:
+    """Bands on NumPy's arrays."""
+
+    def __init__(self, bands: Any) -> None:
+        self._bands, self.exist = bands, bands.exist
+
+    def floored(self, values: np.ndarray, windows: np.ndarray) -> np.ndarray:
+        return self._bands.floored(torch.from_numpy(values), torch.from_numpy(windows)).numpy()
+
+    def offsets(self, spec: Any, forecast: Any, windows: Any, beside: Any, asked: Any) -> np.ndarray:
+        beside = {name: torch.from_numpy(values) for name, values in beside.items()}
+        return self._bands.offsets(
+            spec, torch.from_numpy(forecast), torch.from_numpy(windows), beside, asked
+        ).numpy()

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from instep._base.errors import InputError, listing
 from instep._data.dataset import Dataset
@@ -20,24 +19,24 @@ _ALONG_TIME = ("rows", "observed", "real", "past", "known", "times")
 
 @dataclass(frozen=True)
 class Recent:
-    """`tensors` have the series first. Those along time have `before` rows up to the origin, and go on."""
+    """`arrays` have the series first. Those along time have `before` rows up to the origin, and go on."""
 
-    tensors: dict[str, torch.Tensor]
+    arrays: dict[str, np.ndarray]
     before: int
     problem: Problem
 
-    def only(self, series: torch.Tensor) -> "Recent":
-        return replace(self, tensors={name: tensor[series] for name, tensor in self.tensors.items()})
+    def only(self, series: np.ndarray) -> "Recent":
+        return replace(self, arrays={name: values[series] for name, values in self.arrays.items()})
 
-    def windows(self, later: int | torch.Tensor = 0) -> Windows:
+    def windows(self, later: int | np.ndarray = 0) -> Windows:
         """Those of a forecast from `later` rows after the origin: one number, or one for each series."""
-        lookback, count = self.problem.lookback, len(self.tensors["rows"])
-        rows = (self.before - lookback + later + torch.zeros(count, dtype=torch.int64))[:, None]
-        rows = rows + torch.arange(lookback + self.problem.horizon)
-        beside = dict(self.tensors)
+        lookback, count = self.problem.lookback, len(self.arrays["rows"])
+        rows = (self.before - lookback + later + np.zeros(count, np.int64))[:, None]
+        rows = rows + np.arange(lookback + self.problem.horizon)
+        beside = dict(self.arrays)
         for name in _ALONG_TIME:
             own = rows if name in ("known", "times") else rows[:, :lookback]
-            beside[name] = beside[name][torch.arange(count)[:, None], own]
+            beside[name] = beside[name][np.arange(count)[:, None], own]
         return Windows.of(beside.pop("rows"), beside)
 
 
@@ -78,9 +77,7 @@ class Histories:
         if with_moments:
             ranges = np.column_stack([self.dataset.series_bounds()[:-1], self.last_rows + 1])
             arrays["moments"] = scaled_moments(problem, series_moments(self.targets, ranges)[series])
-        return Recent(
-            {name: torch.from_numpy(array) for name, array in arrays.items()}, self._before, problem
-        )
+        return Recent(arrays, self._before, problem)
 
     def _known_ahead(self, future: Dataset | None) -> np.ndarray:
         """(series, horizon, inputs): from `future`, or else from the rows after the last targets."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import torch
+import numpy as np
 
 from instep._forecast.serve.recent import Recent
 
@@ -15,7 +15,7 @@ _STUCK = 4  # times the longest earlier stretch with no change
 
 # From rows and where in them to forecast: the next row's forecast, and the reach of its 99% band below and
 # above.
-NextRow = Callable[[Recent, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+NextRow = Callable[[Recent, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def drop_wild_readings(recent: Recent, next_row: NextRow) -> list[tuple[int, int, int, float]]:
@@ -23,45 +23,46 @@ def drop_wild_readings(recent: Recent, next_row: NextRow) -> list[tuple[int, int
 
     Only a jump far beyond the window's other steps is worth the forecast that decides it.
     """
-    rows, observed = (recent.tensors[name][:, : recent.before] for name in ("rows", "observed"))
+    rows, observed = (recent.arrays[name][:, : recent.before] for name in ("rows", "observed"))
     screened = min(RECENT_ROWS, recent.before - recent.problem.lookback)
-    steps = torch.where(observed[:, 1:] & observed[:, :-1], (rows[:, 1:] - rows[:, :-1]).abs(), torch.nan)
-    count = (~steps.isnan()).sum(1, keepdim=True)
-    # The few largest steps may be those into and out of wild readings.
-    largest = steps.nan_to_num(0).topk(min(5, steps.shape[1]), dim=1).values[:, -1:]
-    high, low = (rows.topk(min(5, rows.shape[1]), dim=1, largest=end).values[:, -1:] for end in (True, False))
-    limit = torch.maximum(_JUMP * largest, (high - low) / 2)
-    limit = torch.where((count >= _FEWEST_ROWS) & (largest > 0), limit, torch.inf)
+    steps = np.where(observed[:, 1:] & observed[:, :-1], abs(rows[:, 1:] - rows[:, :-1]), np.nan)
+    count = (~np.isnan(steps)).sum(1, keepdims=True)
+    largest = _fifth_largest(np.where(np.isnan(steps), 0, steps))
+    limit = np.maximum(_JUMP * largest, (_fifth_largest(rows) + _fifth_largest(-rows)) / 2)
+    limit = np.where((count >= _FEWEST_ROWS) & (largest > 0), limit, np.inf)
     dropped = []
     for back in range(screened, 0, -1) if (steps[:, -screened:] > limit).any() else ():
         row = recent.before - back
-        away = (rows[:, row : row + LASTING] - rows[:, row - 1 : row]).abs() > limit
+        away = abs(rows[:, row : row + LASTING] - rows[:, row - 1 : row]) > limit
         suspects = away[:, 0] & observed[:, row] & ~(away.all(1) & (back >= LASTING))
-        if not len(series := suspects.any(1).nonzero()[:, 0]):
+        if not len(series := np.flatnonzero(suspects.any(1))):
             continue
-        forecast, reach = next_row(recent.only(series), torch.full((len(series),), -back))
+        forecast, reach = next_row(recent.only(series), np.full(len(series), -back))
         miss = rows[series, row] - forecast
         wild = suspects[series] & ((miss < _OUTSIDE * reach[..., 0]) | (miss > _OUTSIDE * reach[..., 1]))
-        for place, column in wild.nonzero().tolist():
+        for place, column in np.argwhere(wild).tolist():
             own = int(series[place])
             dropped.append((own, back, column, float(rows[own, row, column])))
             rows[own, row, column], observed[own, row, column] = forecast[place, column], False
     return dropped
 
 
-def rows_since_observed(recent: Recent) -> torch.Tensor:
+def _fifth_largest(values: np.ndarray) -> np.ndarray:
+    """Along time. The few above it may be wild readings, or the steps into and out of them."""
+    return np.sort(values, 1)[:, -5:][:, :1]
+
+
+def rows_since_observed(recent: Recent) -> np.ndarray:
     """(series, columns): the absent values at the end of the history."""
-    return (recent.tensors["observed"][:, : recent.before].flip(1).cumsum(1) == 0).sum(1)
+    return (recent.arrays["observed"][:, recent.before - 1 :: -1].cumsum(1) == 0).sum(1)
 
 
-def stuck(recent: Recent) -> torch.Tensor:
+def stuck(recent: Recent) -> np.ndarray:
     """(series, columns): the last reading has repeated far longer than any before it did."""
-    rows, observed = (recent.tensors[name][:, : recent.before] for name in ("rows", "observed"))
+    rows, observed = (recent.arrays[name][:, : recent.before] for name in ("rows", "observed"))
     same = (rows[:, 1:] == rows[:, :-1]) & observed[:, 1:]
     total = same.cumsum(1)
-    runs = total - torch.where(same, 0, total).cummax(1).values
+    runs = total - np.maximum.accumulate(np.where(same, 0, total), 1)
     last = runs[:, -1]
-    earlier = torch.where(torch.arange(runs.shape[1])[:, None] < runs.shape[1] - last[:, None], runs, 0).amax(
-        1
-    )
+    earlier = np.where(np.arange(runs.shape[1])[:, None] < runs.shape[1] - last[:, None], runs, 0).max(1)
     return (last >= 6) & (last < observed.sum(1) - 1) & (last > _STUCK * (earlier + 1))

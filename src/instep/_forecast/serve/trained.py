@@ -14,12 +14,15 @@ from instep._forecast.config.request import as_paths
 from instep._forecast.config.settings import READING, Settings, checked, decides_result
 from instep._forecast.config.trust import check_trusted
 from instep._forecast.evaluate.bands import Bands
-from instep._forecast.evaluate.scoring import Predict
-from instep._forecast.forecaster import Forecaster, Single
+from instep._forecast.forecaster import Forecaster, Single, leading_spec
 from instep._forecast.problem.problem import Member, Problem, table_dtype
+from instep._models.catalog import entry
+from instep._models.contract import ModelSpec, Predict
 from instep._runs import names
 from instep._runs.result import Result
 from instep._runs.tensors import group_of, read_tensors
+
+_REBUILT = ("forecaster", "in_numpy")
 
 
 class TrainedModel:
@@ -48,36 +51,49 @@ class TrainedModel:
         for member in self.members:
             check_trusted(folder, member.name, trust_code)
         self.dtype = table_dtype(self.members, self.settings.precision)
-        if tested:
-            stored = read_tensors(folder / names.TESTED)
-            self._weights, self._bands = group_of(stored, "weights"), group_of(stored, "bands")
-        else:
-            self._weights, self._bands = read_tensors(folder / names.WEIGHTS), self._optional(names.INTERVALS)
+        self.has_formulas = all(entry(member.name).formula for member in self.members)
+        # Your own model may store a type that NumPy lacks.
+        weights = read_tensors(
+            folder / (names.TESTED if tested else names.WEIGHTS), "numpy" if self.has_formulas else "pt"
+        )
+        self._weights = group_of(weights, "weights") if tested else weights
+        self._bands = group_of(weights, "bands") if tested else self._optional(names.INTERVALS)
         self.samples = self._optional(names.SAMPLES)
         self.runtimes: dict[str, Predict] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "forecaster"} | {"runtimes": {}}
+        return {name: value for name, value in vars(self).items() if name not in _REBUILT} | {"runtimes": {}}
 
     def _optional(self, name: str) -> dict[str, Any]:
         """A deployed run may be just its result and weights."""
-        return read_tensors(self.folder / name) if (self.folder / name).exists() else {}
+        return read_tensors(self.folder / name, "numpy") if (self.folder / name).exists() else {}
 
     @cached_property
     def forecaster(self) -> Forecaster:
         """Either framework's weights, at the precision in which they are stored."""
+        import torch
+
         engine = {
             "engine": self.settings.engine,
             "precision": "fp64" if self.settings.precision == "fp64" else "fp32",
         }
         forecaster = Forecaster([Single.build(self.problem, member, **engine) for member in self.members])
-        forecaster.load_state(self._weights)
+        forecaster.load_state({name: torch.as_tensor(own) for name, own in self._weights.items()})
         return forecaster
+
+    @cached_property
+    def in_numpy(self) -> Forecaster:
+        """The same forecaster without torch, if the run `has_formulas`."""
+        return Forecaster.in_numpy(self.problem, self.members, self._weights)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return leading_spec(map(self.problem.spec, self.members))
 
     @cached_property
     def bands(self) -> Bands:
         if not self._bands:
-            return Bands.as_given(self.forecaster.spec)
+            return Bands.as_given(self.spec)
         if (
             not {"levels", "quantiles", "calm"}
             <= self._bands.keys()
@@ -86,7 +102,9 @@ class TrainedModel:
             raise InputError(
                 f"{self.folder / names.INTERVALS} holds no intervals. Copy the run's folder again."
             )
-        return Bands.from_state(self._bands)
+        import torch
+
+        return Bands.from_state({name: torch.as_tensor(own) for name, own in self._bands.items()})
 
     def checked_bands(self) -> Bands:
         if not self.bands.exist:

@@ -10,46 +10,16 @@ import numpy as np
 import torch
 
 from instep._base.errors import InputError
-from instep._models.closed_form.noise import AcrossColumns, asked_noise, block_means
-from instep._models.closed_form.snapshots import MAX_SNAPSHOT, SnapshotDmd
+from instep._models.closed_form.noise import AcrossColumns, asked_noise
+from instep._models.closed_form.snapshots import SnapshotDmd
 from instep._models.contract import ModelSpec
+from instep._models.formulas.dmd import MAX_SNAPSHOT, StateResponse
 from instep._models.options import whole_option
 from instep._models.solver import Array, SolvedModel, as_array
-
-_MOST_FEATURES = 384
-_FEWEST_MEANS, _MOST_MEANS = 8, 64
-_MOST_ORDER = 96
 
 
 def build(spec: ModelSpec) -> SolvedModel:
     return SnapshotDmd(spec) if asked_noise(spec) == 0 else Dmd(spec)
-
-
-class StateResponse(torch.nn.Module):
-    means: torch.Tensor  # (means, lookback)
-    basis: torch.Tensor  # (columns, components)
-    encoder: torch.Tensor  # (means * components, order)
-    response: torch.Tensor  # (order, horizon * columns)
-
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        self.spec, components = spec, min(spec.columns, _MOST_FEATURES // _FEWEST_MEANS)
-        delays = whole_option(spec, "delays")
-        means = block_means(
-            spec, min(_MOST_MEANS, _MOST_FEATURES // components), delays and delays + spec.anchor
-        )
-        size = len(means) * components
-        order = min(whole_option(spec, "rank") or _MOST_ORDER, size, spec.horizon * spec.columns)
-        self.register_buffer("means", torch.from_numpy(means), persistent=False)
-        self.register_buffer("basis", torch.zeros(spec.columns, components))
-        self.register_buffer("encoder", torch.zeros(size, order))
-        self.register_buffer("response", torch.zeros(order, spec.horizon * spec.columns))
-
-    def features(self, windows: torch.Tensor) -> torch.Tensor:
-        return (self.means @ windows @ self.basis).flatten(1)
-
-    def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        return (self.features(windows) @ self.encoder @ self.response).unflatten(1, (self.spec.horizon, -1))
 
 
 class Dmd(AcrossColumns):
@@ -62,8 +32,8 @@ class Dmd(AcrossColumns):
             raise InputError(
                 f"lookback is {spec.lookback}, but dmd needs {least}. Raise lookback, or lower delays."
             )
-        self._fitted = StateResponse(spec)
-        super().__init__(spec, self._fitted)
+        super().__init__(spec, StateResponse(spec))
+        self._fitted: StateResponse = self.module
 
     def survey(self, windows: Array) -> Array:
         rows = windows[:, :: max(1, self.spec.lookback // 4)].reshape(-1, self.spec.columns)

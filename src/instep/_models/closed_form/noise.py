@@ -13,6 +13,7 @@ from scipy.linalg import eigh
 
 from instep._base.errors import InputError
 from instep._models.contract import Batch, ModelSpec, Predictor, Windows
+from instep._models.formulas.formula import Formula
 from instep._models.solver import Array, SolvedModel, as_array
 
 _USUAL = 0.01  # of a column's spread
@@ -82,17 +83,6 @@ class UnderNoise:
         return self.model.predict(Windows.of(windows + self.variance**0.5 * noise.to(windows), inputs.beside))
 
 
-def block_means(spec: ModelSpec, count: int, span: int | None = None) -> Array:
-    """B: (means, lookback). The blocks grow with age. Anchored, each mean is less the last row."""
-    span = min(span or spec.lookback, spec.lookback) - spec.anchor
-    steps = np.arange(1 + (count := min(count, span)))
-    edges = spec.anchor + steps + np.round((span - count) * (steps / max(count, 1)) ** 2)
-    ages = np.arange(spec.lookback)[::-1]
-    means = ((edges[:-1, None] <= ages) & (ages < edges[1:, None])) / np.diff(edges)[:, None]
-    means[:, -1] -= spec.anchor
-    return means
-
-
 class AcrossColumns(SolvedModel):
     """A regression of the horizon on features of all columns, in two passes.
 
@@ -103,7 +93,7 @@ class AcrossColumns(SolvedModel):
     strengths: tuple[float, ...] = (1.0, 1 / 16, 1 / 4, 4.0, 16.0, 256.0, 4096.0)
     enough_windows = 8192
 
-    def __init__(self, spec: ModelSpec, module: torch.nn.Module) -> None:
+    def __init__(self, spec: ModelSpec, module: Formula) -> None:
         super().__init__(spec, module)
         asked_noise(spec)
         self.noise, self._passes = Noise(), 0

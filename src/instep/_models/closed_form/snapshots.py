@@ -15,51 +15,16 @@ import torch
 from instep._base.errors import InputError
 from instep._models.closed_form.compact import compact_batch
 from instep._models.contract import Batch, ModelSpec
+from instep._models.formulas.dmd import MAX_SNAPSHOT, ReducedOperator, snapshot_delays
 from instep._models.options import whole_option
-from instep._models.solver import SolvedModel, as_array
+from instep._models.solver import SolvedModel, as_array, in_torch
 
 logger = logging.getLogger(__name__)
 
-MAX_SNAPSHOT = 4096  # values in a snapshot: the sums grow with its square, and the solve with its cube
-_DEFAULT_SNAPSHOT = 512
 _FLOOR = 1e-10  # eigenvalues of XX' below this share of the largest have few correct digits
 _SNAPSHOTS_PER_RANK = 4
 _MODES_REPORTED = 32
 _CHUNK_CELLS = 1 << 21
-
-
-class ReducedOperator(torch.nn.Module):
-    encoder: torch.Tensor  # (rank, delays * columns)
-    operator: torch.Tensor  # (rank, rank)
-    decoder: torch.Tensor  # (columns, rank): the next row, from the reduced snapshot
-    variances: torch.Tensor  # (rank,), of the reduced snapshots
-    response: torch.Tensor  # (horizon * columns, rank)
-
-    def __init__(self, spec: ModelSpec, delays: int, rank: int) -> None:
-        super().__init__()
-        self.spec, self.delays = spec, delays
-        self.register_buffer("encoder", torch.zeros(rank, delays * spec.columns))
-        self.register_buffer("operator", torch.zeros(rank, rank))
-        self.register_buffer("decoder", torch.zeros(spec.columns, rank))
-        self.register_buffer("variances", torch.zeros(rank))
-        self.register_buffer("response", torch.zeros(spec.horizon * spec.columns, rank), persistent=False)
-
-    def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        recent = windows[:, -self.delays :]
-        if self.spec.anchor:
-            recent = recent - windows[:, -self.delays - 1 : -1]
-        reduced = torch.nn.functional.linear(recent.flatten(1), self.encoder)
-        return torch.nn.functional.linear(reduced, self.response).view(
-            -1, self.spec.horizon, self.spec.columns
-        )
-
-    def unroll(self) -> None:
-        """Compute `response`, the whole forecast as one matrix, from the stored operator."""
-        leads = [self.decoder]
-        for _ in range(self.spec.horizon - 1):
-            leads.append(leads[-1] @ self.operator)
-        response = torch.stack(leads)
-        self.response = (response.cumsum(0) if self.spec.anchor else response).flatten(0, 1)
 
 
 class SnapshotDmd(SolvedModel):
@@ -69,8 +34,7 @@ class SnapshotDmd(SolvedModel):
 
     def __init__(self, spec: ModelSpec) -> None:
         most = spec.lookback - spec.anchor
-        default = min(max(most, 1), max(2, _DEFAULT_SNAPSHOT // spec.columns))
-        self._delays = whole_option(spec, "delays") or min(default, max(1, MAX_SNAPSHOT // spec.columns))
+        self._delays = snapshot_delays(spec)
         self._size = self._delays * spec.columns
         self._rank = whole_option(spec, "rank")
         if self._delays > most:
@@ -88,7 +52,7 @@ class SnapshotDmd(SolvedModel):
                 f"rank is {self._rank}, but delays = {self._delays} times {spec.columns} columns allows at "
                 f"most {self._size}. Lower rank or raise delays."
             )
-        super().__init__(spec, ReducedOperator(spec, self._delays, rank=1))
+        super().__init__(spec, ReducedOperator(spec))
 
     def zero_sums(self) -> torch.Tensor:
         return torch.zeros(2 * (1 + self._size * (self._size + self.spec.columns)), dtype=torch.float64)
@@ -127,7 +91,7 @@ class SnapshotDmd(SolvedModel):
         rank = int(np.sum(variances > _FLOOR * variances[0]))
         rank = min(rank, self._rank or max(1, int(used[0]) // _SNAPSHOTS_PER_RANK))
         if not rank:  # nothing varies
-            self.load_state(ReducedOperator(self.spec, self._delays, rank=1).state_dict())
+            self.load_state(ReducedOperator(self.spec).state_dict())
             return
         variances, basis = variances[:rank], vectors[:, :rank]
         # Signs are arbitrary, and would otherwise change with the order in which ranks add their sums.
@@ -142,9 +106,8 @@ class SnapshotDmd(SolvedModel):
         self.load_state({name: torch.from_numpy(value.copy()) for name, value in state.items()})
 
     def load_state(self, state: Mapping[str, torch.Tensor]) -> None:
-        self.module = ReducedOperator(self.spec, self._delays, rank=len(state.get("operator", ()))).double()
+        self.module = in_torch(ReducedOperator(self.spec, len(state.get("operator", ()))), self.dtype)
         super().load_state(state)
-        self.module.unroll()
 
     def findings(self, step_seconds: float | None) -> dict[str, Any]:
         """The strongest modes, a pair once. Where rows have no times, a row counts as one second."""

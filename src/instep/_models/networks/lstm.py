@@ -5,8 +5,9 @@ from itertools import pairwise
 
 import torch
 
+from instep._models.arrays import joined
 from instep._models.contract import ModelSpec
-from instep._models.head import dense_head, forecast_shape, joined
+from instep._models.head import dense_head, forecast_shape
 
 WIDTHS = {"lstm": (64,), "stacked-lstm": (512, 256, 128, 64)}
 
