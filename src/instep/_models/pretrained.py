@@ -102,10 +102,8 @@ def _load(name: str) -> Any:
         )
         raise InputError(
             f"the pretrained model {name} cannot be loaded: {cause} ({str(error).splitlines()[0]}). "
-            "On a machine "
-            f"with a network, run `hf download {DEFAULT} --local-dir FOLDER`. Then copy that folder here, "
-            "and give "
-            "it as the setting pretrained."
+            f"On a machine with a network, run `hf download {DEFAULT} --local-dir FOLDER`. Then copy that "
+            'folder here, and train with --pretrained FOLDER, or in Python with pretrained="FOLDER".'
         ) from error
     pipeline.model.eval().requires_grad_(False)
     return pipeline
