@@ -20,6 +20,7 @@ from instep._forecast.problem.problem import Member
 from instep._models.catalog import entry
 from instep._models.closed_form.noise import Regularised, UnderNoise
 from instep._models.contract import Batch, Network, Solver
+from instep._models.regression import Regression
 from instep._models.transform import scaled_batch
 from instep._ranks.world import World
 from instep._training.checkpoints import Checkpoints
@@ -30,6 +31,7 @@ _WINDOWS_IN_A_SUM = 8192
 _EXACT_SLICES = 8
 _DRAWN_FOR_SUMS = 768
 _CELLS_IN_A_BLEND = 1 << 22  # that a closed form copies out, where it is one member of several
+_WINDOWS_TO_REGRESS = 2000
 _VALIDATED = 768  # columns of windows, after each epoch of drawn ones
 _FINE_TUNING: dict[str, Any] = {"batch_size": 8, "epochs": 1, "lr": 1e-4}
 _TUNED_CELLS = 1 << 18
@@ -210,8 +212,12 @@ class ClosedForm(Recipe):
     def _solve(self, name: str) -> Fit:
         world, solver, part = self._world, self.single.model, self._part(name)
         assert isinstance(solver, Solver)
-        shares_rows = self._spec.scaling == "column" and not self._spec.has_inputs
-        if self.single.spec.masked and not shares_rows and not self._any_series:
+        regresses = isinstance(solver, Regression)
+        shares_rows = self._spec.scaling == "column" and not regresses
+        if self.single.spec.masked and regresses:  # each row counts about twice
+            enough = min(2 * len(part) // part.horizon, _WINDOWS_TO_REGRESS)
+            part = part.thinned(max(enough, _WINDOWS_TO_REGRESS // part.columns) + 30)
+        elif self.single.spec.masked and not shares_rows and not self._any_series:
             part = part.thinned(
                 max(2000, _CELLS_IN_A_BLEND // (part.lookback + part.horizon)) // part.columns + 100
             )

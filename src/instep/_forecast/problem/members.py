@@ -123,7 +123,7 @@ def members_of(
             options,
             scaling,
             masked=masked,
-            inputs=model.inputs or not blended,
+            inputs=not blended or (model.inputs and (name != "linear" or "harmonic" not in names)),
         )
         if "calendar" in model.options:
             member = replace(member, options=options | {"days": days})
