@@ -29,7 +29,7 @@ from instep._training.overlap import HeadFirst
 
 _WINDOWS_IN_A_SUM = 8192
 _EXACT_SLICES = 8
-_DRAWN_FOR_SUMS = 768
+_DRAWN_FOR_SUMS = 384
 _CELLS_IN_A_BLEND = 1 << 22  # that a closed form copies out, where it is one member of several
 _WINDOWS_TO_REGRESS = 2000
 _VALIDATED = 768  # columns of windows, after each epoch of drawn ones
@@ -186,8 +186,8 @@ class ClosedForm(Recipe):
         return replace(fit, history=[{"epoch": 1, "train_loss": train, "val_mse": val, **times}])
 
     def refit(self, effort: float = 1) -> Fit:
-        if self._any_series and effort < 1:  # which models to keep does not turn on a few new rows
-            return Fit()
+        if self._any_series:  # its search goes on, but does not turn on a few new rows
+            return self._solve("all") if effort == 1 else Fit()
         self.single.model = Single.build(self._table.problem, self.single.member).model
         fit = self._solve("all")
         if isinstance(self.single.model, Regularised) and self._strength != 1:

@@ -21,7 +21,7 @@ def find_seasons(dataset: Dataset, ranges: np.ndarray) -> tuple[int, ...]:
         season_days = float(np.diff(days.astype(np.int64))[0]) / 52 / 86_400e6
         # After a day comes a week, and after a week a year.
         second = seasons[0] * (7 if 0.9 < season_days < 1.1 else 52 if 6 < season_days < 8 else 0)
-        if 0 < second <= _LONGEST and 1.3 * second < np.median(lengths[lengths > 0]):
+        if 0 < second <= _LONGEST and second < np.median(lengths[lengths > 0]):
             seasons.append(second)
     strength = _correlations(dataset, ranges, min(_LONGEST, longest // 3))
     found = _peak(strength)
