@@ -3,20 +3,24 @@ import pytest
 import torch
 
 from instep._models.contract import ModelSpec
-from instep._models.smoothing import _RANGES, Bank
+from instep._models.smoothing.bank import Bank
+from instep._models.smoothing.matrices import RANGES, matrices
 from instep._models.transform import filled
 
 
-def local_level(lookback):
+def local_level(lookback, known=0):
     """One model whose only parts are noise of variance 1 and a level that moves by 0.1."""
-    shares = dict.fromkeys(_RANGES, -6.0) | {
+    shares = dict.fromkeys(RANGES, -6.0) | {
         "noise": 1.0,
         "level": 0.75,
         "transient_rows": 0,
         "slope_rows": 0,
+        "season_memory": 0,
     }
-    spec = ModelSpec("smoothing", 1, lookback, 3, quantiles=(0.1, 0.5, 0.9))
-    return Bank(spec, torch.tensor([[*shares.values(), 0.0]]), torch.ones(1))
+    spec = ModelSpec("smoothing", 1, lookback, 3, known=known, quantiles=(0.1, 0.5, 0.9))
+    return Bank(
+        spec, matrices(spec, np.array([[*shares.values(), 0.0]])) | {"prior": np.ones(1), "worth": 24}
+    )
 
 
 @pytest.mark.parametrize("rows", [60, 7, 2])
@@ -30,10 +34,20 @@ def test_a_local_level_forecasts_as_the_kalman_filter_does_from_any_number_of_ro
         torch.tensor(values).float()[None, :, None],
         (torch.arange(60) >= 60 - rows)[None, :, None],
     )
-    medians, spreads, _ = local_level(60).each(windows, observed, torch.zeros(1, 1, 1), tamed=False)
+    medians, spreads, *_ = local_level(60).each(windows, observed, None, torch.zeros(1, 1, 1), tamed=False)
     np.testing.assert_allclose(medians[0, 0], level, atol=2e-3)
     expected = np.sqrt(variance + 1 + 0.1 * np.arange(1, 4))
     np.testing.assert_allclose(spreads[0, 0] / spreads[0, 0, 0], expected / expected[0], rtol=1e-3)
+
+
+@pytest.mark.parametrize("effect", [-1.0, 0.5])
+def test_a_window_finds_the_effect_of_a_known_input_for_itself(effect):
+    random = np.random.default_rng(1)
+    known = torch.tensor(random.normal(size=(1, 203, 1))).float()
+    values = 2 + effect * known + 0.01 * torch.tensor(random.normal(size=(1, 203, 1))).float()
+    observed = torch.ones(1, 200, 1, dtype=torch.bool)
+    forecast = local_level(200, known=1)(values[:, :200], observed, known, torch.zeros(1, 1, 1))
+    np.testing.assert_allclose(forecast[..., 1], values[:, 200:], atol=0.06)
 
 
 @pytest.mark.parametrize("season", [1, 4, 7])

@@ -63,7 +63,7 @@ class Forecaster:
     def predict(self, inputs: Windows) -> Tensor:
         """(windows, horizon, columns[, quantiles]), in the table's units."""
         forecasts = [single.predict(inputs) for single in self.singles]
-        return blended(forecasts, [member.weight for member in self.members])
+        return blended(forecasts, [member.weight for member in self.members], self.spec.quantiles)
 
     def state(self) -> dict[str, Tensor]:
         states = {single.member.name: single.model.state() for single in self.singles}

@@ -5,7 +5,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from instep._models.arrays import Tensor, ascending
+from instep._models.arrays import Tensor, ascending, like
+
+_DISAGREEMENT = 0.7  # the share of the variance between members that their own spreads leave out
 
 
 def point(forecast: Tensor) -> Tensor:
@@ -21,8 +23,11 @@ def level_shares(levels: Sequence[float], asked: Sequence[float]) -> np.ndarray:
     return shares * np.divide(scores, within, out=np.zeros(len(asked)), where=within != 0)
 
 
-def blended(forecasts: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    """The weighted mean of the points, with the mean spread of any quantiles, which never cross."""
+def blended(forecasts: Sequence[Tensor], weights: Sequence[float], levels: Sequence[float]) -> Tensor:
+    """The weighted mean of the points, with the mean spread of any quantiles, which never cross.
+
+    The spread is wider where the members disagree.
+    """
     forecasts = [ascending(own) if own.ndim == 4 else own for own in forecasts]
     if len(forecasts) == 1:
         return forecasts[0]
@@ -34,7 +39,14 @@ def blended(forecasts: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
         for own, weight in zip(forecasts, weights, strict=True)
         if own.ndim == 4
     ]
-    return middle[..., None] + _mean(spreads) if spreads else middle
+    if not spreads:
+        return middle
+    scores = np.array([NormalDist().inv_cdf(level) for level in levels])
+    variance = _mean(
+        [((point(own) - middle) ** 2, weight) for own, weight in zip(forecasts, weights, strict=True)]
+    )
+    squares = _mean(spreads) ** 2 + _DISAGREEMENT * variance[..., None] * like(scores**2, middle)
+    return middle[..., None] + like(np.sign(scores), middle) * squares**0.5
 
 
 def _mean(weighted: list[tuple[Tensor, float]]) -> Tensor:

@@ -131,7 +131,9 @@ MODELS: dict[str, Model] = {
         decay=60,
         options=("calendar",),
     ),
-    "smoothing": Model("_models.smoothing.search:Smoothing", solver=True, inputs=True, quantiles=True, any_series=True),
+    "smoothing": Model(
+        "_models.smoothing.search:Smoothing", solver=True, inputs=True, quantiles=True, any_series=True
+    ),
     "seasonal": Model("_models.formulas.seasonal:LastSeason", formula="_models.formulas.seasonal:LastSeason"),
 }
 _AUTO = ("smoothing", "mlp", "harmonic", "linear", "dmd", "graph", "seasonal")

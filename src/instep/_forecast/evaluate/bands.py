@@ -21,7 +21,7 @@ from instep._ranks.world import World
 LEVELS = np.array([0.1, 0.3, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99])
 _MOST_WINDOWS, _FEWEST_WINDOWS, _CELLS = 2000, 24, 1 << 18
 # Overlapping windows repeat one another. A factor is half believed at this many that do not.
-_PRIOR_WINDOWS = {"whole": 6, "lead": 40, "column": 10}
+_PRIOR_WINDOWS = {"wider": 8, "narrower": 40, "lead": 40, "column": 10}
 _TINY = 1e-30
 
 
@@ -157,7 +157,9 @@ def _calibrated(forecaster: Forecaster, part: Part, world: World, forecasts: tor
     inner, count = np.interp(0.8, LEVELS, factors), independent * part.columns
     outer = count / (count + 3 / np.minimum(LEVELS, 1 - LEVELS))
     factors = np.maximum(inner, 1e-6) ** (1 - outer) * np.maximum(factors, 1e-6) ** outer
-    factors = factors ** (count / (count + _PRIOR_WINDOWS["whole"]))
+    # A band is narrowed on more evidence than it is widened on, and is a little wider for resting on little.
+    factors **= count / (count + _PRIOR_WINDOWS["wider" if inner > 1 else "narrower"])
+    factors *= 1 + 1 / max(count, 4)
     return replace(bands, quantiles=torch.from_numpy(factors[:, None, None] * usual).float())
 
 

@@ -108,7 +108,8 @@ class Blend:
             }
             for own in (single.member for single in singles)
         ]
-        return calibrate(self.forecaster, part, self._world, blended(held.forecasts, weights.tolist()))
+        forecasts = blended(held.forecasts, weights.tolist(), self.forecaster.spec.quantiles)
+        return calibrate(self.forecaster, part, self._world, forecasts)
 
     def refit(self, effort: float = 1) -> None:
         for member in self.forecaster.members:

@@ -14,6 +14,7 @@ from instep._forecast.config.settings import Settings
 from instep._forecast.evaluate.scoring import validate
 from instep._forecast.fit.learner import WindowLearner
 from instep._forecast.fit.samplers import DRAWN_STEPS, Drawn, EachOnce
+from instep._forecast.fit.wandering import PLENTY, Wandering
 from instep._forecast.forecaster import Single
 from instep._forecast.problem.parts import Part, Table
 from instep._forecast.problem.problem import Member
@@ -29,7 +30,7 @@ from instep._training.overlap import HeadFirst
 
 _WINDOWS_IN_A_SUM = 8192
 _EXACT_SLICES = 8
-_DRAWN_FOR_SUMS = 384
+_DRAWN_FOR_SUMS = 384, 896  # windows: of one series, and the most of many
 _CELLS_IN_A_BLEND = 1 << 22  # that a closed form copies out, where it is one member of several
 _WINDOWS_TO_REGRESS = 2000
 _VALIDATED = 768  # columns of windows, after each epoch of drawn ones
@@ -127,7 +128,11 @@ class Descent(Recipe):
         count = DRAWN_STEPS * settings.batch_size if self._any_series else len(part)
         order = Order(count, settings.batch_size, settings.seed, run_length=settings.run_length)
         users_own = ":" in self._spec.name
-        sampler = Drawn(part, order) if self._any_series else EachOnce(part, order, unsorted=users_own)
+        scarce = entry(self._spec.name).decay and len(part) * part.columns < PLENTY
+        wandering = Wandering(self._spec, len(part)) if scarce else None
+        sampler = (
+            Drawn(part, order, wandering) if self._any_series else EachOnce(part, order, unsorted=users_own)
+        )
         learner = WindowLearner(
             network, self._spec, sampler, settings, lambda: self._validate_alike(network, val)
         )
@@ -222,7 +227,7 @@ class ClosedForm(Recipe):
                 max(2000, _CELLS_IN_A_BLEND // (part.lookback + part.horizon)) // part.columns + 100
             )
         part = part.thinned(getattr(solver, "enough_windows", len(part)))
-        count = _DRAWN_FOR_SUMS * bool(len(part)) if self._any_series else len(part)
+        count = self._drawn * bool(len(part)) if self._any_series else len(part)
         slices = _EXACT_SLICES if self._settings.exact else world.size
         pieces = {
             number: share(range(count), number, slices) for number in range(world.rank, slices, world.size)
@@ -260,11 +265,16 @@ class ClosedForm(Recipe):
             self._world.beat()
         return total
 
+    @property
+    def _drawn(self) -> int:
+        fewest, most = _DRAWN_FOR_SUMS
+        return min(most, fewest + len(self._table.folds.ends) // 64 * 128)
+
     def _load(self, part: Part, samples: range) -> Batch:
         if not self._any_series:
             return part.batch(samples)
-        return Drawn(part, Order(_DRAWN_FOR_SUMS, _DRAWN_FOR_SUMS, self._settings.seed)).load(
-            0, range(_DRAWN_FOR_SUMS), samples
+        return Drawn(part, Order(self._drawn, self._drawn, self._settings.seed)).load(
+            0, range(self._drawn), samples
         )
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from instep._base.order import Order, derive_seed
+from instep._forecast.fit.wandering import Wandering
 from instep._forecast.problem.parts import Part
 from instep._models.contract import Batch
 
@@ -32,6 +33,7 @@ class Drawn:
 
     part: Part
     order: Order
+    wandering: Wandering | None = None
 
     @cached_property
     def _series(self) -> tuple[np.ndarray, np.ndarray]:
@@ -51,8 +53,9 @@ class Drawn:
         numbers = bounds[series] + (draws[:, 1] ** 0.5 * (bounds[series + 1] - bounds[series])).astype(
             np.int64
         )
-        return self.part.batch(numbers, (draws[:, 2] * self.part.columns).astype(np.int64))
+        batch = self.part.batch(numbers, (draws[:, 2] * self.part.columns).astype(np.int64))
+        return self.wandering(batch, draws[:, 3:]) if self.wandering else batch
 
     def _draws(self, epoch: int, batch: range, positions: range) -> np.ndarray:
         random = np.random.default_rng(derive_seed(self.order.seed, epoch, batch.start))
-        return random.random((len(batch), 3))[positions.start - batch.start : positions.stop - batch.start]
+        return random.random((len(batch), 5))[positions.start - batch.start : positions.stop - batch.start]

@@ -120,7 +120,8 @@ class Whole(torch.nn.Module):
             skipped = self.problem.lookback - single.spec.lookback
             scaled = Scaled.of(single.spec, windows[:, skipped:], skipping(beside, skipped))
             forecasts.append(scaled.undo(anchored(core, single.spec, scaled.windows, scaled.beside, dtype)))
-        return blended(forecasts, [single.member.weight for single in self.singles]), beside
+        weights = [single.member.weight for single in self.singles]
+        return blended(forecasts, weights, self.spec.quantiles), beside
 
 
 def export(

@@ -12,7 +12,7 @@ from instep._models.smoothing.bank import STORED, Bank, believed, places_of_rows
 from instep._models.smoothing.matrices import RANGES, matrices
 from instep._models.solver import SolvedModel, as_array
 
-_PRODUCTS, _KEPT = 1 << 19, (6, 48)  # for each window: decides how many models are kept, within these bounds
+_PRODUCTS, _KEPT = 1 << 19, (6, 64)  # for each window: decides how many models are kept, within these bounds
 _PRODUCTS_TO_TRY, _TRIED = 1 << 22, (32, 128)
 _ROUNDS = 3
 _BY_ERROR = 0.75
@@ -21,9 +21,8 @@ _STEP = 0.2  # from a model to one near it, as a share of each range
 
 
 class Smoothing(SolvedModel):
-    """The sums are the bank's error at each worth, how often each model is the likeliest, and the products of the models' errors.
-
-    Solving again, as on more rows, is one more round.
+    """The sums are the bank's error at each worth, how often each model is the likeliest, and the products of
+    the models' errors. Solving again, as on more rows, is one more round.
     """
 
     dtype = torch.float32
