@@ -12,7 +12,7 @@ from tests.models.examples import assert_same_step, ready, small_batch, small_sp
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")]
 
-TWINS = [name for name, model in MODELS.items() if not model.solver]
+TWINS = [name for name, model in MODELS.items() if model.keras]
 TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "fp16": 0.1, "bf16": 0.25, "amp": 0.25}
 CASES = [
     (name, precision)

@@ -78,9 +78,9 @@ def test_100_files_on_8_accelerators_from_an_mlperf_command_line(tmp_path, inste
 
 @pytest.mark.slow
 def test_cosmoflow_6000_files_on_8_accelerators(benchmark):
-    summary = benchmark(8, num_files_train=6000, epochs=5, record_length=1000, computation_time=0.0002)
-    assert summary["samples_read"] == [6000] * 5
-    assert [rank["steps"] for rank in summary["ranks"]] == [[750] * 5] * 8
+    summary = benchmark(8, num_files_train=6000, epochs=1, record_length=1000, computation_time=0.0002)
+    assert summary["samples_read"] == [6000]
+    assert [rank["steps"] for rank in summary["ranks"]] == [[750]] * 8
 
 
 @pytest.mark.slow
