@@ -12,7 +12,7 @@ plugins:
           options: {show_root_heading: true, show_source: false, inherited_members: true}
 nav:
   - index.md
-  - Forecasting: [forecasting.md, training.md, backtesting.md, data.md, fields.md, calendars.md, models.md, inference.md, simulate.md]
+  - Forecasting: [forecasting.md, training.md, backtesting.md, many-series.md, data.md, fields.md, calendars.md, models.md, inference.md, simulate.md]
   - Power grids: [grid.md]
   - Many processes: [ranks.md, launchers.md, troubleshooting.md, gpu.md]
   - Other jobs: [loader.md, spark.md, dask.md, storage.md]

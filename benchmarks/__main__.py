@@ -21,7 +21,7 @@ PAGE = ROOT / "docs/benchmarks.md"
 NAMES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
 # On the page: forecasts and training, ranks, data, the other jobs, and measuring. Any other comes last.
 ORDER = (
-    *("accuracy", "training", "two_ranks", "engine", "stgcn", "matrix", "footprint"),
+    *("accuracy", "training", "two_ranks", "engine", "stgcn", "matrix", "many_series", "footprint"),
     *("faults", "overhead", "horovod", "reading", "formats", "loader", "spark", "dask", "storage"),
     *("accounting", "projection"),
 )

@@ -82,6 +82,27 @@ def test_known_inputs_and_quantiles_give_what_the_run_itself_gives(spark, shops,
         pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-3)
 
 
+def test_a_dataframe_trains_and_backtests_as_its_rows_do_in_pandas(spark, shops, tmp_path):
+    _, past, _ = shops
+    past = past.assign(at=past["at"].dt.tz_localize("UTC"))
+    frame = spark.createDataFrame(past.sample(frac=1, random_state=0)).repartition(3)
+    settings = {
+        "model": "linear",
+        "horizon": 6,
+        "target": ["sales"],
+        "past": ["offer"],
+        "series_column": "shop",
+    }
+    local, run = (instep.train(data, runs_folder=tmp_path, **settings) for data in (past, frame))
+    assert run.result["data"] == local.result["data"]
+    np.testing.assert_allclose(run.predict(frame)["sales"], local.predict(past)["sales"], rtol=1e-9)
+    assert instep.spark.forecast(run, frame).count() == 5 * 6
+    scores = [instep.backtest(data, folds=2, **settings).scores["mse"] for data in (past, frame)]
+    assert scores[1] == pytest.approx(scores[0], rel=1e-9)
+    with pytest.raises(instep.InputError, match="The data has no rows"):
+        instep.train(frame.limit(0), runs_folder=tmp_path, **settings)
+
+
 def test_a_series_never_takes_the_future_of_another(spark, shops):
     run, past, future = shops
     frame = spark.createDataFrame(past[past.shop < 3]).coalesce(1)

@@ -61,6 +61,7 @@ class Dataset:
         0  # the steps at the end of every series that had a time and no values, and were left out
     )
     field: Field | None = None  # of gridded and station data: where each column lies
+    is_share: bool = False  # the other ranks hold the other series
 
     def __repr__(self) -> str:
         return f"<Dataset: {len(self.series)} series, {len(self.values)} rows, {len(self.columns)} columns>"

@@ -5,10 +5,11 @@ sources -> readers -> parts -> observations -> regular series, with a cache arou
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,36 +28,65 @@ from instep._data.series.observations import Observations, collect
 from instep._data.series.regular import regularise
 from instep._data.series.stations import side_by_side
 from instep._data.sources import Source, find_sources
+from instep._data.spilling import Spilled, on_disk
 from instep._data.storing import cache
 from instep._data.storing.store import Store
 
 logger = logging.getLogger(__name__)
 
 
+class Named(NamedTuple):
+    sources: list[Source]
+    name: str  # for messages
+    runs: Sequence[Path] = ()  # that lay among them
+    lasting: bool = True  # another job may read the same, so the conversion is worth keeping
+
+
 def read(
     source: Any, options: ReadOptions | None = None, *, layout: Layout | None = None, log_notes: bool = True
 ) -> Dataset:
-    """Read paths, folders, globs, URLs, or data in memory. What was changed is logged.
+    """Read paths, folders, globs, URLs, data in memory, or a Spark or Dask DataFrame.
 
-    With the `layout` of earlier data, these rows are read as those were, and have exactly their columns.
+    What was changed is logged. With the `layout` of earlier data, these rows are read as those were, and
+    have exactly their columns.
     """
     options = options or ReadOptions()
     options = options.under(layout) if layout else options
-    given = list(source) if isinstance(source, list | tuple) else [source]
-    if not given:
-        raise InputError("No data was given. Name a file or a folder.")
-    if all(isinstance(item, str | os.PathLike) for item in given):
-        sources, runs = find_sources(given)
-        name = listing((without_secrets(os.fspath(path)) for path in given), most=3)
-        dataset = cache.converted(sources, options, partial(_read_files, sources, name, options))
-        if runs:  # outside the cache, which a new run beside the data must not renew
-            dataset.notes.append(f"Skipped {listing(runs)}: written by instep train.")
-    else:
-        dataset = cache.converted([], options, partial(_read_memory, source, options))
-    if dataset.values.nbytes > 1 << 20:
-        pa.default_memory_pool().release_unused()
+    with on_disk(source) as data:
+        if named := named_sources(data):
+            dataset = read_named(named, options)
+        else:
+            dataset = _converted([], options, partial(_read_memory, data, options))
     for note in dataset.notes if log_notes else ():
         logger.warning("%s", note)
+    return dataset
+
+
+def named_sources(data: Any) -> Named | None:
+    """None for data in memory."""
+    if isinstance(data, Spilled):
+        return Named(data.sources, memory.NAME, lasting=False)
+    given = list(data) if isinstance(data, list | tuple) else [data]
+    if not given:
+        raise InputError("No data was given. Name a file or a folder.")
+    if not all(isinstance(item, str | os.PathLike) for item in given):
+        return None
+    sources, runs = find_sources(given)
+    return Named(sources, listing((without_secrets(os.fspath(path)) for path in given), most=3), runs)
+
+
+def read_named(named: Named, options: ReadOptions) -> Dataset:
+    convert = partial(_read_files, named.sources, named.name, options)
+    dataset = _converted(named.sources if named.lasting else [], options, convert)
+    if named.runs:  # outside the cache, which a new run beside the data must not renew
+        dataset.notes.append(f"Skipped {listing(named.runs)}: written by instep train.")
+    return dataset
+
+
+def _converted(sources: list[Source], options: ReadOptions, convert: Callable[[Store], Dataset]) -> Dataset:
+    dataset = cache.converted(sources, options, convert)
+    if dataset.values.nbytes > 1 << 20:
+        pa.default_memory_pool().release_unused()
     return dataset
 
 
@@ -68,9 +98,12 @@ def _read_files(sources: list[Source], name: str, options: ReadOptions, store: S
     chosen, skipped = choose_readers(sources, name, options)
     dataset = _assemble(parts_of(chosen, options), chosen[0][0].KIND, name, options, store)
     skipped += [name for _, source in chosen for name in source.papers]
-    if skipped:
-        dataset.notes.append(f"Skipped {listing(skipped)}: not data of the same kind.")
+    dataset.notes.extend(skipped_note(skipped))
     return dataset
+
+
+def skipped_note(names: list[str]) -> list[str]:
+    return [f"Skipped {listing(names)}: not data of the same kind."] if names else []
 
 
 def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions, store: Store) -> Dataset:

@@ -8,7 +8,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -46,9 +46,11 @@ class Source:
     url: str | None = None  # where it was copied from; a store is read from there
     is_store: bool = False
     papers: list[str] = field(default_factory=list)  # the notes in its archive
+    label: str | None = None  # for messages, if the user never saw its path
+    keep: Callable[[Any], Any] | None = None  # of Parquet: from some cells to those of one rank's series
 
     def __str__(self) -> str:
-        return without_secrets(self.url) if self.url else str(self.path)
+        return self.label or (without_secrets(self.url) if self.url else str(self.path))
 
     def files(self) -> list[Path]:
         """The local files whose change would change the data. None are known for a pipe or a remote store."""

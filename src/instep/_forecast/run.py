@@ -206,7 +206,7 @@ def train(data: Any = None, *, config: str | os.PathLike[str] | None = None, **s
     Under `torchrun`, `mpiexec`, `srun` or `instep run`, call it on every rank.
 
     Args:
-        data: A file, folder or glob, a list of them, or pandas, Arrow or NumPy data.
+        data: A file, folder or glob, a list of them, or pandas, Arrow, Spark, Dask or NumPy data.
         config: A TOML file of settings, or a ProxyTSPRD JSON file. `settings` win over it.
         **settings: The flags of `instep train` by name, such as `model="lstm"`, `ranks=2` or `out="runs/a"`.
 

@@ -18,6 +18,7 @@ class Data(TypedDict):
     step_seconds: float | None
     windows: dict[str, int]
     fingerprint: str
+    sample: NotRequired[int]  # the series that were validated and tested on, if not all
     graph: NotRequired[dict[str, Any]]
 
 

@@ -45,7 +45,7 @@ def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[P
         return
     try:
         if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
-            data = _from_pandas(pandas.DataFrame(data), pandas)
+            data = from_pandas(pandas.DataFrame(data), pandas)
         elif polars and isinstance(data, polars.DataFrame | polars.LazyFrame | polars.Series):
             data = (data.to_frame() if isinstance(data, polars.Series) else data.lazy().collect()).to_arrow()
         elif (
@@ -60,7 +60,8 @@ def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[P
             raise TypeError(f"it is a {type(data).__name__}")
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(
-            f"{where} cannot be read: {error}. Give paths, or pandas, Polars, Arrow, xarray or NumPy data."
+            f"{where} cannot be read: {error}. "
+            "Give paths, or pandas, Polars, Arrow, Spark, Dask, xarray or NumPy data."
         ) from error
     if isinstance(data, np.ndarray):
         yield from array_parts(data, where, name, options)
@@ -68,10 +69,14 @@ def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[P
     yield arrow_part(data, where, name, options)
 
 
-def arrow_part(data: pa.Table, where: str, name: str, options: ReadOptions) -> Part:
-    if len(set(data.column_names)) < data.num_columns:
-        twice = next(column for column in data.column_names if data.column_names.count(column) > 1)
+def check_names(names: list[str], where: str) -> None:
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
         raise InputError(f"{where} has two columns called {twice!r}. Rename one.")
+
+
+def arrow_part(data: pa.Table, where: str, name: str, options: ReadOptions) -> Part:
+    check_names(data.column_names, where)
 
     def cells(table: pa.Table) -> tuple[Cells, Ragged]:
         return cells_of(table), {}
@@ -84,7 +89,7 @@ def arrow_part(data: pa.Table, where: str, name: str, options: ReadOptions) -> P
     return table_part(cells_of(data.slice(0, 4096)), chunks, where, name, options)
 
 
-def _from_pandas(frame: Any, pandas: Any) -> pa.Table:
+def from_pandas(frame: Any, pandas: Any) -> pa.Table:
     columns = []
     for level, name in enumerate(frame.index.names):
         index = frame.index.get_level_values(level)

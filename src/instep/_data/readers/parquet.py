@@ -30,29 +30,37 @@ def recognises(source: Source) -> bool:
 
 
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
-    keys = source.partition
     numbered = bool(_PART_NAME.match(source.path.name))
     whole = source.folder is None and not numbered
 
-    def with_keys(batch: pa.RecordBatch) -> tuple[Cells, Ragged]:
-        each = from_numpy(np.zeros(batch.num_rows, np.int8))
-        return {key: from_texts([value]).take(each) for key, value in keys.items()} | cells_of(batch), {}
-
-    head = next(batches(source, rows=4096), None)
+    head = next(cells(source, rows=4096), None)
     if head is None:
         if whole:
             raise InputError(f"{source} has no rows of data. Check that it was written whole.")
         return
 
     def chunks(roles: Roles) -> Iterator[Chunk]:
-        names = [name for name in roles.needed if name in head.schema.names]
-        return (partial(with_keys, batch) for batch in batches(source, names))
+        for own in cells(source, roles.needed):
+            kept = source.keep(own) if source.keep else own
+            if any(map(len, kept.values())):
+                yield partial(_as_chunk, kept)
 
-    part = table_part(
-        with_keys(head)[0], chunks, str(source), str(source.plain_path.with_suffix("")), options
-    )
+    part = table_part(head, chunks, str(source), str(source.plain_path.with_suffix("")), options)
     part.whole, part.numbered = whole, numbered
     yield part
+
+
+def _as_chunk(own: Cells) -> tuple[Cells, Ragged]:
+    return own, {}
+
+
+def cells(source: Source, names: list[str] | None = None, rows: int | None = None) -> Iterator[Cells]:
+    """Those of these columns that the file has, and its folders' keys."""
+    for batch in batches(source, names, rows):
+        each = from_numpy(np.zeros(batch.num_rows, np.int8))
+        yield {key: from_texts([value]).take(each) for key, value in source.partition.items()} | cells_of(
+            batch
+        )
 
 
 def open_file(source: Source) -> Any:
@@ -76,6 +84,7 @@ def batches(
         else:
             file = open_file(source)
             schema = file.schema_arrow
+            names = names and [name for name in names if name in schema.names]
             width = max(1, len(names or schema))
             check_shape(source, file.metadata.num_rows, len(schema))
             stored = len(source.piped or b"") or source.path.stat().st_size

@@ -47,7 +47,7 @@ def converted(sources: list[Source], options: ReadOptions, convert: Callable[[St
         with TemporaryDirectory(dir=cache_folder()) as scratch:
             return convert(Store(Path(scratch)))
     except OSError as error:
-        raise _unwritable(cache_folder(), error) from error
+        raise unwritable(cache_folder(), error) from error
 
 
 def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store], Dataset]) -> Dataset:
@@ -77,10 +77,10 @@ def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store
             _build(version, convert)
             return Dataset.open(version)
     except OSError as error:
-        raise _unwritable(entry, error) from error
+        raise unwritable(entry, error) from error
 
 
-def _unwritable(folder: Path, error: OSError) -> InputError:
+def unwritable(folder: Path, error: OSError) -> InputError:
     return InputError(
         f"The cache {folder} cannot be written: {error.strerror}. "
         "Set INSTEP_CACHE to a folder with room, or pass --cache never."

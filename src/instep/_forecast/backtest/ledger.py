@@ -1,6 +1,8 @@
 """Each origin's forecasts, set beside the truth and scored as a run's test is."""
 
 from dataclasses import replace
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,9 @@ import pyarrow as pa
 import torch
 
 from instep._base.errors import InputError
-from instep._data import Dataset, forecast_table
+from instep._data import forecast_table
 from instep._data.forecasts import time_column
+from instep._data.shares.whole import Whole
 from instep._forecast.backtest.origins import Origin
 from instep._forecast.evaluate.breakdown import breakdown
 from instep._forecast.evaluate.tally import QUANTILES, Tally
@@ -29,10 +32,13 @@ _MOST_SERIES_SHOWN, _MOST_ORIGINS_SHOWN, _MOST_CELLS_SHOWN = 8, 24, 60_000
 
 
 class Ledger:
-    """`first` is the first origin's model, in whose units every origin is scored."""
+    """`first` is the first origin's model, in whose units every origin is scored.
 
-    def __init__(self, dataset: Dataset, origins: list[Origin], first: TrainedModel, scratch: Path) -> None:
-        problem = first.problem
+    Where the ranks hold a share of the series each, they forecast their own and add up the scores.
+    """
+
+    def __init__(self, whole: Whole, origins: list[Origin], first: TrainedModel, scratch: Path) -> None:
+        self._whole, dataset, problem = whole, whole.own, first.problem
         self._dataset, self._targets = dataset, targets_of(dataset, len(problem.targets))
         self._problem, self._origins, self._season = problem, origins, first.forecaster.spec.season
         self._before = max(3 * problem.horizon, 40)
@@ -46,7 +52,7 @@ class Ledger:
         )
         table = Table({name: file.tensor() for name, file in files.items()}, problem, self._padding, folds)
         self._part = table.part("test", problem.lookback, masked=True)
-        self._whole = Tally(self._windows(origins), self._season)
+        self._total = Tally(self._windows(origins), self._season, whole.series)
         self._tables: list[pa.Table] = []
         self._examples: list[dict[str, Any]] = []
         self._levels = (problem.quantiles or _USUAL_LEVELS) if first.bands.exist else ()
@@ -62,26 +68,35 @@ class Ledger:
             quantiles = torch.stack(
                 [torch.from_numpy(scaling.apply(curves[f"_q{q:g}"])) for q in QUANTILES], -1
             )
-        batch, own = part.at(rows), Tally(part, self._season)
+        batch, own = part.at(rows), Tally(part, self._season, self._whole.series)
         batch = replace(batch, scored=batch.scored & forecast.isfinite().flatten(0, 1))  # type: ignore[operator]
-        for tally in (own, self._whole):
+        for tally in (own, self._total):
             tally.add(rows, batch, batch.inputs.copied_out(), forecast, quantiles)
+        own.join_shares(self._whole)
         self.by_origin.append({"origin": origin.label, "scores": _brief(own.scores())})
         self._tables.append(self._table(origin, rows, curves))
         self._keep_examples(origin, rows, curves)
 
-    def scores(self) -> Any:
-        return self._whole.scores()
-
     def table(self) -> pa.Table:
         return pa.concat_tables(self._tables)
 
-    def shown(self) -> dict[str, Any]:
-        """What the report draws."""
-        return {
+    def places(self) -> np.ndarray:
+        """For each row of `table`, a number by which it sorts among those of all ranks."""
+        whole = self._whole
+        each = [whole.numbers[own.due] + number * whole.series for number, own in enumerate(self._origins)]
+        return np.concatenate(each).repeat(self._problem.horizon)
+
+    def close(self) -> tuple[Any, dict[str, Any]]:
+        """The scores, and what the report draws."""
+        whole = self._whole
+        self._total.join_shares(whole)
+        views = breakdown(self._total)
+        worst = np.isin(whole.numbers, [own["name"] for view in views for own in view.get("series", [])])
+        named = [(int(whole.numbers[own]), whole.own.series[own]) for own in np.flatnonzero(worst)]
+        return self._total.scores(), {
             "columns": self._problem.targets[: len(self._examples[0]["truth"])],
             "examples": self._examples,
-            "breakdown": with_series_names(breakdown(self._whole), self._dataset.series),
+            "breakdown": with_series_names(views, dict(chain(*whole.gathered(named, "worst series")))),
             "zone": self._dataset.calendar.zone,
         }
 
@@ -138,18 +153,20 @@ class Ledger:
         length = self._before + self._problem.horizon
         room = max(1, _MOST_CELLS_SHOWN // (length * min(len(self._origins), _MOST_ORIGINS_SHOWN)))
         width = min(len(self._problem.targets), room)
-        for place, series in enumerate(np.flatnonzero(origin.due)[: min(_MOST_SERIES_SHOWN, room // width)]):
+        most, examples = min(_MOST_SERIES_SHOWN, room // width), []
+        for place, series in enumerate(np.flatnonzero(origin.due)[:most]):
             own = rows[place] + np.arange(-self._before, self._problem.horizon)
             own = own[self._padding.data_rows(own)[1].argmax() :]
             edges = {"forecast": "", "low": "_q0.05", "high": "_q0.95"}
-            self._examples.append(
-                {
-                    "series": self._dataset.series[series],
-                    "times": self._dataset.calendar.labels(self._padding.times(own)),
-                    "truth": self._truth(own)[:, :width].T.tolist(),
-                    **{k: curves[v][place, :, :width].T.tolist() for k, v in edges.items() if v in curves},
-                }
-            )
+            example = {
+                "series": self._dataset.series[series],
+                "times": self._dataset.calendar.labels(self._padding.times(own)),
+                "truth": self._truth(own)[:, :width].T.tolist(),
+                **{k: curves[v][place, :, :width].T.tolist() for k, v in edges.items() if v in curves},
+            }
+            examples.append((int(self._whole.numbers[series]), example))
+        everyone = sorted(chain(*self._whole.gathered(examples, "examples")), key=itemgetter(0))
+        self._examples += [example for _, example in everyone[:most]]
 
 
 def _brief(scores: Any) -> dict[str, Any]:

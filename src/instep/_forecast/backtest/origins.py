@@ -7,6 +7,7 @@ import numpy as np
 
 from instep._base.errors import InputError
 from instep._data.dataset import Dataset
+from instep._data.shares.whole import Whole
 from instep._forecast.problem.folds import history_ends
 from instep._forecast.problem.members import HORIZON
 
@@ -25,12 +26,12 @@ class Origin:
     due: np.ndarray  # whether it is forecast: it has a recent reading, and has not ended
 
 
-def default_horizon(targets: Dataset, folds: int) -> int:
+def default_horizon(targets: Dataset, whole: Whole, folds: int) -> int:
     """That of `train`, where the origins leave room for it."""
     ends, bounds = history_ends(targets), targets.series_bounds()
-    if future := int((bounds[1:] - ends).min()) + targets.empty_tail:
+    if future := int(whole.joined([(bounds[1:] - ends).min()], "future").min()) + targets.empty_tail:
         return future
-    longest = int((ends - bounds[:-1]).max())
+    longest = _most(ends - bounds[:-1], whole)
     if (horizon := min(HORIZON, max(1, longest // (folds + 4)))) < HORIZON:
         logger.warning(
             "With %d rows and %d folds, the horizon is %d and not %d.", longest, folds, horizon, HORIZON
@@ -38,7 +39,7 @@ def default_horizon(targets: Dataset, folds: int) -> int:
     return horizon
 
 
-def origins_of(targets: Dataset, folds: int, horizon: int, step: int) -> list[Origin]:
+def origins_of(targets: Dataset, whole: Whole, folds: int, horizon: int, step: int) -> list[Origin]:
     """The last lies one horizon before the data's end.
 
     Series with dates share each origin, or a model would learn one's future from another. Series with none
@@ -48,8 +49,8 @@ def origins_of(targets: Dataset, folds: int, horizon: int, step: int) -> list[Or
     firsts, times = bounds[:-1], targets.times(np.arange(len(targets.values)))
     ends = own_ends = times[history_ends(targets) - 1]
     if calendar.has_dates:
-        ends = np.full_like(ends, ends.max())
-    rows = int(calendar.steps_between(times[firsts], ends).max()) + 1
+        ends = np.full_like(ends, _most(ends, whole))
+    rows = _most(calendar.steps_between(times[firsts], ends), whole) + 1
     if rows < horizon + (folds - 1) * step + _FEWEST_ROWS:
         raise InputError(
             f"{targets.source} has {rows:,} rows, and {folds:,} folds with a horizon of {horizon:,} and a "
@@ -64,8 +65,9 @@ def origins_of(targets: Dataset, folds: int, horizon: int, step: int) -> list[Or
         stops = np.maximum.reduceat(read * (times <= cutoffs.repeat(np.diff(bounds))), firsts).clip(firsts)
         stale = calendar.steps_between(times[np.maximum(stops - 1, firsts)], cutoffs)
         due = (stops > firsts) & (stale <= horizon) & (own_ends > cutoffs)
-        label = calendar.labels(cutoffs[:1])[0] if np.ptp(cutoffs) == 0 else f"{back:,} rows before the end"
-        if due.any():
+        shared = _most(cutoffs, whole) == -_most(-cutoffs, whole)
+        label = calendar.labels(cutoffs[:1])[0] if shared else f"{back:,} rows before the end"
+        if _most(due, whole):
             origins.append(Origin(label, stops, stale, due))
         else:
             logger.warning(
@@ -73,9 +75,13 @@ def origins_of(targets: Dataset, folds: int, horizon: int, step: int) -> list[Or
             )
     if not origins:
         raise InputError(f"every origin lies in a gap of {targets.source}. Raise --folds, or change --step.")
-    if never := int((~np.any([origin.due for origin in origins], axis=0)).sum()):
+    if never := whole.total((~np.any([origin.due for origin in origins], axis=0)).sum(), "never due"):
         logger.warning(
             "%d of %d series end before the origins or begin after them, so they are not forecast.",
-            *(never, len(firsts)),
+            *(never, whole.series),
         )
     return origins
+
+
+def _most(numbers: np.ndarray, whole: Whole) -> int:
+    return int(whole.joined([int(numbers.max())], "origins").max())

@@ -37,13 +37,14 @@ class Baselines:
             forecasts[name] = latest
         return forecasts
 
-    def changes(self, series: np.ndarray) -> np.ndarray:
+    def changes(self, series: np.ndarray, among: int) -> np.ndarray:
         """(series, columns): the mean size of the change over the first season, in the table's units.
 
         It is taken from each series' latest rows before its test part, or from all of a series with few.
+        The more series these are `among`, the fewer rows.
         """
         period, columns = next(iter(self._part.table.problem.seasons), 1), self._part.columns
-        most = max(_CELLS_FOR_CHANGES // (len(series) * columns), 2 * period + 30)
+        most = max(_CELLS_FOR_CHANGES // (among * columns), 2 * period + 30)
         changes = np.zeros((len(series), columns))
         for block in row_blocks(0, len(series), most * columns):
             changes[block] = self._changes(series[block], period, most)

@@ -7,6 +7,7 @@ import torch
 
 from instep._base.row_blocks import row_blocks
 from instep._data.dataset import spans
+from instep._data.shares.whole import Whole
 from instep._forecast.evaluate.baselines import Baselines
 from instep._forecast.problem.parts import Part
 from instep._models.contract import Batch
@@ -26,11 +27,13 @@ class Tally:
     A forecaster's name holds its absolute errors, `NAME^2` their squares, and `cells` how many were scored.
     """
 
-    def __init__(self, part: Part, season: int) -> None:
+    def __init__(self, part: Part, season: int, among: int | None = None) -> None:
+        """`among` counts the series of all ranks, where the part may be of a share."""
+        self.windows = len(part)
         self.part, self.baselines = part, Baselines(part, season)
         self.forecasters = ["model", *self.baselines.periods]
         self.series = np.unique(part.origins.series)
-        self.changes = self.baselines.changes(self.series)
+        self.changes = self.baselines.changes(self.series, among or len(self.series))
         self.days = _days_of(part)
         problem = part.table.problem
         self.deviations = problem.scaling.scale / problem.deviation
@@ -79,6 +82,27 @@ class Tally:
         for stack, total in zip(self._stacks, whole.split([s.numel() for s in self._stacks]), strict=True):
             stack.copy_(total.view_as(stack))
 
+    def join_shares(self, whole: Whole) -> None:
+        """Each rank has tallied its own series. They are now numbered as in the whole."""
+        if whole.world is None:
+            return
+
+        def joined(sums: dict[str, np.ndarray], places: np.ndarray) -> dict[str, np.ndarray]:
+            everyone = whole.joined(np.stack(list(sums.values()), 1), "errors")
+            total = np.zeros((places.max(initial=-1) + 1, *everyone.shape[1:]))
+            np.add.at(total, places, everyone)
+            return dict(zip(sums, total.swapaxes(0, 1), strict=True))
+
+        self.series, places = np.unique(
+            whole.joined(whole.numbers[self.series], "scored"), return_inverse=True
+        )
+        self.by_series, self.changes = joined(self.by_series, places), joined({"": self.changes}, places)[""]
+        self.days, places = np.unique(whole.joined(self.days, "days"), return_inverse=True)
+        self.by_day = joined(self.by_day, places)
+        self.by_lead = joined(self.by_lead, np.tile(np.arange(self.part.horizon), whole.world.size))
+        self.by_hour = joined(self.by_hour, np.tile(np.arange(24), whole.world.size))
+        self.windows = whole.total(self.windows, "windows")
+
     def viewed(self, name: str, sums: np.ndarray) -> np.ndarray:
         """From (..., columns): all columns together and standardised, then the first in their own units."""
         scale, is_error = self.part.table.problem.scaling.scale, name in ("bias", *self.forecasters)
@@ -116,7 +140,7 @@ class Tally:
         by_lead = {name: mean(f"{name}^2", deviations**2, 1).tolist() for name in self.forecasters}
         scores: Any = errors("model", bias=mean("bias", scale, 0), **held) | {
             "bias": float(mean("bias", deviations)),
-            "windows": len(self.part),
+            "windows": self.windows,
             "baselines": {
                 name: errors(name) | ({"period": rows} if rows > 1 else {})
                 for name, rows in self.baselines.periods.items()

@@ -1,6 +1,6 @@
 """A few windows of the run: forecasts for the report to plot, and samples to check an export on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,9 @@ def write_examples(folder: Path, prepared: Prepared, outcome: Outcome) -> None:
     write_text(folder / names.FORECASTS, to_json(document, indent=None))
 
 
-def with_series_names(views: list[dict[str, Any]], names: Sequence[str]) -> list[dict[str, Any]]:
+def with_series_names(
+    views: list[dict[str, Any]], names: Sequence[str] | Mapping[int, str]
+) -> list[dict[str, Any]]:
     return [
         view | {"series": [own | {"name": names[own["name"]]} for own in view.get("series", [])]}
         for view in views

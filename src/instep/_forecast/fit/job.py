@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from instep._base.errors import InputError, InstepError
-from instep._forecast.config.request import Request
+from instep._forecast.config.request import Request, as_paths
 from instep._forecast.config.settings import Settings, decides_result, flag
 from instep._forecast.config.trust import note_trained
 from instep._forecast.fit.folder import claimed, earlier_result
@@ -23,6 +23,7 @@ from instep._runs.result import Outcome, Result, read_result
 
 # What needs NumPy or Arrow is imported after the ranks are started, while they import torch.
 if TYPE_CHECKING:
+    from instep._data.shares.division import Division
     from instep._forecast.fit.task import Task
     from instep._forecast.problem.preparation import Prepared
 
@@ -47,6 +48,16 @@ def train(request: Request) -> Finished:
         return _train_as_one_of_many(request, world)
 
 
+def own_ranks(settings: Settings) -> Ranks:
+    return Ranks(
+        settings.ranks or 1,
+        preload=["torch", "instep._forecast.fit.rank"],
+        max_restarts=settings.max_restarts,
+        min_ranks=settings.min_ranks,
+        **_runtime(settings),
+    )
+
+
 def _train_on_own_ranks(request: Request) -> Finished:
     asked, earlier = request, earlier_result(request.settings)
     request = request.continuing(earlier)
@@ -55,26 +66,48 @@ def _train_on_own_ranks(request: Request) -> Finished:
     ranks = None
     with ExitStack() as stack:
         if count > 1 or settings.max_restarts or settings.min_ranks:
-            preload = ["torch", "instep._forecast.fit.rank"]
-            ranks = Ranks(
-                count,
-                preload=preload,
-                max_restarts=settings.max_restarts,
-                min_ranks=settings.min_ranks,
-                **_runtime(settings),
-            )
-            stack.enter_context(ranks)
+            ranks = stack.enter_context(own_ranks(settings))
+        from instep._data.spilling import on_disk
         from instep._forecast.fit.task import Task, write_tables
+        from instep._forecast.problem.preparation import divided
 
-        prepared = _prepare(request, count, earlier)
-        held = stack.enter_context(claimed(settings, earlier))
-        folder = held.path
-        if _is_done(earlier, folder):
-            return Finished(folder, read_result(folder), _names_its_model(asked))
-        tables = write_tables(prepared, held.scratch / "table")
-        task = Task.of(prepared, request.data, folder, held.scratch, tables)
-        _run_and_record(partial(_run_own, ranks, task, prepared.seconds), task, prepared)
-        return Finished(folder, read_result(folder), False)
+        data = stack.enter_context(on_disk(request.data))
+        if ranks and count > 1 and (division := divided(data, settings)):
+            held = stack.enter_context(claimed(settings, earlier))
+            job = division, as_paths(request.data), settings, earlier, held.path, held.scratch
+            failure.set_aside(held.path)
+            with _recording_failure(held.path, held.scratch, settings):
+                ranks.run(_train_on_a_share, *job, folder=held.path)
+        else:
+            prepared = _prepare(data, settings, count, earlier)
+            held = stack.enter_context(claimed(settings, earlier))
+            if not _is_done(earlier, held.path):
+                tables = write_tables(prepared, held.scratch / "table")
+                task = Task.of(prepared, request.data, held.path, held.scratch, tables)
+                _run_and_record(partial(_run_own, ranks, task, prepared.seconds), task, prepared)
+        was_done = earlier is not None and earlier.get("status") == "done"
+        return Finished(held.path, read_result(held.path), was_done and _names_its_model(asked))
+
+
+def _train_on_a_share(
+    division: "Division", paths: Any, settings: Settings, earlier: Result | None, folder: Path, scratch: Path
+) -> None:
+    """A rank's whole job, where the process that started it has not read the data."""
+    from instep._forecast.fit.task import Task, tables_of_host
+
+    world = init()
+    with ExitStack() as stack:
+        with world.phase("read"):
+            prepared = _prepare(division, settings, world.size, earlier)
+            if _is_done(earlier, folder):
+                return
+            tables = stack.enter_context(tables_of_host(prepared, scratch / "tables", world))
+            task = Task.of(prepared, paths, folder, scratch, tables)
+        if world.rank == 0:
+            _announce(task, prepared)
+        outcome = _train_rank(task)
+    if world.rank == 0:
+        _record(outcome, task, prepared)
 
 
 def _join(request: Request) -> World:
@@ -112,7 +145,9 @@ def _with_threads(world: World, threads: int | None) -> Iterator[None]:
 
 
 def _train_as_one_of_many(request: Request, world: World) -> Finished:
+    from instep._data.spilling import on_disk
     from instep._forecast.fit.task import Task, tables_of_host
+    from instep._forecast.problem.preparation import divided
 
     settings = request.settings
     shared = {name: value for name, value in settings.to_mapping().items() if _ranks_must_share(name)}
@@ -120,8 +155,10 @@ def _train_as_one_of_many(request: Request, world: World) -> Finished:
     earlier = _from_rank_0(world, lambda: earlier_result(settings), name="earlier run")
     asked, request = request, request.continuing(earlier)
     with ExitStack() as stack:
-        with world.phase("read"):
-            prepared = _prepare(request, world.size, earlier)
+        with world.phase("read"), on_disk(request.data) as data:
+            division = divided(data, request.settings)
+            world.agree({"the series in the files": division and division.digest()}, name="data")
+            prepared = _prepare(division or data, request.settings, world.size, earlier)
         world.agree(prepared.description(), name="data")
 
         def take() -> list[str]:
@@ -132,7 +169,7 @@ def _train_as_one_of_many(request: Request, world: World) -> Finished:
         if not _is_done(earlier, folder):
             with world.phase("read"):
                 tables = stack.enter_context(tables_of_host(prepared, scratch / "tables", world))
-            task = Task.of(prepared, request.data, folder, scratch, tables)
+                task = Task.of(prepared, request.data, folder, scratch, tables)
             run = partial(run_here, _train_rank, task, folder=folder, **_runtime(settings))
             _run_and_record(run, task, prepared) if world.rank == 0 else run()
         result = _from_rank_0(world, lambda: read_result(folder), name="result")
@@ -144,10 +181,10 @@ def _names_its_model(request: Request) -> bool:
     return "model" in request.given or request.settings.trust_code
 
 
-def _prepare(request: Request, ranks: int, earlier: Result | None) -> "Prepared":
+def _prepare(data: Any, settings: Settings, ranks: int, earlier: Result | None) -> "Prepared":
     from instep._forecast.problem.preparation import prepare
 
-    prepared = prepare(request.data, request.settings, ranks)
+    prepared = prepare(data, settings, ranks)
     if earlier:
         prepared.check_same_as(earlier)
     return prepared
@@ -161,28 +198,54 @@ def _is_done(earlier: Result | None, folder: Path) -> bool:
 
 
 def _run_and_record(run: Callable[[], Outcome], task: "Task", prepared: "Prepared") -> None:
+    folder = Path(task.opening_result["config"]["out"])  # as the user gave it
+    failure.set_aside(folder)
+    _announce(task, prepared)
+    with _recording_failure(folder, task.traces.parent, task.settings, task.opening_result):
+        outcome = run()
+    _record(outcome, task, prepared)
+
+
+def _announce(task: "Task", prepared: "Prepared") -> None:
+    folder = Path(task.opening_result["config"]["out"])
+    logger.info("%s", prepared.announcement(folder))
+    note_trained(folder, task.settings.model)
+
+
+@contextmanager
+def _recording_failure(
+    folder: Path, scratch: Path, settings: Settings, opening: Result | None = None
+) -> Iterator[None]:
+    """With no `opening`, it is what the ranks have written, if they got so far."""
     from instep._forecast.fit import results
 
-    opening = task.opening_result
-    folder = Path(opening["config"]["out"])  # as the user gave it
-    logger.info("%s", prepared.announcement(folder))
-    failure.set_aside(folder)
-    note_trained(folder, task.settings.model)
+    def written() -> tuple[int, int] | None:
+        stat = (folder / names.RESULT).stat() if (folder / names.RESULT).exists() else None
+        return stat and (stat.st_ino, stat.st_mtime_ns)
+
+    before = written()
     try:
-        outcome = run()
-    except KeyboardInterrupt as interrupt:
-        results.write_unfinished(folder, task.traces, opening, "interrupted")
-        cause = str(interrupt) or "interrupted."
-        raise KeyboardInterrupt(f"{cause} To continue: {_resume_command(folder, task.settings)}") from None
-    except Exception as error:
-        if isinstance(error, InputError) and not (folder / names.RESULT).exists():
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        opening = opening or (read_result(folder) if written() != before else None)
+        if opening and isinstance(error, KeyboardInterrupt):
+            results.write_unfinished(folder, scratch / "traces", opening, "interrupted")
+            cause = str(error) or "interrupted."
+            raise KeyboardInterrupt(f"{cause} To continue: {_resume_command(folder, settings)}") from None
+        if isinstance(error, InputError) and not (opening and written()):
             # Refused before any training: the folder stays free for the corrected command.
             failure.set_aside(folder)
-        else:
-            results.write_unfinished(folder, task.traces, opening, "failed")
+        elif opening:
+            results.write_unfinished(folder, scratch / "traces", opening, "failed")
         raise
+
+
+def _record(outcome: Outcome, task: "Task", prepared: "Prepared") -> None:
+    from instep._forecast.fit import results
+
+    folder = Path(task.opening_result["config"]["out"])
     try:
-        results.write_done(folder, task.traces, opening, outcome, prepared)
+        results.write_done(folder, task.traces, task.opening_result, outcome, prepared)
     except OSError as error:
         raise InstepError(
             f"training has ended, but its results cannot be written to {folder}: {error.strerror}. "

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from instep._base.order import share
 from instep._forecast.config.settings import Settings
 from instep._forecast.fit.samplers import Drawn, EachOnce
 from instep._models.catalog import entry
@@ -41,11 +40,12 @@ class WindowLearner:
         self.best_error = math.inf
 
     def load(self, epoch: int, batch: range, part: int, parts: int) -> Batch | None:
-        positions = share(batch, part, parts)
+        positions = self._sampler.part.slice_of(batch, part, parts)
         if not positions:
             return None
         if not (isinstance(self._sampler, Drawn) and hasattr(self._network, "prepared")):
-            return scaled_batch(self._spec, self._sampler.load(epoch, batch, positions))
+            samples = self._sampler.load(epoch, batch, positions)
+            return scaled_batch(self._spec, samples) if len(samples.inputs) else None
         key = epoch, self._order.step_at(batch.start), part, parts
         if key not in self._ahead:
             self._prepare(self._sampler, self._network.prepared, *key)
@@ -62,11 +62,12 @@ class WindowLearner:
         cells = (spec.lookback + spec.horizon) * (1 + spec.past + spec.known) * order.batch_size
         together = min(max(1, _CELLS_AT_ONCE * parts // cells), _STEPS_AT_ONCE)
         steps = range(order.steps)[step // together * together :][:together]
-        slices = [(batch, share(batch, part, parts)) for batch in map(order.batch, steps)]
-        ready = prepared(sampler.load_together(epoch, slices), [len(own) for _, own in slices])
-        self._ahead |= {
-            (epoch, at, part, parts): own for at, own in zip(steps, ready, strict=True) if at >= step
-        }
+        slices = [(batch, sampler.part.slice_of(batch, part, parts)) for batch in map(order.batch, steps)]
+        windows, sizes = sampler.load_together(epoch, slices)
+        ready = prepared(windows, sizes) if any(sizes) else sizes
+        for at, size, own in zip(steps, sizes, ready, strict=True):
+            if at >= step:
+                self._ahead[epoch, at, part, parts] = own if size else None
 
     def backward(self, samples: Batch, scale: float) -> Sequence[float]:
         return self._network.backward(samples, scale), len(samples.inputs)

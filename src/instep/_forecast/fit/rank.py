@@ -1,7 +1,7 @@
 """One rank's whole job."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -19,7 +19,7 @@ from instep._forecast.evaluate.scoring import tallied, validate
 from instep._forecast.fit import examples
 from instep._forecast.fit.blend import Blend
 from instep._forecast.fit.recipes import UPDATE_EFFORT, Fit
-from instep._forecast.fit.task import Task
+from instep._forecast.fit.task import StoredTable, Task
 from instep._forecast.forecaster import Single
 from instep._forecast.problem.parts import Table
 from instep._models.blend import point
@@ -49,6 +49,7 @@ def train_rank(task: Task) -> Outcome:
                 write_json(task.folder / names.RESULT, task.opening_result)
         with world.phase("other"):  # Under a launcher, gaps between phases would count as start-up.
             outcome = (_update if task.settings.start_from else _fit)(blend, task, world)
+        _store(task, world, names.LEARNT, {"marks": torch.from_numpy(task.marks)})
         if world.rank == 0 and task.upcoming:
             with world.phase("evaluate"):
                 outcome["upcoming"] = task.upcoming.forecast(
@@ -115,18 +116,25 @@ def _store(task: Task, world: World, name: str, tensors: dict[str, torch.Tensor]
 
 
 def _table(task: Task, world: World) -> Table:
+    def opened(stored: StoredTable) -> Table:
+        tensors = {name: file.tensor() for name, file in stored.files.items()}
+        return Table(tensors, task.problem, stored.padding, stored.folds, numbers=stored.numbers)
+
     with world.phase("read"):
-        tensors = {name: table.tensor() for name, table in task.tables.items()}
-        size = sum(tensor.nbytes for tensor in tensors.values())
+        tables = [opened(stored) for stored in (task.table, task.population) if stored]
+        size = sum(tensor.nbytes for table in tables for tensor in table.tensors.values())
         if world.device != "cpu" and not has_room(world.device, size):
             logger.warning(
                 "The data (%.1f GB) would crowd %s, so each batch is copied there.", size / 1e9, world.device
             )
         else:
-            tensors = {name: tensor.to(world.device) for name, tensor in tensors.items()}
+            tables = [
+                replace(table, tensors={name: own.to(world.device) for name, own in table.tensors.items()})
+                for table in tables
+            ]
     if task.settings.exact and world.device != "cpu":
         torch.backends.cudnn.deterministic = True
-    return Table(tensors, task.problem, task.padding, task.folds)
+    return replace(tables[0], population=tables[1] if task.population else None)
 
 
 def _summary(blend: Blend, task: Task, world: World) -> Outcome:
@@ -185,7 +193,7 @@ def _speed(fit: Fit, single: Single, task: Task, world: World) -> dict[str, Any]
     windows = min(task.settings.batch_size or 0, fit.samples) // world.size
     may_expand = (
         getattr(model, "may_expand", False)
-        and "observed" not in task.tables
+        and "observed" not in (task.population or task.table).files
         and single.spec.scaling == "column"
     )
     seconds = sum(epoch["train_seconds"] for epoch in timed)

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from instep._base.order import Order, share
+from instep._base.order import Order
 from instep._engines.autograd.network import ReferenceNetwork
 from instep._engines.autograd.ranks_alike import ranks_alike
 from instep._forecast.config.settings import Settings
@@ -79,6 +79,9 @@ class Recipe:
     def _part(self, name: str) -> Part:
         return self._table.part(name, self._spec.lookback, self._any_series)
 
+    def _to_learn(self, name: str) -> Part:
+        return self._table.to_learn(name, self._spec.lookback, self._any_series, self._world)
+
     def _validate(self, part: Part) -> tuple[float, float] | None:
         single = replace(self.single, spec=self._spec)
         return validate(single.predict, self._spec, part, self._world) if len(part) else None
@@ -117,7 +120,7 @@ class Descent(Recipe):
         )
 
     def _descend(self, name: str, val: Part | None, settings: Settings, checkpoints: Path) -> Fit:
-        network, part = self.single.model, self._part(name)
+        network, part = self.single.model, self._to_learn(name)
         if entry(self._spec.name).pretrained:
             settings, val = replace(settings, **_FINE_TUNING), None
         assert (
@@ -175,6 +178,7 @@ class Descent(Recipe):
 
 class ClosedForm(Recipe):
     _strength = 1.0
+    _windows = 0  # that this rank summed in the last pass
 
     def fit(self) -> Fit:
         started = perf_counter()
@@ -215,7 +219,7 @@ class ClosedForm(Recipe):
         model.regularise(self._strength)
 
     def _solve(self, name: str) -> Fit:
-        world, solver, part = self._world, self.single.model, self._part(name)
+        world, solver, part = self._world, self.single.model, self._to_learn(name)
         assert isinstance(solver, Solver)
         regresses = isinstance(solver, Regression)
         shares_rows = self._spec.scaling == "column" and not regresses
@@ -230,7 +234,8 @@ class ClosedForm(Recipe):
         count = self._drawn * bool(len(part)) if self._any_series else len(part)
         slices = _EXACT_SLICES if self._settings.exact else world.size
         pieces = {
-            number: share(range(count), number, slices) for number in range(world.rank, slices, world.size)
+            number: part.slice_of(range(count), number, slices)
+            for number in range(world.rank, slices, world.size)
         }
         at_once = (
             _WINDOWS_IN_A_SUM
@@ -241,6 +246,7 @@ class ClosedForm(Recipe):
         )
         again: bool | None = True
         while again:
+            self._windows = 0
             with world.phase("compute"):
                 own = {
                     number: self._sums(solver, part, samples, at_once) for number, samples in pieces.items()
@@ -254,14 +260,15 @@ class ClosedForm(Recipe):
                 total = world.allreduce(own[world.rank], name="sums")
             with world.phase("compute"):
                 again = solver.solve(total)
-        return Fit(
-            samples=count, windows=sum(map(len, pieces.values())), steps=1, first_step_ended=perf_counter()
-        )
+        return Fit(samples=count, windows=self._windows, steps=1, first_step_ended=perf_counter())
 
     def _sums(self, solver: Solver, part: Part, samples: range, at_once: int) -> torch.Tensor:
         total = solver.zero_sums()
         for start in range(0, len(samples), at_once):
-            total += solver.sums(scaled_batch(self._spec, self._load(part, samples[start : start + at_once])))
+            batch = self._load(part, samples[start : start + at_once])
+            if len(batch.inputs):
+                total += solver.sums(scaled_batch(self._spec, batch))
+                self._windows += len(batch.inputs)
             self._world.beat()
         return total
 

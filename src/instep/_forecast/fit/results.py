@@ -16,7 +16,6 @@ from instep._base.errors import InputError
 from instep._base.files import write_json
 from instep._base.urls import without_secrets
 from instep._forecast.config.request import as_paths
-from instep._forecast.evaluate.learnt import learnt_marks
 from instep._forecast.fit.examples import write_examples
 from instep._forecast.problem.preparation import Prepared
 from instep._ranks.watchdog import failure
@@ -24,7 +23,6 @@ from instep._ranks.world.threads import job_cores
 from instep._report import diagnose, merge_traces, write_report
 from instep._runs import names
 from instep._runs.result import FORMAT, Outcome, Result
-from instep._runs.tensors import write_tensors
 from instep._training.checkpoints import Checkpoints, decode
 
 logger = logging.getLogger(__name__)
@@ -34,7 +32,7 @@ def opening_result(prepared: Prepared, data: Any, folder: Path) -> Result:
     """It says `interrupted` from the start, which stays true if the job is killed outright."""
     paths, problem = as_paths(data), prepared.problem
     config = prepared.settings.to_mapping()
-    config |= {"data": paths and [_absolute(path) for path in paths], "out": str(folder)}
+    config |= {"data": [_absolute(path) for path in paths] if paths else None, "out": str(folder)}
     for name in ("graph", "start_from"):
         if config[name] and Path(config[name]).exists():
             config[name] = _absolute(config[name])
@@ -54,8 +52,6 @@ def opening_result(prepared: Prepared, data: Any, folder: Path) -> Result:
 
 def write_done(folder: Path, traces: Path, opening: Result, outcome: Outcome, prepared: Prepared) -> None:
     write_examples(folder, prepared, outcome)
-    learnt = prepared.folds.ranges("all" if outcome["refitted"] else "train")
-    write_tensors(folder / names.LEARNT, {"marks": learnt_marks(prepared.targets, learnt)})
     result = opening.copy()
     result.update(outcome)
     result["status"], result["system"] = "done", opening["system"] | outcome["system"]
@@ -67,7 +63,7 @@ def write_done(folder: Path, traces: Path, opening: Result, outcome: Outcome, pr
     if prepared.settings.model == "dmd" and "modes" not in result:
         from instep._dynamics.modes import modes_of
 
-        result["modes"] = modes_of(prepared.targets, learnt)
+        result["modes"] = modes_of(prepared.targets, prepared.folds.ranges(prepared.learnt))
     result["speed"]["read_seconds"] = prepared.seconds
     if system["device"] == "cpu":
         dtype = "float64" if prepared.settings.precision == "fp64" else "float32"

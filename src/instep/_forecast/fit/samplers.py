@@ -43,10 +43,10 @@ class Drawn:
         return bounds, weights / weights[-1]
 
     def load(self, epoch: int, batch: range, positions: range) -> Batch:
-        return self.load_together(epoch, [(batch, positions)])
+        return self.load_together(epoch, [(batch, positions)])[0]
 
-    def load_together(self, epoch: int, slices: Sequence[tuple[range, range]]) -> Batch:
-        """The windows of several batches and positions, end to end."""
+    def load_together(self, epoch: int, slices: Sequence[tuple[range, range]]) -> tuple[Batch, list[int]]:
+        """The windows of several batches and positions, end to end, and how many each has on this rank."""
         draws = np.concatenate([self._draws(epoch, *own) for own in slices])
         bounds, weights = self._series
         series = weights.searchsorted(draws[:, 0])
@@ -54,7 +54,9 @@ class Drawn:
             np.int64
         )
         batch = self.part.batch(numbers, (draws[:, 2] * self.part.columns).astype(np.int64))
-        return self.wandering(batch, draws[:, 3:]) if self.wandering else batch
+        held = self.part.origins.rows(numbers) >= 0
+        sizes = [int(own.sum()) for own in np.split(held, np.cumsum([len(own) for _, own in slices])[:-1])]
+        return self.wandering(batch, draws[held, 3:]) if self.wandering and held.any() else batch, sizes
 
     def _draws(self, epoch: int, batch: range, positions: range) -> np.ndarray:
         random = np.random.default_rng(derive_seed(self.order.seed, epoch, batch.start))

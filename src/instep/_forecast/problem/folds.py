@@ -4,7 +4,7 @@ of the first row that it forecasts."""
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from instep._data.calendars.calendar import DAY
 from instep._data.calendars.zones import to_wall
 from instep._data.dataset import Dataset
 from instep._forecast.problem.padding import Padding
+
+if TYPE_CHECKING:
+    from instep._ranks.world import World
 
 DEFAULT_PARTS = (0.7, 0.1, 0.2)
 # Each part, as the two edges between which it lies.
@@ -44,6 +47,18 @@ class Origins:
         numbers = np.unique(((places + places * 0.6180339887498949 % 1) * len(self) / most).astype(np.int64))
         series = self.series[self.bounds.searchsorted(numbers, side="right") - 1]
         return Origins(self.rows(numbers), np.arange(len(numbers) + 1), series, 1)
+
+    def of_all(self, numbers: np.ndarray, world: "World") -> "Origins":
+        """Every rank's windows, numbered as one process would. Another rank's lie at rows below zero.
+
+        `numbers` are those of this rank's series among all.
+        """
+        own = np.column_stack([numbers[self.series], np.diff(self.bounds)])
+        series, counts = world.allgather(own, name="windows").T
+        order = np.argsort(series, kind="stable")
+        series, firsts = series[order], np.full(len(series), -(1 << 62))
+        firsts[np.isin(series, numbers)] = self.firsts[np.argsort(own[:, 0], kind="stable")]
+        return Origins(firsts, np.append(0, np.cumsum(counts[order])), series, self.shift)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +164,7 @@ def _cut_dates(dataset: Dataset, dates: list[str], lengths: np.ndarray) -> np.nd
         return np.add.reduceat(before, some.series_bounds()[:-1], dtype=np.int64)
 
     times = clock(dataset, np.concatenate([dataset.segments.start, dataset.segments.stop - 1]))
-    if not times.min() < moments[0] <= moments[1] <= times.max():
+    if not (dataset.is_share or times.min() < moments[0] <= moments[1] <= times.max()):
         first, last = (np.array([times.min(), times.max()]) // DAY).astype("M8[D]")
         raise InputError(
             f"--split {given} must be two dates in order within {dataset.source}, "
@@ -162,7 +177,7 @@ def _cut_dates(dataset: Dataset, dates: list[str], lengths: np.ndarray) -> np.nd
 def _cut_times(dataset: Dataset, sizes: list[float], counted: bool, lengths: np.ndarray) -> np.ndarray:
     """For each series, the four row numbers between which the parts lie."""
     if counted:
-        if sum(sizes) > lengths.max():
+        if sum(sizes) > lengths.max() and not dataset.is_share:
             raise InputError(
                 f"--split asks for {int(sum(sizes))} rows, and the longest series in {dataset.source} has "
                 f"{lengths.max()}. Give smaller numbers, or fractions such as 0.7,0.1,0.2."

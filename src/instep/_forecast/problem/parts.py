@@ -11,8 +11,10 @@ from instep._base.order import share
 from instep._forecast.problem.folds import Folds, Origins
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.problem import Member, Problem
+from instep._forecast.problem.sample import MOST_SCORED
 from instep._models.catalog import entry
 from instep._models.contract import Batch, Windows
+from instep._ranks.world import World
 
 _CELLS_IN_A_CHUNK = 1 << 21
 _MOST_IN_A_CHUNK = 512
@@ -26,6 +28,18 @@ class Table:
     problem: Problem
     padding: Padding
     folds: Folds
+    population: "Table | None" = None  # what to learn from, if this is a sample
+    numbers: np.ndarray | None = None  # of its series among all, if it is one rank's share
+
+    def to_learn(self, name: str, lookback: int, masked: bool, world: World) -> "Part":
+        """The part of all the series, on whichever ranks they are. A collective."""
+        table = self.population or self
+        part = table.part(name, lookback, masked)
+        return (
+            part
+            if table.numbers is None
+            else replace(part, origins=part.origins.of_all(table.numbers, world))
+        )
 
     def part(self, name: str, lookback: int, masked: bool) -> "Part":
         origins = self.folds.origins(name, self.padding, lookback, self.problem.horizon, masked)
@@ -59,9 +73,9 @@ class Part:
         return replace(self, origins=self.origins.thinned(max(1, most)))
 
     def within_reach_of(self, members: list[Member]) -> "Part":
-        """A large pretrained model is scored on a sample."""
+        """A large pretrained model is scored on some of the windows, as is a sample of the series."""
         if not any(entry(member.name).pretrained for member in members):
-            return self
+            return self.thinned(MOST_SCORED) if self.table.population else self
         problem = self.table.problem
         rows = min(self.lookback, int(np.median(np.diff(self.table.folds.ranges("all"))))) + self.horizon
         variables = self.columns + problem.past.width + problem.known.width
@@ -69,10 +83,17 @@ class Part:
             max(_FEWEST_FOR_A_LARGE_MODEL, _CELLS_FOR_A_LARGE_MODEL // (variables * (rows + 32)))
         )
 
+    def slice_of(self, windows: range, number: int, slices: int) -> range:
+        """Those to ask `batch` for. A rank that holds a share asks for all, and gets its own."""
+        return share(windows, number, slices) if self.table.numbers is None else windows
+
     def batch(self, numbers: Any, columns: np.ndarray | None = None) -> Batch:
         """With `columns`, each window is of that one column."""
         numbers = np.asarray(numbers, np.int64)
-        return self.at(self.origins.rows(np.sort(numbers) if columns is None else numbers), columns)
+        origins = self.origins.rows(np.sort(numbers) if columns is None else numbers)
+        if self.table.numbers is None:
+            return self.at(origins, columns)
+        return self.at(origins[origins >= 0], None if columns is None else columns[origins >= 0])
 
     def at(self, origins: np.ndarray, columns: np.ndarray | None = None) -> Batch:
         rows, scored = self.table.tensors["rows"], self.table.tensors.get("observed")

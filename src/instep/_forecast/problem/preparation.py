@@ -9,17 +9,22 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError, listing
-from instep._data import Dataset, Layout, read
+from instep._data import Dataset, Layout, ReadOptions, read
 from instep._data.names import require_names
+from instep._data.shares.agreement import read_share
+from instep._data.shares.division import Division, divide
+from instep._data.shares.whole import Whole
 from instep._forecast.config.settings import Settings
 from instep._forecast.problem.folds import DEFAULT_PARTS, Folds, Origins
 from instep._forecast.problem.inputs import Encoding, check_roles
 from instep._forecast.problem.members import members_of, window_sizes
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.problem import ROLES, Member, Problem, targets_of
+from instep._forecast.problem.sample import Population, is_many, may_sample, sampled_from
 from instep._forecast.problem.scaling import Scaling, series_moments
 from instep._forecast.problem.seasons import find_seasons
 from instep._models.catalog import BLENDS, auto_run_length, entry
+from instep._ranks.world import init
 from instep._runs.result import Data, Result, read_result
 from instep.compat.proxytsprd.constants import fitted_counts, fixed_scaling
 
@@ -33,17 +38,23 @@ DRAWN_BATCH = 128
 @dataclass(frozen=True)
 class Prepared:
     settings: Settings  # with nothing left to choose
-    dataset: Dataset  # the targets, then the inputs
+    dataset: Dataset  # the targets, then the inputs. Of very many series, it is a sample
     problem: Problem
     members: list[Member]
     folds: Folds
     padding: Padding
     fingerprint: str
+    population: Population | None
     seconds: float = 0
 
     @property
     def targets(self) -> Dataset:
         return targets_of(self.dataset, len(self.problem.targets))
+
+    @property
+    def learnt(self) -> str:
+        """The part that the stored fit learns."""
+        return "all" if self.settings.refit or self.settings.start_from else "train"
 
     def origins(self, part: str) -> Origins:
         problem = self.problem
@@ -52,8 +63,8 @@ class Prepared:
         )
 
     def description(self) -> Data:
-        dataset = self.dataset
-        return {
+        dataset, population = self.dataset, self.population
+        described: Data = {
             "kind": dataset.kind,
             "series": len(dataset.series),
             "rows": len(dataset.values),
@@ -62,6 +73,10 @@ class Prepared:
             "windows": {part: len(self.origins(part)) for part in ("train", "val", "test")},
             "fingerprint": self.fingerprint,
         }
+        if population:
+            described["sample"], described["windows"]["train"] = len(dataset.series), population.windows
+            described["series"], described["rows"] = population.whole.series, population.rows
+        return described
 
     def announcement(self, folder: Path) -> str:
         windows = self.description()["windows"]
@@ -98,6 +113,7 @@ def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
         raise InputError("no data was named. Give files or folders, or `data` in a --config file.")
     parent = read_result(Path(settings.start_from)) if settings.start_from else None
     dataset, roles = read_with_roles(data, settings, parent)
+    dataset, whole = sampled_from(dataset, settings)
     targets = targets_of(dataset, len(roles["target"]))
     settings = _with_split_and_scaling(settings, dataset)
     folds = cut(targets, settings)
@@ -106,12 +122,39 @@ def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
     else:
         problem, members = _state(dataset, roles, folds, settings)
     padding = padding_for(dataset, problem, members)
-    prepared = Prepared(settings, dataset, problem, members, folds, padding, dataset.fingerprint())
+    population = _population(whole, settings, problem, members) if whole else None
+    fingerprint = (whole or dataset).fingerprint()
+    prepared = Prepared(settings, dataset, problem, members, folds, padding, fingerprint, population)
     _check_windows(prepared)
     return replace(prepared, settings=_settled(prepared, ranks), seconds=perf_counter() - started)
 
 
-def read_for_training(data: Any, settings: Settings, layout: Layout | None = None) -> Dataset:
+def _population(whole: Whole, settings: Settings, problem: Problem, members: list[Member]) -> Population:
+    folds = cut(targets_of(whole.own, len(problem.targets)), settings)
+    padding = padding_for(whole.own, problem, members)
+    windows = len(folds.origins("train", padding, problem.lookback, problem.horizon, members[0].masked))
+    return Population(
+        whole, folds, padding, whole.total(len(whole.own.values), "rows"), whole.total(windows, "windows")
+    )
+
+
+def divided(data: Any, settings: Settings) -> Division | None:
+    """How the ranks share out the data, if they can.
+
+    A rank then computes the windows that it holds. Exact sums and a user's own module need fixed slices.
+    """
+    if settings.exact or ":" in settings.model or not may_sample(settings):
+        return None
+    parent = read_result(Path(settings.start_from)) if settings.start_from else None
+    return divide(data, _options(settings, parent), is_many)
+
+
+def read_for_training(data: Any, settings: Settings, parent: Result | None = None) -> Dataset:
+    options = _options(settings, parent)
+    return read_share(data, options, init()) if isinstance(data, Division) else read(data, options)
+
+
+def _options(settings: Settings, parent: Result | None) -> ReadOptions:
     roles, reading = settings.roles, settings.reading
     check_roles(roles)
     if roles["target"] and reading.columns:
@@ -120,7 +163,8 @@ def read_for_training(data: Any, settings: Settings, layout: Layout | None = Non
     if inputs and settings.repeat_columns > 1:
         raise InputError("--repeat-columns widens a job that has no inputs. Leave it out, or them.")
     wanted = roles["target"] or tuple(name for name in reading.columns or () if name not in inputs)
-    return read(data, replace(reading, columns=wanted or None, inputs=inputs or None), layout=layout)
+    options = replace(reading, columns=wanted or None, inputs=inputs or None)
+    return options.under(Layout.from_json(parent["layout"])) if parent and parent["layout"] else options
 
 
 def shaped(dataset: Dataset, settings: Settings) -> Dataset:
@@ -147,9 +191,8 @@ def read_with_roles(
     data: Any, settings: Settings, parent: Result | None
 ) -> tuple[Dataset, dict[str, list[str]]]:
     """The data with its targets first, and each role's columns as the data spells them."""
-    layout = Layout.from_json(parent["layout"]) if parent and parent["layout"] else None
     dataset = shaped(
-        data if isinstance(data, Dataset) else read_for_training(data, settings, layout), settings
+        data if isinstance(data, Dataset) else read_for_training(data, settings, parent), settings
     )
     roles = {
         role: require_names(
@@ -256,7 +299,8 @@ def _check_windows(prepared: Prepared) -> None:
 
 def _settled(prepared: Prepared, ranks: int) -> Settings:
     settings, problem, members = prepared.settings, prepared.problem, prepared.members
-    windows, drawn = len(prepared.origins("train")), any(entry(member.name).any_series for member in members)
+    windows = prepared.description()["windows"]["train"]
+    drawn = any(entry(member.name).any_series for member in members)
     batch_size = settings.batch_size or (settings.rank_batch_size or 0) * ranks
     batch_size = batch_size or (DRAWN_BATCH if drawn else auto_batch_size(windows))
     shares_rows = members[-1].scaling == "column" and not problem.inputs

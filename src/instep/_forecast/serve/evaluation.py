@@ -19,6 +19,7 @@ from instep._forecast.problem.folds import Folds, history_ends
 from instep._forecast.problem.parts import Part, Table
 from instep._forecast.problem.preparation import cut, padding_for, shaped
 from instep._forecast.problem.problem import targets_of
+from instep._forecast.problem.sample import MOST_SCORED, sampled_from
 from instep._forecast.problem.table import write_table
 from instep._forecast.serve.runtimes import on_runtime
 from instep._forecast.serve.trained import TrainedModel
@@ -67,7 +68,10 @@ def _rows_to_score(model: TrainedModel, dataset: Dataset, *, named: bool) -> tup
     """Rows, and a fit of the run that has not learnt from them."""
     settings, count = model.settings, len(model.problem.targets)
     as_trained = replace(shaped(dataset, settings), adjacency=model.problem.adjacency)
-    if as_trained.fingerprint() == model.result["data"]["fingerprint"]:
+    sample, whole = (
+        sampled_from(as_trained, settings) if "sample" in model.result["data"] else (as_trained, None)
+    )
+    if (whole or sample).fingerprint() == model.result["data"]["fingerprint"]:
         if "test" not in model.result:
             raise InputError(
                 f"{model.folder} kept no test part of {dataset.source}. Give other data to score."
@@ -75,7 +79,8 @@ def _rows_to_score(model: TrainedModel, dataset: Dataset, *, named: bool) -> tup
         if model.result.get("refitted"):
             model = TrainedModel(model.folder, model.result, trust_code=True, tested=True)
         logger.info("Scoring the test part of %s, by the fit that had not seen it.", dataset.source)
-        return model, part_of(model, as_trained, cut(targets_of(as_trained, count), settings))
+        part = part_of(model, sample, cut(targets_of(sample, count), settings))
+        return model, part.thinned(MOST_SCORED) if whole else part
     if not named:
         raise InputError(
             f"{dataset.source} has changed since {model.folder} was trained, so its test part is unknown. "

@@ -1,0 +1,1 @@
+"""Data too large for one process: each rank reads and holds some of its series."""
