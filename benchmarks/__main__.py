@@ -21,7 +21,8 @@ PAGE = ROOT / "docs/benchmarks.md"
 NAMES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
 # On the page: forecasts and training, ranks, data, the other jobs, and measuring. Any other comes last.
 ORDER = (
-    *("accuracy", "training", "two_ranks", "engine", "stgcn", "matrix", "many_series", "footprint"),
+    *("scoreboard", "accuracy", "events", "modes", "pretrained", "many_series"),
+    *("training", "two_ranks", "engine", "stgcn", "matrix", "footprint"),
     *("faults", "overhead", "horovod", "reading", "formats", "loader", "spark", "dask", "storage"),
     *("accounting", "projection"),
 )
@@ -37,7 +38,8 @@ def machine() -> str:
 def measure(name: str) -> str:
     module = import_module(f"benchmarks.bench_{name}")
     heading, _, method = inspect.getdoc(module).partition("\n")
-    rows = ["| What | Measured |", "|---|---|"]
+    columns = getattr(module, "COLUMNS", "Measured")
+    rows = [f"| What | {columns} |", "|---" * (columns.count("|") + 2) + "|"]
     for figure in module.run():
         rows.append(f"| {figure.what} | {figure.measured} |")
         if figure.met is False:

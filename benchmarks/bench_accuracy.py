@@ -1,9 +1,10 @@
 """Accuracy on real data.
 
-Test MSE on standardised columns, with default settings unless stated. The grid data is split 8,1,1 by
-scenario, with 60 rows in and 30 out. ETTh1 is split 8640,2880,2880, with 336 rows in, and every test window
-is scored. Times are CPU seconds on one thread, without imports: for instep the whole of `instep.train`, which
-also reads the file, scores every part and writes the report; for neuralforecast its `fit` alone.
+Test MSE on standardised columns, with default settings unless stated. The grid data, which has no noise, is
+split 8,1,1 by scenario, with 60 rows in and 30 out. ETTh1 is split 8640,2880,2880, with 336 rows in, and
+every test window is scored. Times are CPU seconds on one thread, without imports: for instep the whole of
+`instep.train`, which also reads the file, scores every part and writes the report; for neuralforecast its
+`fit` alone.
 
 The rival's training is held to a few core-minutes in all, in steps of 256 windows, with no tuning, so its
 errors are those of a short run and not the best that these models can reach. The published figures are from
@@ -16,6 +17,8 @@ import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import process_time
+
+import pandas as pd
 
 import instep
 import instep._forecast.fit.rank  # so that no training's time includes importing torch
@@ -49,8 +52,9 @@ def grid_figures(grid):
     result, seconds = train("auto")
     mse, persistence = result["test"]["mse"], result["test"]["baselines"]["persistence"]["mse"]
     yield Figure("Grid, persistence", f"{persistence:.4g}")
-    measured = f"{mse:.2g} in {seconds:.1f} s; it chose {result['model']['name']}"
-    yield Figure("Grid, `auto`", measured, "under 0.0004", mse < 0.0004)
+    yield Figure("Grid, `auto`", outcome(result, seconds), "a tenth of persistence's", mse < persistence / 10)
+    for model in ("linear", "dmd"):
+        yield Figure(f"Grid, `{model}`, `noise=0`", outcome(*train(model, model_options={"noise": 0})))
     for model in ("linear", "dmd", "lstm", "cnn", "cnn2d"):
         yield Figure(f"Grid, `{model}`", outcome(*train(model)))
     yield Figure("Grid, `stgcn`, 3 epochs", outcome(*train("stgcn", graph=grid / "grid_graph.csv", epochs=3)))
@@ -61,10 +65,9 @@ def ett_figures(path, rival):
         window = {"lookback": LOOKBACK, "horizon": horizon}
         return timed_training(path, model=model, split="8640,2880,2880", **window, **settings)
 
-    result, seconds = train("auto", 96, epochs=2)
-    mse = result["test"]["mse"]
-    measured = f"{mse:.4f} in {seconds:.1f} s; it chose {result['model']['name']}"
-    yield Figure("ETTh1, 96 ahead, `auto`, 2 epochs", measured, "at most 0.372", mse <= 0.372)
+    result, seconds = train("auto", 96, refit=False, model_options={"calendar": False})
+    what, met = "ETTh1, 96 ahead, `auto`, with no calendar", result["test"]["mse"] <= 0.365
+    yield Figure(what, outcome(result, seconds), "at most 0.365", met)
     printed, _ = rival.communicate()
     if rival.returncode:
         raise RuntimeError(f"neuralforecast ended with exit code {rival.returncode}")
@@ -82,6 +85,30 @@ def ett_figures(path, rival):
             yield Figure(what, f"{other['mse']:.4f} in {taken}")
 
 
+def update_figure(path, days=60):
+    rows, known = pd.read_csv(path), ["holiday", "workingday", "weather", "temp", "hum"]
+    problem, cut = {"target": ["users"], "known": known, "horizon": 24, "threads": 1}, len(rows) - 24 * days
+
+    def timed_with_error(make):
+        started = process_time()
+        run, seconds = make(), process_time() - started
+        errors = [
+            run.predict(rows[:day], future=ahead[["date_time", *known]])["users"] - ahead["users"].to_numpy()
+            for day in range(cut, len(rows), 24)
+            for ahead in [rows[day : day + 24]]
+        ]
+        return seconds, pd.concat(errors).abs().mean()
+
+    with TemporaryDirectory() as scratch:
+        before = instep.train(rows[: cut - 24], out=Path(scratch, "before"), **problem)
+        updated = timed_with_error(lambda: before.update(rows[:cut], out=Path(scratch, "updated")))
+        afresh = timed_with_error(lambda: instep.train(rows[:cut], out=Path(scratch, "afresh"), **problem))
+    time, error = (own / other for own, other in zip(updated, afresh, strict=True))
+    measured = f"{time:.2f} of the time, and {error:.3f} of the absolute error over the next {days} days"
+    what = "Bike rentals, `update` with one more day, beside training afresh"
+    return Figure(what, measured, "a fifth, within 3%", time <= 0.2 and error <= 1.03)
+
+
 def run():
     python = rival_python("neuralforecast", ["torch==2.13.0"], ["neuralforecast==3.3.0"])
     ett, script = real_data() / "ett/ETTh1.csv", Path(__file__).with_name("neuralforecast_rival.py")
@@ -89,3 +116,8 @@ def run():
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as rival:  # on the other core
         yield from grid_figures(real_data() / "grid")
         yield from ett_figures(ett, rival)
+    for model in ("auto", "linear"):
+        result, seconds = timed_training(real_data() / "field/era5-t2m-uk-2019-03.nc", model=model, horizon=6)
+        what, met = f"ERA5 temperature, 1,617 cells, 6 hours ahead, `{model}`", result["test"]["mse"] <= 0.21
+        yield Figure(what, outcome(result, seconds), "at most 0.21", met)
+    yield update_figure(real_data() / "forecasting/bike_sharing_dataset_clean.csv.gz")

@@ -32,6 +32,7 @@ class Blend:
         self._table, self._world, self._several = table, world, settings.model in BLENDS
         self._chooses = bool((settings.model_options or {}).get("choose"))
         self.recipes, self.fits, self.candidates = {}, dict[str, Fit](), list[dict[str, Any]]()
+        self.held_out_mse: float | None = None  # where the members were last weighed
         for member in members:
             folder = checkpoints / member.name if self._several else checkpoints
             try:
@@ -99,6 +100,7 @@ class Blend:
             figures |= dict(zip((single.member.name for single in large), held.figures()[1:], strict=True))
             self._set_weights([*light, *large], [*np.round(shares[0] * weights, 3), *shares[1:]])
             weights = shares
+        self.held_out_mse = float(weights @ held.products @ weights / weights.sum() ** 2)
         self.candidates = [
             {
                 "model": own.name,

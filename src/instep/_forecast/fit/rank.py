@@ -15,7 +15,7 @@ from instep._engines.cuda.device import gemm_rate, has_room
 from instep._forecast.evaluate.bands import Bands
 from instep._forecast.evaluate.breakdown import breakdown
 from instep._forecast.evaluate.contributions import contributions
-from instep._forecast.evaluate.scoring import tallied, validate
+from instep._forecast.evaluate.scoring import tallied
 from instep._forecast.fit import examples
 from instep._forecast.fit.blend import Blend
 from instep._forecast.fit.recipes import UPDATE_EFFORT, Fit
@@ -31,8 +31,6 @@ from instep._runs.result import Outcome
 from instep._runs.tensors import grouped, read_tensors, write_tensors
 
 logger = logging.getLogger(__name__)
-
-_VALIDATED_BLEND = 512  # windows, for the figure by which a sweep ranks it
 
 
 def train_rank(task: Task) -> Outcome:
@@ -69,8 +67,8 @@ def _fit(blend: Blend, task: Task, world: World) -> Outcome:
     with world.phase("evaluate"):
         bands = blend.calibrate("val").with_floor(task.problem.zero, task.floors["train"])
         tested, test = blend.forecaster, blend.part("test")
-        if task.settings.model in BLENDS and len(val := blend.part("val").thinned(_VALIDATED_BLEND)):
-            outcome["val_mse"] = validate(tested.predict, tested.spec, val, world)[0]
+        if blend.held_out_mse is not None:
+            outcome["val_mse"] = blend.held_out_mse
         if len(test):
             tally = tallied(tested.predict, tested.spec, bands, test, world)
             outcome["test"], outcome["breakdown"] = tally.scores(), breakdown(tally)

@@ -24,7 +24,7 @@ class HeldOut:
     part: Part
     forecasts: list[torch.Tensor]  # each member's, of every window of the part
     errors: np.ndarray  # (members, windows, cells), in each window's scale, and 0 where nothing is scored
-    squares: np.ndarray  # (members,): the mean squared error on standardised columns
+    products: np.ndarray  # (members, members): the mean products of their errors on standardised columns
     cells: int
 
     @classmethod
@@ -51,11 +51,13 @@ class HeldOut:
             weight > 0
         )
         cells = max(int(weight.count_nonzero()), 1)
-        squares = (
-            (misses * torch.from_numpy(problem.scaling.scale / problem.deviation)).square().sum((1, 2, 3))
-        )
+        standard = (misses * torch.from_numpy(problem.scaling.scale / problem.deviation)).flatten(1)
         errors = (misses * weight).clamp_(-50, 50).flatten(2).float().numpy()
-        return cls(part, forecasts, errors, squares.numpy() / cells, cells)
+        return cls(part, forecasts, errors, (standard @ standard.T).numpy() / cells, cells)
+
+    @property
+    def squares(self) -> np.ndarray:
+        return self.products.diagonal()
 
     def figures(self) -> list[dict[str, float]]:
         losses = np.abs(self.errors).sum(axis=(1, 2), dtype=np.float64) / self.cells

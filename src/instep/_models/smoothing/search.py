@@ -14,6 +14,7 @@ from instep._models.solver import SolvedModel, as_array
 
 _PRODUCTS, _KEPT = 1 << 19, (6, 64)  # for each window: decides how many models are kept, within these bounds
 _PRODUCTS_TO_TRY, _TRIED = 1 << 22, (32, 128)
+_MASS = 0.95  # of the prior. The models beyond it are not worth their time
 _ROUNDS = 3
 _BY_ERROR = 0.75
 _WORTHS = (3.0, 8.0, 24.0, 72.0)  # Unlike series want a window to count for much, and one series for little.
@@ -65,7 +66,8 @@ class Smoothing(SolvedModel):
     def solve(self, sums: torch.Tensor) -> bool:
         losses, likeliest, products = np.split(as_array(sums), [len(_WORTHS), len(_WORTHS) + self._count])
         prior, worth = _prior(likeliest, products), np.array(_WORTHS)[losses.argmin() if losses.any() else 2]
-        kept = np.argsort(-prior, kind="stable")[: self._kept]
+        order = np.argsort(-prior, kind="stable")
+        kept = order[: min(self._kept, 1 + prior[order].cumsum().searchsorted(_MASS))]
         stored = {
             name: values.numpy()[kept]
             for name, values in self._on_trial().state_dict().items()

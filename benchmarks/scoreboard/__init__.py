@@ -1,0 +1,1 @@
+"""The scoreboard's tasks, scores and contenders. It runs in the rivals' environments too."""
