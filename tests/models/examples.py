@@ -32,8 +32,8 @@ def ring(nodes):
     return graph
 
 
-def small_spec(name, anchor=True):
-    step_days = 1 / 24 if name == "harmonic" else None
+def small_spec(name, anchor=True, dated=True):
+    step_days = 1 / 24 if dated and name == "harmonic" else None
     return ModelSpec(name, 10, lookback=12, horizon=4, anchor=anchor, adjacency=ring(5), step_days=step_days)
 
 

@@ -10,7 +10,7 @@ from instep._forecast.forecaster import Forecaster, Single
 from instep._forecast.problem.problem import Member, Problem
 from instep._forecast.problem.scaling import Scaling
 from instep._forecast.serve.export import Whole
-from instep._models.contract import ModelSpec, Windows
+from instep._models.contract import ModelSpec
 from tests.models.examples import EVERY_MODEL, batch_of, fitted, ready, small_batch, small_spec
 
 onnx = pytest.importorskip("onnx")
@@ -29,7 +29,8 @@ def sample(spec, starts):
 def predict(model, windows, mean=MEAN, scale=SCALE):
     count, lookback, columns = windows.shape
     rows = torch.tensor((windows - mean) / scale).reshape(-1, columns)
-    return model.predict(Windows(rows, torch.arange(count) * lookback, lookback)).numpy() * scale + mean
+    inputs = batch_of(rows, torch.arange(count) * lookback, lookback, model.spec.horizon).inputs
+    return model.predict(inputs).numpy() * scale + mean
 
 
 def export_onnx(model, spec, mean, scale, path, precision, windows, io="auto", metadata=None):
@@ -53,7 +54,7 @@ def each(names):
 @each(EVERY_MODEL)
 @pytest.mark.parametrize("anchor", [True, False])
 def test_fp32_equals_the_model_at_any_batch_size(name, anchor, tmp_path):
-    spec, path = small_spec(name, anchor), tmp_path / "model.onnx"
+    spec, path = small_spec(name, anchor, dated=False), tmp_path / "model.onnx"
     model = ready(spec, precision="fp64")
     export(model, spec, path)
     onnx.checker.check_model(path, full_check=True)
@@ -72,7 +73,7 @@ def test_fp32_equals_the_model_at_any_batch_size(name, anchor, tmp_path):
 @each(EVERY_MODEL)
 @pytest.mark.parametrize(("precision", "tolerance", "weight_type"), [("fp16", 5e-3, 10), ("int8", 0.1, 3)])
 def test_low_precision_is_close_whatever_the_units(name, precision, tolerance, weight_type, tmp_path):
-    spec, path = small_spec(name), tmp_path / "model.onnx"
+    spec, path = small_spec(name, dated=False), tmp_path / "model.onnx"
     model = ready(spec, precision="fp64")
     report = export(model, spec, path, precision)
     windows = sample(spec, torch.arange(6))
@@ -89,7 +90,8 @@ def smooth_problem():
     rows = torch.sin(torch.arange(900.0).double()[:, None] * torch.linspace(0.02, 0.1, 6)).sum(
         1, keepdim=True
     )
-    spec, batch = ModelSpec("linear", 1, 20, 40), batch_of(rows, torch.arange(800), 20, 40)
+    spec = ModelSpec("linear", 1, 20, 40, options={"noise": 0})
+    batch = batch_of(rows, torch.arange(800), 20, 40)
     mean, scale = np.array([60.0]), np.array([3e-3])
     return fitted(spec, batch), spec, mean, scale, batch.inputs.copied_out().numpy()[::50] * scale + mean
 

@@ -95,11 +95,11 @@ def read_result(folder: Path) -> Result:
 
 
 def _from_format_1(result: dict[str, Any]) -> dict[str, Any]:
-    """It had one problem, all columns in and out, and its `auto` chose one of four models."""
+    """It had one problem, all columns in and out, and its `auto` chose one of four plain fits."""
     config = result["config"]
     sizes = {"lookback": config["lookback"], "horizon": config["horizon"]}
     if config["model"] == "auto":
-        choice = {"members": ["linear", "dmd", "cnn", "lstm"], "choose": True}
+        choice = {"members": ["linear", "dmd", "cnn", "lstm"], "choose": True, "noise": 0}
         config |= {"model_options": (config["model_options"] or {}) | choice, "refit": False}
     if model := result.get("model"):
         own = {"lookback": sizes["lookback"], "anchor": config["anchor"], "options": model["options"]}

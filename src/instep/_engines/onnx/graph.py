@@ -55,6 +55,14 @@ def onnx_graph(
 
 def _quantized(onnx: Any, graph: Any) -> Any:
     quantization = require("onnxruntime.quantization", extra="onnx", purpose="Export to ONNX")
+    # A weight that is used twice reaches its second product through an Identity, and would stay a float.
+    weights = {tensor.name for tensor in graph.graph.initializer}
+    copies = [node for node in graph.graph.node if node.op_type == "Identity" and node.input[0] in weights]
+    sources = {node.output[0]: node.input[0] for node in copies}
+    for node in copies:
+        graph.graph.node.remove(node)
+    for node in graph.graph.node:
+        node.input[:] = [sources.get(name, name) for name in node.input]
     with tempfile.TemporaryDirectory() as folder, _quietly():
         before, after = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         onnx.save(graph, before)

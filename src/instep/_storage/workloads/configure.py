@@ -11,6 +11,8 @@ from typing import Any
 
 from instep._base.errors import InputError, listing, suggest
 from instep._base.files import check_format, read_json
+from instep._runs import names
+from instep._runs.result import FORMAT as RESULT_FORMAT
 from instep._storage.workloads.parameters import CLOSED, DATA_SEED, PARAMETERS, TRIAL, Workload, checked
 
 log = logging.getLogger(__name__)
@@ -117,8 +119,8 @@ def _own_name(key: str) -> str:
 
 def _forecast(run: Path) -> Workload:
     """One accelerator is one rank of the run, fed with windows that are stored whole."""
-    path = run if run.is_file() else run / "result.json"
-    result = read_json(path, newest_format=1)
+    path = run if run.is_file() else run / names.RESULT
+    result = read_json(path, newest_format=RESULT_FORMAT)
     try:
         config, data, ranks = result["config"], result["data"], len(result["ranks"])
         windows = data["windows"]["train"]
