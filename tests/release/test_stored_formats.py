@@ -120,7 +120,8 @@ def test_a_sweep_keeps_its_finished_run_and_does_the_rest(stored):
     assert list(before["status"]) == ["done", "pending"] and list(after["status"]) == ["done", "done"]
     kept = ["name", "model", "ranks", "test_mse", "windows_per_second"]
     pd.testing.assert_frame_equal(after[kept][:1], before[kept][:1])
-    assert after["test_mse"][1] == pytest.approx(read("dmd/result.json")["test"]["mse"], rel=1e-4)
+    today = instep.train("data.csv", model="dmd", lookback=6, horizon=2, out="today")
+    assert after["test_mse"][1] == pytest.approx(today.result["test"]["mse"], rel=1e-4)
     again = ["data.csv", "--model", "linear,dmd", "--lookback", "6", "--horizon", "2", "--threads", "1"]
     assert main(["sweep", *again, "--out", "sweep"]) == 0
     assert len(pd.read_csv("sweep/sweep.csv")) == 2
