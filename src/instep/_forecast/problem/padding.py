@@ -4,6 +4,7 @@ So a short series or a gap is a mask in an ordinary window. With no padding, the
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -46,7 +47,11 @@ class Padding:
         return data_rows - self.sources[segment] + self.starts[segment]
 
     def segment(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts - self.before, rows, side="right") - 1
+        return np.searchsorted(self._beginnings, rows, side="right") - 1
+
+    @cached_property
+    def _beginnings(self) -> np.ndarray:
+        return self.starts - self.before
 
     def data_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The data's latest row for each of these (or else its first), and whether it is that very row."""

@@ -1,8 +1,9 @@
 """Forecast the rows that follow each series."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from statistics import NormalDist
 from typing import Any
 
@@ -16,7 +17,6 @@ from instep._data.options import DEFAULT_MAX_GAP
 from instep._forecast.config.settings import checked
 from instep._forecast.problem.inputs import at
 from instep._forecast.problem.members import in_rows
-from instep._forecast.problem.scaling import series_moments
 from instep._forecast.serve import screening
 from instep._forecast.serve.recent import Histories, Recent
 from instep._forecast.serve.runtimes import for_arrays
@@ -28,8 +28,11 @@ from instep._models.transform import filled
 logger = logging.getLogger(__name__)
 
 MOST_VALUES = 500_000_000  # in one forecast
-_CELLS_AT_ONCE = 1 << 18
+_CELLS_AT_ONCE = 1 << 18  # for the model
+_PIECES_SCREENED = 4  # together, since each row back costs a call of the model for a few series
 _LEAST_COVERAGE = 0.8
+_MOST_NAMED = 5
+_WILD = "Far outside their own forecast, so taken as absent (--keep-readings keeps them)"
 
 
 @dataclass(frozen=True)
@@ -81,10 +84,11 @@ def predict(
     forecaster = for_arrays(model, runtime, cells * len(dataset.series))
     forecasting = _Forecasting(model, histories, forecaster, sorted(set(levels.values())), horizon)
     at_once = max(1, _CELLS_AT_ONCE // cells)
+    screened = _PIECES_SCREENED * at_once
     with np.errstate(all="ignore"):  # a formula computes both sides of each choice, and drops one
         pieces = [
-            forecasting(slice(first, first + at_once), keep_readings)
-            for first in range(0, len(dataset.series), at_once)
+            forecasting(slice(first, first + screened), at_once, keep_readings)
+            for first in range(0, len(dataset.series), screened)
         ]
     forecasting.say_what_was_found()
     curves = np.moveaxis(np.concatenate(pieces), -1, 0)
@@ -130,9 +134,9 @@ class _Forecasting:
     ) -> None:
         self._model, self._histories, self.levels, self._horizon = model, histories, levels, horizon
         self._predict, self._spec, self._bands = predict, model.spec, _InNumpy(model.bands)
-        self._found: dict[str, list[str]] = {}
+        self._found: dict[str, tuple[int, list[str]]] = {}
 
-    def __call__(self, series: slice, keep_readings: bool) -> np.ndarray:
+    def __call__(self, series: slice, at_once: int, keep_readings: bool) -> np.ndarray:
         """(series, horizon, targets, 1 + levels), in the table's units."""
         model, problem = self._model, self._model.problem
         recent = self._histories.recent(series, model.dtype, with_moments=self._spec.scaling == "series")
@@ -143,16 +147,16 @@ class _Forecasting:
         if not self._spec.masked:
             self._fill(recent, absent > max_gap, series.start)
         if not keep_readings and self._bands.exist:
-            for own, back, column, value in screening.drop_wild_readings(recent, self._next_row):
-                reading = value * problem.scaling.scale[column] + problem.scaling.mean[column]
-                text = (
-                    f"{problem.targets[column]} = {reading + 0:.6g} {self._at(series.start + own, 1 - back)}"
+            for own, back, columns, values in screening.drop_wild_readings(recent, self._next_row):
+                readings = values * problem.scaling.scale[columns] + problem.scaling.mean[columns]
+                places = (
+                    f"{problem.targets[column]} = {reading + 0:.6g} {self._at(series.start + one, 1 - back)}"
+                    for one, column, reading in zip(own, columns, readings, strict=True)
                 )
-                self._note(
-                    "Far outside their own forecast, so taken as absent (--keep-readings keeps them)", text
-                )
+                self._note(_WILD, len(own), places)
         history = recent.arrays["rows"][:, : recent.before].copy()
-        curves = self._roll(recent)
+        pieces = (recent.only(slice(first, first + at_once)) for first in range(0, len(history), at_once))
+        curves = np.concatenate(list(map(self._roll, pieces)))
         dead = absent >= problem.lookback
         doubtful = (stuck | (absent > max_gap)) & ~dead
         if self.levels and doubtful.any():
@@ -162,16 +166,21 @@ class _Forecasting:
             "No recent reading, so no forecast": dead,
             "No new reading for some time, so the band is as wide as the series' own spread": doubtful,
         }.items():
-            for own, column in np.argwhere(which).tolist():
-                self._note(finding, f"{problem.targets[column]} {self._at(series.start + own, 0)}")
+            found = np.argwhere(which)
+            places = (f"{problem.targets[column]} {self._at(series.start + one, 0)}" for one, column in found)
+            self._note(finding, len(found), places)
         return curves.astype(np.float64, copy=False)
 
     def say_what_was_found(self) -> None:
-        for finding, places in self._found.items():
-            logger.warning("%s: %s.", finding, listing(places, most=5))
+        for finding, (count, places) in self._found.items():
+            rest = f" and {count - len(places)} more" if count > len(places) else ""
+            logger.warning("%s: %s%s.", finding, listing(places), rest)
 
-    def _note(self, finding: str, place: str) -> None:
-        self._found.setdefault(finding, []).append(place)
+    def _note(self, finding: str, count: int, places: Iterator[str]) -> None:
+        """Only the first few places are put into words."""
+        if count:
+            before, named = self._found.get(finding, (0, []))
+            self._found[finding] = before + count, [*named, *islice(places, _MOST_NAMED - len(named))]
 
     def _at(self, series: int, later: int) -> str:
         return at(self._histories.dataset, self._histories.last_rows[series], later)
@@ -184,12 +193,15 @@ class _Forecasting:
         usable = real[..., None] & (observed | ~stale[:, None])
         if not usable.all():
             rows[:] = np.where(usable.any(1, keepdims=True), filled(rows, usable, self._spec.season), rows)
-        for own in np.flatnonzero(~real[:, -self._spec.lookback :].all(1)).tolist():
-            finding = f"The model looks back {self._spec.lookback} rows, so absent ones were filled in"
-            self._note(
-                finding,
-                f"the forecast from {self._at(first + own, 0).removeprefix('in ').removeprefix('at ')}",
-            )
+        short = first + np.flatnonzero(~real[:, -self._spec.lookback :].all(1))
+        self._note(
+            f"The model looks back {self._spec.lookback} rows, so absent ones were filled in",
+            len(short),
+            (
+                f"the forecast from {self._at(own, 0).removeprefix('in ').removeprefix('at ')}"
+                for own in short
+            ),
+        )
 
     def _once(self, inputs: Windows, levels: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
         forecast = self._predict(inputs)
@@ -219,9 +231,8 @@ class _Forecasting:
         return np.concatenate(pieces, 1)[:, : self._horizon]
 
     def _widened(self, curves: np.ndarray, series: slice) -> np.ndarray:
-        histories, scaling = self._histories, self._model.problem.scaling
-        ranges = np.column_stack([histories.dataset.series_bounds()[:-1], histories.last_rows + 1])
-        mean, spread = np.moveaxis(series_moments(histories.targets, ranges, as_scale=False)[series], 1, 0)
+        scaling = self._model.problem.scaling
+        mean, spread = np.moveaxis(self._histories.moments(as_scale=False)[series], 1, 0)
         scores = np.array([NormalDist().inv_cdf(level) for level in (0.5, *self.levels)])
         usual = scaling.apply(mean)[:, None, :, None] + (spread / scaling.scale)[:, None, :, None] * scores
         usual = usual.astype(curves.dtype)

@@ -1,6 +1,7 @@
 """The last rows of some series and the known inputs of their future, as a forecast starts from them."""
 
 from dataclasses import dataclass, replace
+from itertools import count, repeat
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Recent:
     before: int
     problem: Problem
 
-    def only(self, series: np.ndarray) -> "Recent":
+    def only(self, series: np.ndarray | slice) -> "Recent":
         return replace(self, arrays={name: values[series] for name, values in self.arrays.items()})
 
     def windows(self, later: int | np.ndarray = 0) -> Windows:
@@ -53,6 +54,7 @@ class Histories:
         self.padding = Padding.of(dataset, before, self._after)
         self._origins = self.padding.places(self.last_rows) + 1
         self._static = problem.static(static_values(dataset, problem.static.columns))
+        self._moments: dict[bool, np.ndarray] = {}
         self._future = self._known_ahead(future) if problem.given else None
 
     def recent(self, series: slice, dtype: str, *, with_moments: bool) -> Recent:
@@ -75,9 +77,15 @@ class Histories:
             "zero": np.tile(problem.zero, (len(rows), 1, 1)).astype(dtype),
         }
         if with_moments:
-            ranges = np.column_stack([self.dataset.series_bounds()[:-1], self.last_rows + 1])
-            arrays["moments"] = scaled_moments(problem, series_moments(self.targets, ranges)[series])
+            arrays["moments"] = scaled_moments(problem, self.moments(as_scale=True)[series])
         return Recent(arrays, self._before, problem)
+
+    def moments(self, *, as_scale: bool) -> np.ndarray:
+        """`series_moments` of the histories, worked out once for all series."""
+        if as_scale not in self._moments:
+            ranges = np.column_stack([self.dataset.series_bounds()[:-1], self.last_rows + 1])
+            self._moments[as_scale] = series_moments(self.targets, ranges, as_scale=as_scale)
+        return self._moments[as_scale]
 
     def _known_ahead(self, future: Dataset | None) -> np.ndarray:
         """(series, horizon, inputs): from `future`, or else from the rows after the last targets."""
@@ -115,8 +123,8 @@ def _matching_rows(dataset: Dataset, future: Dataset, times: np.ndarray) -> tupl
     """The future's row for each series and time, and whether it has one. An unnamed series serves all."""
     own = np.zeros(len(dataset.series), np.int64)
     if len(future.series) > 1 or (future.series_column and dataset.series_column):
-        numbers = {name: number for number, name in enumerate(future.series)}
-        own = np.array([numbers.get(name, -1) for name in dataset.series])
+        numbers = dict(zip(future.series, count()))
+        own = np.fromiter(map(numbers.get, dataset.series, repeat(-1)), np.int64)
     if dataset.time_column is None:
         times = np.broadcast_to(np.arange(times.shape[1]), times.shape)  # a row's place is its time
     lengths, held = np.diff(future.series_bounds()), future.times(np.arange(len(future.values)))

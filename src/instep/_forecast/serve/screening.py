@@ -18,8 +18,10 @@ _STUCK = 4  # times the longest earlier stretch with no change
 NextRow = Callable[[Recent, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-def drop_wild_readings(recent: Recent, next_row: NextRow) -> list[tuple[int, int, int, float]]:
-    """Make each absent, with its forecast in its place. Returns (series, rows back, column, value).
+def drop_wild_readings(
+    recent: Recent, next_row: NextRow
+) -> list[tuple[np.ndarray, int, np.ndarray, np.ndarray]]:
+    """Make each absent, with its forecast in its place. Returns (series, rows back, columns, values).
 
     Only a jump far beyond the window's other steps is worth the forecast that decides it.
     """
@@ -40,10 +42,10 @@ def drop_wild_readings(recent: Recent, next_row: NextRow) -> list[tuple[int, int
         forecast, reach = next_row(recent.only(series), np.full(len(series), -back))
         miss = rows[series, row] - forecast
         wild = suspects[series] & ((miss < _OUTSIDE * reach[..., 0]) | (miss > _OUTSIDE * reach[..., 1]))
-        for place, column in np.argwhere(wild).tolist():
-            own = int(series[place])
-            dropped.append((own, back, column, float(rows[own, row, column])))
-            rows[own, row, column], observed[own, row, column] = forecast[place, column], False
+        places, columns = wild.nonzero()
+        own = series[places]
+        dropped.append((own, back, columns, rows[own, row, columns]))
+        rows[own, row, columns], observed[own, row, columns] = forecast[places, columns], False
     return dropped
 
 
