@@ -6,13 +6,14 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def withheld(module: str) -> Iterator[list[str]]:
-    """Yields the messages that `module` logs meanwhile. They reach no handler."""
+def withheld(module: str, *, only_repeats: bool = False) -> Iterator[list[str]]:
+    """Yields the messages that `module` logs meanwhile. They reach no handler, or each does so once."""
     messages: list[str] = []
 
     def take(record: logging.LogRecord) -> bool:
+        passes = only_repeats and record.getMessage() not in messages
         messages.append(record.getMessage())
-        return False
+        return passes
 
     logging.getLogger(module).addFilter(take)
     try:

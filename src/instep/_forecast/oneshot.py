@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from instep._base.logs import withheld
 from instep._forecast.run import Run, train
 
 
@@ -48,7 +49,7 @@ def forecast(
 
 @contextmanager
 def trained(data: Any, folder: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Iterator[Run]:
-    with TemporaryDirectory(prefix="instep-") as scratch:
+    with TemporaryDirectory(prefix="instep-") as scratch, withheld("instep._data.reading", only_repeats=True):
         try:
             run = train(data, **{"runs_folder": scratch, "out": folder} | settings)
         except KeyboardInterrupt:

@@ -1,7 +1,7 @@
 """instep predict"""
 
 import argparse
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +70,8 @@ def write_files(args: argparse.Namespace, run: "Run", **asked: Any) -> None:
         rows = write_prediction(prediction.predict(run._model, args.data, **asked), args.file)
         print(f"Wrote {rows:,} rows to {args.file}")
     if args.plot:
-        with withheld(prediction.__name__) if args.file else nullcontext():  # its notes were given above
+        with ExitStack() as said_above:
+            for module in (prediction.__name__, "instep._data.reading") if args.file else ():
+                said_above.enter_context(withheld(module))
             write_picture(run._model, args.data, args.plot, **asked)
         print(f"Plot: {args.plot}")

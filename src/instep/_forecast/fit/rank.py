@@ -1,6 +1,7 @@
 """One rank's whole job."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from time import perf_counter
@@ -26,6 +27,7 @@ from instep._models.blend import point
 from instep._models.catalog import BLENDS
 from instep._models.contract import Network, Predictor
 from instep._ranks.world import World, init
+from instep._ranks.world.threads import only_torch_threads
 from instep._runs import names
 from instep._runs.result import Outcome
 from instep._runs.tensors import grouped, read_tensors, write_tensors
@@ -45,7 +47,8 @@ def train_rank(task: Task) -> Outcome:
             )
             if world.rank == 0:
                 write_json(task.folder / names.RESULT, task.opening_result)
-        with world.phase("other"):  # Under a launcher, gaps between phases would count as start-up.
+        # Under a launcher, gaps between phases would count as start-up.
+        with world.phase("other"), only_torch_threads() if task.members[0].masked else nullcontext():
             outcome = (_update if task.settings.start_from else _fit)(blend, task, world)
         _store(task, world, names.LEARNT, {"marks": torch.from_numpy(task.marks)})
         if world.rank == 0 and task.upcoming:

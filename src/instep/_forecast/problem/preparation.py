@@ -82,8 +82,8 @@ class Prepared:
         windows = self.description()["windows"]
         return (
             f"Training {self.settings.model} on {windows['train']:,} windows of "
-            f"{len(self.problem.targets):,} "
-            f"columns ({windows['val']:,} to validate, {windows['test']:,} to test), in {folder}"
+            f"{len(self.problem.targets):,} column{'s' * (len(self.problem.targets) > 1)} "
+            f"({windows['val']:,} to validate, {windows['test']:,} to test), in {folder}"
         )
 
     def check_same_as(self, earlier: Result) -> None:

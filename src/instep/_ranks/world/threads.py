@@ -81,6 +81,15 @@ def limited_threads(threads: int) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def only_torch_threads() -> Iterator[None]:
+    """For work that goes back and forth: NumPy's and SciPy's idle threads would spin on torch's cores."""
+    from threadpoolctl import ThreadpoolController
+
+    with ThreadpoolController().select(threading_layer="pthreads").limit(limits=1):
+        yield
+
+
 def spare_threads() -> tuple[float, str]:
     """How many more threads may start, and the limit that says so."""
     limits = [(math.inf, "no limit")]
