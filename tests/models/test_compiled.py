@@ -22,7 +22,9 @@ MODELS = ["lstm", "cnn"]
 
 
 def fast(spec, precision):
-    return (FastCnn if spec.name == "cnn" else FastLstm)(spec, plain_module(spec), precision)
+    network = (FastCnn if spec.name == "cnn" else FastLstm)(spec, plain_module(spec), precision)
+    network.may_expand = precision in ("fp32", "fp64")  # on any CPU
+    return network
 
 
 @pytest.mark.parametrize(("name", "precision"), [("lstm", "fp64"), ("lstm", "fp32"), ("cnn", "fp64")])

@@ -46,6 +46,11 @@ class Target:
         """Whether operands are only rounded to 16 bits, and then multiplied in float32."""
         return self.precision in ("bf16", "fp16") and not self.multiplies_pairs
 
+    @property
+    def outruns_torch(self) -> bool:
+        """torch's library of products takes no AVX-512 on AMD's CPUs, and has half the kernels' rate."""
+        return self.cpu.startswith("znver") and self.vector_bytes == 64
+
     def has(self, *features: str) -> bool:
         """Any of these, by LLVM's names."""
         return any(f"+{feature}" in self.features.split(",") for feature in features)

@@ -24,7 +24,8 @@ class CompiledNetwork(FlatWeights):
         self.emulated = self.target.emulates
         self.outputs = spec.horizon * spec.columns
         self._task = Filled(head.Task, columns=spec.columns, lookback=spec.lookback, anchor=bool(spec.anchor))
-        self.may_expand = precision in ("fp32", "fp64")  # in 16 bits, the expanded terms would cancel
+        # In 16 bits, the expanded terms would cancel.
+        self.may_expand = precision in ("fp32", "fp64") and not self.target.outruns_torch
         self._expanded = ExpandedHead(spec, self.target, self.weight, self.grad)
 
     def predict(self, inputs: Windows) -> torch.Tensor:

@@ -53,8 +53,8 @@ def _product(
     wanted: Int,
 ) -> None:
     panel = target().panel
-    turns = (m // ROWS) * (n // panel) * (k // (UNROLL * _in_a_lane())) + 1
-    fetch = Variable(ahead), least((wanted + turns - 1) // turns, target().padding * _in_a_lane())
+    turns = (m // ROWS) * (n // panel) * (k // (UNROLL * _in_a_lane())) * _fetches() + 1
+    fetch = Variable(ahead), least((wanted + turns - 1) // turns, target().padding)
     if target().multiplies_pairs:
         return _paired_product(m, n, k, a, (a_row, 1), packed, None, c, c_row, add, fetch)
     for begin, depth in blocks(k, DEPTH):
@@ -132,6 +132,11 @@ Fetch = tuple[Variable[Reals], Int]  # the next place to prefetch, and its step
 
 def _in_a_lane() -> int:
     return 2 if target().multiplies_pairs else 1
+
+
+def _fetches() -> int:
+    """In a turn of a product's loop. A wider panel has fewer turns to bring in as much."""
+    return -(-target().panel * target().real_bytes // 96) * _in_a_lane()
 
 
 def _add_product(left: Real, right: Real, total: Real) -> Real:
@@ -219,9 +224,9 @@ def _block(
     for first, count in spans(k, UNROLL) if rows == ROWS else ((at, 1) for at in loop(k)):
         if fetch and count == UNROLL:
             ahead, step = fetch
-            for line in range(_in_a_lane()):
-                ahead.value.prefetch(line * target().padding, level=2)
-            ahead.value += step
+            for _ in range(_fetches()):
+                ahead.value.prefetch(0, level=2)
+                ahead.value += step
         for at in range(count):
             right = {column: (b + first * b_row)[at * b_row + column, lanes] for column in columns}
             for row in range(rows):
