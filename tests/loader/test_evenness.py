@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from instep._base.errors import InputError
 from instep._base.order import BlockOrder
 from instep.loader import Loader
 from tests.loader.layouts import global_batches, ids, job, numbered, write
@@ -24,6 +25,7 @@ def cases(draw):
         "batch": draw(st.integers(ranks, 90)),
         "window": draw(st.sampled_from([48, 100, 1000])),
         "shuffle": draw(st.booleans()),
+        "interleave": draw(st.booleans()),
         "drop_last": draw(st.booleans()),
     }
 
@@ -45,7 +47,7 @@ def test_any_layout_and_rank_count_give_the_batches_of_the_pure_order(tmp_path_f
         tmp_path_factory.mktemp("data"), numbered(rows), case["cuts"], row_group_size=case["group"]
     )
     options = {"shuffle": case["shuffle"], "drop_last": case["drop_last"], "window_rows": case["window"]}
-    loaders = job(folder, ranks, global_batch_size=batch, **options)
+    loaders = job(folder, ranks, global_batch_size=batch, interleave=case["interleave"], **options)
     by_rank = [ids(loader) for loader in loaders]
     steps = list(zip(*by_rank, strict=True))
 
@@ -54,7 +56,7 @@ def test_any_layout_and_rank_count_give_the_batches_of_the_pure_order(tmp_path_f
         assert 1 <= min(map(len, step)) >= max(map(len, step)) - 1
     found = [list(chain(*step)) for step in steps]
     assert len(set(chain(*found))) == len(list(chain(*found))) == rows - rows % batch * case["drop_last"]
-    order = BlockOrder(rows, case["window"], shuffle=case["shuffle"])
+    order = BlockOrder(rows, case["window"], shuffle=case["shuffle"], interleave=case["interleave"])
     assert found == planned(rows, batch, ranks, order, case["drop_last"])
 
 
@@ -79,6 +81,38 @@ def test_a_tight_budget_gives_the_same_batches_in_every_layout(tmp_path, shuffle
             assert np.array_equal(inputs["half"] * 2, inputs["id"])
             assert np.array_equal(np.diff(inputs["tags__offsets"]), inputs["id"] % 4)
             assert np.array_equal(inputs["tags__values"], np.repeat(inputs["id"], inputs["id"] % 4))
+
+
+@pytest.mark.parametrize(("ranks", "batch", "window"), [(1, 4096, 20_000), (3, 768, 17_000), (2, 32, 900)])
+@pytest.mark.parametrize("way", ["shuffle", "interleave"])
+def test_the_compiled_gather_gives_the_pure_order(tmp_path, monkeypatch, way, ranks, batch, window):
+    monkeypatch.setattr("instep.loader._batches.stream._COMPILED_VALUES", 0)
+    rows = 50_003 if batch > 32 else 2003
+    table = numbered(rows).append_column("gaps", pa.array(np.arange(rows) / 2, mask=np.arange(rows) == 7))
+    folder = write(tmp_path, table, [5, 1001], row_group_size=7001)
+    options = {"shuffle": False, way: True}
+    steps = list(
+        zip(*job(folder, ranks, global_batch_size=batch, window_rows=window, **options), strict=True)
+    )
+    found = [[row for inputs, _ in step for row in inputs["id"].tolist()] for step in steps]
+    assert found == planned(rows, batch, ranks, BlockOrder(rows, window, **options))
+    for inputs, _ in chain(*steps):
+        assert np.array_equal(inputs["half"] * 2, inputs["id"])
+        assert np.array_equal(inputs["gaps"], np.where(inputs["id"] == 7, np.nan, inputs["half"]), True)
+
+
+def test_interleaved_ranks_each_read_their_own_stretches_in_order_and_resume():
+    loaders = job(numbered(48), 2, batch_size=4, interleave=True, stretches=4)
+    for _ in range(2):
+        first, second = map(ids, loaders)
+        assert (first[:2], second[0]) == ([[0, 1, 12, 13], [2, 3, 14, 15]], [24, 25, 36, 37])
+        assert sorted(chain(*first)) == list(range(24))
+    next(loaders[0])
+    alone = Loader(numbered(48), 8, interleave=True)
+    alone.load_state_dict(loaders[0].state_dict())
+    assert ids(alone)[0] == first[1] + second[1]
+    with pytest.raises(InputError, match="saved with interleave=True"):
+        Loader(numbered(48), 8).load_state_dict(alone.state_dict())
 
 
 def test_one_row_group_on_four_ranks(tmp_path):

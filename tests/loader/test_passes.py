@@ -167,7 +167,7 @@ def test_the_state_after_the_last_batch_is_the_next_epoch():
     [
         ({"rows": 201}, "saved with rows=201, and this loader has rows=200"),
         ({"shuffle": False}, "saved with shuffle=False"),
-        ({"format": 2}, "Upgrade instep"),
+        ({"format": 3}, "Upgrade instep"),
         ({"position": 200}, "past the data's 200 rows"),
         ({"epoch": "1"}, "epoch is '1'"),
     ],

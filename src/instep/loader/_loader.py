@@ -34,7 +34,7 @@ from instep.loader._sources.opening import open_source
 
 log = logging.getLogger(__name__)
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 _LOOKS_BEFORE_WARNING = 2
 
 Transform = Callable[[dict[str, Any]], dict[str, Any]]
@@ -66,6 +66,7 @@ class Loader(KerasInput):
         memory: What this rank may use for decoding and shuffling: bytes, or a size such as "512MB".
         window_rows: Rows that all ranks together mix at a time; by default it follows from `memory`.
         stretches: The number of places in the data that a shuffled batch draws from: a power of two.
+        interleave: Without `shuffle`, read the stretches side by side too, so that ranks divide the decoding.
         fill_nulls: A number for the nulls of all numeric columns, or a dict of values by column.
         shapes: Lengths for list columns that should come as one array, such as `{"embedding": 128}`.
         threads: Decoding threads; by default this rank's share of the cores.
@@ -96,6 +97,7 @@ class Loader(KerasInput):
         memory: int | str = "1GiB",
         window_rows: int | None = None,
         stretches: int = 16,
+        interleave: bool = False,
         fill_nulls: Any = None,
         shapes: Mapping[str, int | Sequence[int | None]] | None = None,
         threads: int | None = None,
@@ -106,7 +108,7 @@ class Loader(KerasInput):
         self.global_size = group.size if global_size is None else whole_number("global_size", global_size)
         self.global_rank = own_rank(global_rank, self.global_size, group.rank, group.size)
         self.global_batch_size = global_batch(batch_size, global_batch_size, self.global_size)
-        self._shuffle = bool(shuffle)
+        self._shuffle, self._interleave = bool(shuffle), bool(interleave and not shuffle)
         self._seed = whole_number(
             "seed", seed if seed_fn is None else function_of("seed_fn", seed_fn)(), None
         )
@@ -142,7 +144,7 @@ class Loader(KerasInput):
         if group.gather and self.global_size == group.size > 1:
             check_agreement(group.gather(self._report()))
         self._warn_if_empty(self._schedule)
-        if self._shuffle and self.global_size > self._stretches and self.global_rank == 0:
+        if (shuffle or interleave) and self.global_size > self._stretches and self.global_rank == 0:
             log.warning(
                 "%d ranks share %d stretches, so they decode the same pages. Give stretches=%d to avoid it.",
                 self.global_size,
@@ -237,7 +239,12 @@ class Loader(KerasInput):
     def state_dict(self) -> dict[str, Any]:
         """How far the batches handed out have come. It is plain JSON, and the same on every rank."""
         order = self._order()
-        about = {"rows": order.count, "shuffle": order.shuffle, "seed": order.seed}
+        about = {
+            "rows": order.count,
+            "shuffle": order.shuffle,
+            "interleave": order.interleave,
+            "seed": order.seed,
+        }
         mixing = {"window_rows": order.window_rows if order.shuffle else None, "stretches": order.stretches}
         return {"format": STATE_FORMAT, **self._progress.place._asdict(), **about, **mixing}
 
@@ -248,7 +255,9 @@ class Loader(KerasInput):
                 f"The state is a {type(state).__name__}. Give the dict that state_dict() returned."
             )
         check_format(Path("The loader's state"), state.get("format"), STATE_FORMAT)
-        for key, own in ("rows", self._source.rows), ("shuffle", self._shuffle):
+        state = {"interleave": False, **state}
+        fixed = {"rows": self._source.rows, "shuffle": self._shuffle, "interleave": self._interleave}
+        for key, own in fixed.items():
             if state.get(key) != own:
                 raise InputError(
                     f"The state was saved with {key}={state.get(key)}, and this loader has {key}={own}. "
@@ -260,6 +269,7 @@ class Loader(KerasInput):
         seed = whole_number("The state's seed", state.get("seed"), None)
         if self._shuffle:
             self._window_rows = whole_number("The state's window_rows", state.get("window_rows"))
+        if self._shuffle or self._interleave:
             self._stretches = power_of_two("The state's stretches", state.get("stretches"), MOST_STRETCHES)
         self.stop()
         self._seed, self._progress = seed, Progress(place)
@@ -295,7 +305,7 @@ class Loader(KerasInput):
             schedule,
             epoch,
             self.global_rank,
-            self._threads,
+            budget.affordable_threads(self._memory, self._threads),
             self._memory,
         )
         with closing(stream.batches()) as arrays:
@@ -321,16 +331,21 @@ class Loader(KerasInput):
 
     def _order(self) -> BlockOrder:
         window_rows = self._window_rows or budget.window_rows(self._memory, self._columns())
-        return BlockOrder(self._source.rows, window_rows, self._seed, self._shuffle, self._stretches)
+        return BlockOrder(
+            self._source.rows, window_rows, self._seed, self._shuffle, self._stretches, self._interleave
+        )
 
     def _report(self) -> dict[str, Any]:
         settings = {
             "the global batch size": self.global_batch_size,
             "drop_last": self._schedule.drop_last,
             "shuffle": self._shuffle,
+            "interleave": self._interleave,
         }
+        if self._shuffle or self._interleave:
+            settings["stretches"] = self._stretches
         if self._shuffle:
-            settings |= {"seed": self._seed, "stretches": self._stretches}
+            settings["seed"] = self._seed
             settings["window_rows, which by default follows memory and columns"] = self._order().window_size
         source = self._source
         data = {"fingerprint": source.fingerprint, "rows": source.rows, "data": source.description}

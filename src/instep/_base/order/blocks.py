@@ -9,6 +9,8 @@ positions of an epoch are dealt to the lanes in turn:
 Any run of positions is therefore spread evenly over the halves, quarters, eighths... of the lanes. A batch
 is a run of positions sorted by lane, so a rank's contiguous slice of it always comes from the same lanes, and
 it reads those alone. Only row numbers enter: files, row groups and the number of ranks do not.
+
+Without a shuffle there is one lane. With `interleave` each stretch is a lane, read in order from its start.
 """
 
 from collections.abc import Iterable
@@ -35,6 +37,7 @@ class BlockOrder:
     seed: int = 0
     shuffle: bool = True
     stretches: int = 16
+    interleave: bool = False
 
     def __post_init__(self) -> None:
         if self.count < 0 or self.window_rows < 1:
@@ -45,7 +48,7 @@ class BlockOrder:
     @cached_property
     def lanes(self) -> int:
         if not self.shuffle:
-            return 1
+            return self.stretches if self.interleave else 1
         roomy = min(self.count, self.window_rows) >= _LANES * _LEAST_LANE_ROWS
         return max(self.stretches, _LANES if roomy else 1)
 
@@ -94,9 +97,11 @@ class Window:
         start = number * order.window_size
         self.positions = range(start, min(start + order.window_size, order.count))
         self._order, self._key = order, (order.seed, epoch, number)
-        self._lane_rows = deal(len(self.positions), order.lanes)
+        self.lane_rows = deal(len(self.positions), order.lanes)
         if not order.shuffle:
-            self._sizes, self._starts, self._entries = [order.count], [0], [0]
+            sizes = deal(order.count, order.lanes)
+            self._sizes, self._starts = sizes.tolist(), (np.cumsum(sizes) - sizes).tolist()
+            self._entries = [0] * order.lanes
             return
         key = order.seed, epoch
         sizes = deal(order.count, order.stretches)
@@ -114,11 +119,11 @@ class Window:
     def row_ranges(self, lanes: NDArray[np.integer]) -> list[range]:
         """What to read for these lanes."""
         stretches = len(self._sizes)
-        by_stretch = self._lane_rows.reshape(stretches, -1)
+        by_stretch = self.lane_rows.reshape(stretches, -1)
         offsets = (self.positions.start // stretches + np.cumsum(by_stretch, axis=1) - by_stretch).ravel()
         owners = lanes // by_stretch.shape[1]
         return self._ranges(
-            zip(*(a.tolist() for a in (owners, offsets[lanes], self._lane_rows[lanes])), strict=True)
+            zip(*(a.tolist() for a in (owners, offsets[lanes], self.lane_rows[lanes])), strict=True)
         )
 
     def later_ranges(self, lanes: NDArray[np.integer]) -> list[range]:
@@ -138,19 +143,19 @@ class Window:
 
     def places(self, lanes: NDArray[np.integer]) -> "Places":
         """Where each position's row lies in `row_ranges(lanes)`, laid end to end."""
-        order, sizes = self._order, self._lane_rows
+        order, sizes = self._order, self.lane_rows
         kind: type[np.integer] = np.int32 if len(self.positions) < 2**30 else np.int64
         entries, bases = np.zeros(order.lanes, np.int64), np.zeros(order.lanes, kind)
-        if not order.shuffle:
-            return Places(np.arange(len(self.positions), dtype=kind), entries, bases)
         bases[lanes] = np.cumsum(sizes[lanes]) - sizes[lanes]
+        dealt = reversed_bits(order.lanes)
+        if not order.shuffle:
+            return Places(np.arange(sizes.max(), dtype=kind), entries, bases[dealt])
         turns = _draws(order.lanes, *self._key, "turns")
         # Lanes hold different rows, so one shuffle can serve all of a size, each entering at its own place.
         shuffles: list[NDArray[np.int64]] = []
         for size in set(sizes.tolist()) - {0}:
             entries[sizes == size] = sum(map(len, shuffles)) + turns[sizes == size] % size
             shuffles += [_shuffled(size, *self._key, size)] * 2
-        dealt = reversed_bits(order.lanes)
         return Places(np.concatenate(shuffles).astype(kind), entries[dealt], bases[dealt])
 
 

@@ -12,8 +12,9 @@ from instep._base.errors import InputError
 from instep.loader._columns import Column
 
 LEAST_BYTES = 1 << 20
-# Arrow's allocator keeps some 150 MB of freed pages. Below this they are given back, which costs speed.
+# Arrow's own allocator is the faster, and keeps some 150 MB of freed pages. The compiled gather takes 50 MB.
 ROOMY_BYTES = 500 * 10**6
+_THREAD_BYTES = 10 * 10**6  # a thread's pages and dictionaries, which only Arrow's own allocator can hold
 _LIVE_SHARE = 0.5  # the allocator keeps freed pages: the process grows by nearly twice what is in use
 _INDEX_BYTES = 16  # a row's share of the tables that place it
 _MOST_WINDOW_ROWS = 1 << 19  # a column of them stays in cache, and more would mix little better
@@ -36,7 +37,11 @@ def window_rows(memory: int, columns: Sequence[Column]) -> int:
     return max(1, min(fitting, _MOST_WINDOW_ROWS))
 
 
+def affordable_threads(memory: int, threads: int) -> int:
+    return max(1, min(threads, memory // (4 * _THREAD_BYTES)))
+
+
 def spare_bytes(memory: int, columns: Sequence[Column], rows_held: int, threads: int) -> float:
     widths = sorted((column.row_bytes for column in columns), reverse=True)
     in_use = rows_held * (2 * (sum(widths) + _INDEX_BYTES) + sum(widths[:threads]))
-    return max(memory / 16, memory * _LIVE_SHARE - in_use)
+    return max(memory / 16, (memory - threads * _THREAD_BYTES) * _LIVE_SHARE - in_use)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,8 +18,8 @@ from instep._base.pools import GeneratorPool
 from instep._ranks import world as _world
 from instep.loader._batches.arrays import cut
 from instep.loader._batches.budget import ROOMY_BYTES, spare_bytes
-from instep.loader._batches.window_reads import Selection, WindowReads
-from instep.loader._columns import Column
+from instep.loader._batches.window_reads import Placement, WindowReads
+from instep.loader._columns import Column, is_text
 from instep.loader._sources.opening import Source
 from instep.loader._sources.parquet import Arrays
 from instep.loader._sources.reader import Reader
@@ -29,6 +28,7 @@ from instep.loader._sources.table import TableSource
 log = logging.getLogger(__name__)
 
 _REMOTE_THREADS = 3  # beyond the budget, since they mostly wait for the network
+_COMPILED_VALUES = 10**7  # in fewer, the compiled gather would not earn the time that it takes to load
 
 Batches = Iterator[tuple[Any, ...]]
 """Each batch has an array for every key of every column."""
@@ -65,15 +65,19 @@ class Stream:
     def _windows(self, pool: Executor) -> Iterator[deque[Batches]]:
         schedule, size = self.schedule, self.order.window_size
         read = self._reader(pool)
-        in_order = not self.order.shuffle and schedule.ranks == 1
-        cutters = [_Cutter(column, in_order) for column in self.columns]
+        in_order = self.order.lanes == schedule.ranks == 1
+        cutters = [
+            _Cutter(column, in_order, self._suits_the_kernel(column), self._allocator)
+            for column in self.columns
+        ]
         warned = False
         for number in range(schedule.start // size, -(-schedule.batch(schedule.steps - 1).stop // size)):
             reads = WindowReads(self.order, self.epoch, number, schedule, self.rank)
-            selections = pool.submit(reads.selections)
-            by_column = pool.map(_Cutter.cut, cutters, read(reads), repeat(selections.result()))
+            placement = pool.submit(reads.placement)
+            by_column = pool.map(_Cutter.cut, cutters, read(reads), repeat(placement.result()))
             yield deque(zip(*chain(*selection), strict=True) for selection in zip(*by_column, strict=True))
             if self.memory < ROOMY_BYTES:
+                self._allocator.release_unused()
                 pa.default_memory_pool().release_unused()
             if not warned and (used := sum(cutter.window_bytes for cutter in cutters)) > self.memory / 2:
                 warned = True
@@ -86,45 +90,67 @@ class Stream:
                     self.memory // 10**6,
                 )
 
+    @property
+    def _allocator(self) -> pa.MemoryPool:
+        return pa.default_memory_pool() if self.memory >= ROOMY_BYTES else pa.system_memory_pool()
+
+    def _suits_the_kernel(self, column: Column) -> bool:
+        plain = not (column.lists or is_text(column.type)) and column.type.bit_width in (32, 64)
+        lanes = self.order.lanes
+        regular = lanes > 1 and self.schedule.batch_size % lanes == 0  # or else it is no faster
+        large = self.memory >= ROOMY_BYTES and self.order.count * len(self.columns) >= _COMPILED_VALUES
+        return plain and regular and large
+
     def _reader(self, pool: Executor) -> Callable[[WindowReads], Arrays]:
         source = self.source
         if isinstance(source, TableSource):
             return lambda reads: [source.column(column, reads.ranges) for column in self.columns]
-        rows_held = self.order.window_size // (self.schedule.ranks if self.order.shuffle else 1)
+        rows_held = self.order.window_size // (self.schedule.ranks if self.order.lanes > 1 else 1)
         spare = spare_bytes(self.memory, self.columns, rows_held, self.threads)
-        reader = Reader(source, self.columns, pool, self.threads, spare)
+        reader = Reader(source, self.columns, pool, self.threads, spare, self._allocator)
         return lambda reads: reader.read(reads.ranges, reads.later, reads.stretches)
 
 
 class _Cutter:
     """Turns one column's windows into batches, and keeps the start of one that the next window ends."""
 
-    def __init__(self, column: Column, in_order: bool) -> None:
-        self._column, self._in_order = column, in_order
-        self._begun: list[tuple[pa.Array, Any]] = []
+    def __init__(self, column: Column, in_order: bool, compiled: bool, allocator: pa.MemoryPool) -> None:
+        self._column, self._in_order, self._compiled, self._allocator = column, in_order, compiled, allocator
+        self._begun: list[pa.Array] = []
         self.window_bytes = 0
 
-    def cut(self, arrays: list[pa.Array], selections: list[Selection]) -> list[list[Iterator[Any]]]:
-        """Empties `arrays`, so that their memory is free before the shuffled copy is made."""
-        window = pa.concat_arrays(arrays) if arrays else self._column.empty()
-        arrays.clear()
-        self.window_bytes = window.get_total_buffer_size()
+    def cut(self, arrays: list[pa.Array], placement: Placement) -> list[list[Iterator[Any]]]:
+        taken = self._take(arrays, placement)
         finished = []
-        for selection in selections:
-            if self._in_order and selection.places is None:
-                rows = window.slice(selection.index[0].as_py(), len(selection.index))
-            else:
-                rows = pc.take(window, selection.index, boundscheck=False)
-            if selection.places is not None:
-                self._begun.append((rows, selection.places))
-                if not selection.completes:
+        for selection in placement.selections:
+            start = placement.index[selection.rows.start] if self._in_order else selection.rows.start
+            rows = taken.slice(start, len(selection.rows))
+            if selection.edge:
+                self._begun.append(pa.concat_arrays([rows], self._allocator))  # a slice would keep the window
+                if selection.order is None:
                     continue
-                pieces, places = zip(*self._begun, strict=True)
-                if len(pieces) > 1:
-                    rows = pa.concat_arrays(pieces).take(np.argsort(np.concatenate(places)))
+                rows = pa.concat_arrays(self._begun, self._allocator)
+                if len(self._begun) > 1:
+                    rows = pc.take(rows, selection.order, memory_pool=self._allocator)
                 self._begun = []
             finished.append(cut(self._column, rows, selection.batches))
         return finished
+
+    def _take(self, arrays: list[pa.Array], placement: Placement) -> pa.Array:
+        """The rows of the index, or all if they are in order. Empties `arrays`, to free them early."""
+        if self._compiled:
+            from instep.loader._batches.gather import gathered  # LLVM is large, so only now
+
+            if (taken := gathered(arrays, placement)) is not None:
+                arrays.clear()
+                self.window_bytes = taken.get_total_buffer_size()
+                return taken
+        window = pa.concat_arrays(arrays, self._allocator) if arrays else self._column.empty()
+        arrays.clear()
+        self.window_bytes = window.get_total_buffer_size()
+        if self._in_order:
+            return window
+        return pc.take(window, placement.index, boundscheck=False, memory_pool=self._allocator)
 
 
 def _booked_as_reading() -> Any:

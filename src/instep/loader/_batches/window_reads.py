@@ -4,20 +4,35 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from instep._base.order import BlockOrder, Schedule, share
 
+_RUN_ROWS = 64  # what a batch takes from a block at least, so that blocks are small but the runs not short
+
 
 @dataclass(frozen=True)
 class Selection:
-    """Rows of a window for `batches` whole batches, or for some places in a batch that may go past it."""
+    """Rows of a window for `batches` whole batches, or at its `edge`, for a batch that may go past it."""
 
-    index: pa.Array
+    rows: range  # of the placement's index
     batches: int = 1
-    places: NDArray[np.int64] | None = None
-    completes: bool = True
+    edge: bool = False
+    order: NDArray[np.int64] | None = None  # of the batch's parts end to end, if this is the last of them
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`index` counts in the ranges laid end to end, and the selections come in the order of the steps.
+
+    `batch_edges` cut the index into batches. `block_edges` cut the ranges into blocks, which every batch
+    visits in order.
+    """
+
+    index: NDArray[np.integer]
+    selections: list[Selection]
+    batch_edges: NDArray[np.int64]
+    block_edges: NDArray[np.int64]
 
 
 class WindowReads:
@@ -42,24 +57,27 @@ class WindowReads:
         self.later = self._window.later_ranges(self._lanes) if more else []
         self.stretches = len(self._window.stretches_of(self._lanes))
 
-    def selections(self) -> list[Selection]:
-        """In the order of the steps. Each index counts in `ranges` laid end to end."""
-        rows = self._window.places(self._lanes)
-        body = []
+    def placement(self) -> Placement:
+        rows, lane_rows = self._window.places(self._lanes), self._window.lane_rows[self._lanes]
+        parts, batch_edges, body, edges = [], [0], [], []
         if self._body:
-            stride, count = self._period * self._schedule.batch_size, len(self._body) * len(self._patterns[0])
-            index = rows.of_repeated(np.concatenate(self._patterns), stride, count)
-            body.append(Selection(pa.array(index), len(self._body)))
-        edges = [
-            Selection(
-                pa.array(rows.of(at)),
-                1,
-                places,
-                self._schedule.batch(step).stop <= self._window.positions.stop,
-            )
-            for step, (at, places) in self._edges.items()
-        ]
-        return [*edges[:-1], *body, edges[-1]]
+            size = len(self._patterns[0])
+            stride, count = self._period * self._schedule.batch_size, len(self._body) * size
+            parts.append(rows.of_repeated(np.concatenate(self._patterns), stride, count))
+            batch_edges += range(size, count + 1, size)
+            body.append(Selection(range(count), len(self._body)))
+        for at, order in self._edges.values():
+            parts.append(rows.of(at))
+            edges.append(Selection(range(batch_edges[-1], batch_edges[-1] + len(at)), 1, True, order))
+            batch_edges.append(edges[-1].rows.stop)
+        lanes_each = -(-_RUN_ROWS * self._order.lanes // self._schedule.batch_size)
+        lane_edges = np.append(0, np.cumsum(lane_rows))
+        return Placement(
+            np.concatenate(parts),
+            [*edges[:-1], *body, edges[-1]],
+            np.unique(batch_edges),
+            np.append(lane_edges[:-1:lanes_each], lane_edges[-1]),
+        )
 
     def _mine(self, step: int) -> NDArray[np.int64]:
         """This rank's positions in a batch, counted from the window's start."""
@@ -67,7 +85,10 @@ class WindowReads:
         mine = share(range(len(batch)), self._rank, self._schedule.ranks)
         return self._order.arrange(batch)[mine.start : mine.stop] - self._window.positions.start
 
-    def _edge(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        at = self._mine(step)
-        places = np.flatnonzero((at >= 0) & (at < len(self._window.positions)))
-        return at[places], places
+    def _edge(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.int64] | None]:
+        at, span = self._mine(step), self._window.positions
+        inside = at[(at >= 0) & (at < len(span))]
+        if self._schedule.batch(step).stop > span.stop:
+            return inside, None
+        by_window = np.argsort(at // self._order.window_size, kind="stable")
+        return inside, np.argsort(by_window, kind="stable")

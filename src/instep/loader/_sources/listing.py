@@ -46,10 +46,10 @@ class File:
         return self.filesystem.unstrip_protocol(self.path) if of_fsspec else self.path
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
+    def open(self, allocator: pa.MemoryPool | None = None) -> Iterator[Any]:
         version = None
         if self.filesystem is None:
-            file = pa.OSFile(self.path)
+            file = pa.OSFile(self.path, memory_pool=allocator)
             version = Path(self.path).stat().st_mtime_ns
         elif isinstance(self.filesystem, fsspec.AbstractFileSystem):
             # fsspec's own read-ahead would fetch megabytes of columns that nobody asked for.

@@ -103,16 +103,20 @@ class Chunk:
         if self._rows_before[-1] != rows:
             raise ValueError(f"its pages hold {self._rows_before[-1]} rows, and the footer says {rows}")
 
-    def read(self, file: Any, rows: range) -> pa.Array:
+    def read(self, file: Any, rows: range, allocator: pa.MemoryPool | None) -> pa.Array:
         first = bisect_right(self._rows_before, rows.start) - 1
         stop = min(bisect_right(self._rows_before, rows.stop - 1 + self._runs_on), len(self._pages))
         held = self._rows_before[stop] - self._rows_before[first]
         skip = rows.start - self._rows_before[first] + self._runs_on
-        reader = self._open(file, self._pages[first:stop], held)
+        reader = self._open(file, self._pages[first:stop], held, allocator)
         if held <= len(rows) + 2 * _STREAM_ROWS:
             chunks = reader.read_column(0).slice(skip, len(rows)).chunks
             # A slice would keep all the pages' rows alive.
-            return chunks[0] if len(chunks) == 1 and held < 1.1 * len(rows) else pa.concat_arrays(chunks)
+            return (
+                chunks[0]
+                if len(chunks) == 1 and held < 1.1 * len(rows)
+                else pa.concat_arrays(chunks, allocator)
+            )
         chunks, left = [], len(rows)
         for batch in reader.iter_batches(_STREAM_ROWS, [0], use_threads=False):
             if skip < len(batch):
@@ -121,16 +125,16 @@ class Chunk:
             skip = max(0, skip - len(batch))
             if not left:
                 break
-        return pa.concat_arrays(chunks)
+        return pa.concat_arrays(chunks, allocator)
 
-    def _open(self, file: Any, pages: list[_Page], rows: int) -> Any:
+    def _open(self, file: Any, pages: list[_Page], rows: int, allocator: pa.MemoryPool | None = None) -> Any:
         needs_dictionary = self._dictionary and any(page.uses_dictionary for page in pages)
         dictionary = self._dictionary if self._dictionary and needs_dictionary else _Page(0, 0)
         spans = [range(dictionary.start, dictionary.stop), range(pages[0].start, pages[-1].stop)]
         size = len(spans[0]) + len(self._lead) + len(spans[1])
         footer = self._footer(size, sum(page.values for page in pages) + self._runs_on, rows + self._runs_on)
         parts = [b"PAR1", spans[0], self._lead, spans[1], footer, len(footer).to_bytes(4, "little"), b"PAR1"]
-        buffer = pa.allocate_buffer(sum(map(len, parts)))
+        buffer = pa.allocate_buffer(sum(map(len, parts)), allocator)
         view, at = memoryview(buffer).cast("B"), 0
         for part in parts:
             if isinstance(part, bytes):
@@ -140,7 +144,7 @@ class Chunk:
                 if file.readinto(view[at : at + len(part)]) < len(part):
                     raise ValueError("a page runs past the end of the file")
             at += len(part)
-        reader = pq.ParquetReader()
+        reader = pq.ParquetReader(allocator)
         reader.open(pa.BufferReader(buffer), page_checksum_verification=True)
         return reader
 

@@ -79,7 +79,9 @@ class ParquetSource:
                         break
         return pieces
 
-    def decode_groups(self, groups: range, columns: Sequence[Column]) -> Arrays:
+    def decode_groups(
+        self, groups: range, columns: Sequence[Column], allocator: pa.MemoryPool | None = None
+    ) -> Arrays:
         """Each column's arrays for whole row groups of one file."""
         file, own_numbers = (
             int(self.group_file[groups.start]),
@@ -90,8 +92,8 @@ class ParquetSource:
         numbers = _stored_numbers(summary, leaves)
         rows = range(*self.group_starts[[groups.start, groups.stop]].tolist())
         place = f"row group {own_numbers[0]}" + (f" to {own_numbers[-1]}" if len(groups) > 1 else "")
-        with reading(summary.file, place), summary.file.open() as opened:
-            reader = pq.ParquetReader()
+        with reading(summary.file, place), summary.file.open(allocator) as opened:
+            reader = pq.ParquetReader(allocator)
             metadata = self._footer(file).metadata
             reader.open(opened, metadata=metadata, pre_buffer=self.remote, page_checksum_verification=True)
             table = reader.read_row_groups(own_numbers, column_indices=numbers, use_threads=False)
@@ -107,23 +109,31 @@ class ParquetSource:
             start += len(batch)
         return arrays
 
-    def decode_pages(self, group: int, rows: range, columns: Sequence[Column]) -> Arrays:
+    def decode_pages(
+        self, group: int, rows: range, columns: Sequence[Column], allocator: pa.MemoryPool | None = None
+    ) -> Arrays:
         """Each column's arrays for rows that lie in one row group."""
         file = int(self.group_file[group])
         summary = self._files[file]
         self._footer(file)  # the pages' places are remembered across epochs, and hold only while it does
         with reading(summary.file, f"row group {self._group_number[group]}"), summary.file.open() as opened:
             return [
-                [self._build(file, rows.start, column, list(self._seek(opened, group, rows, column)))]
+                [
+                    self._build(
+                        file, rows.start, column, list(self._seek(opened, group, rows, column, allocator))
+                    )
+                ]
                 for column in columns
             ]
 
-    def _seek(self, opened: Any, group: int, span: range, column: Column) -> Iterator[Nest]:
+    def _seek(
+        self, opened: Any, group: int, span: range, column: Column, allocator: pa.MemoryPool | None
+    ) -> Iterator[Nest]:
         summary, first = self._files[self.group_file[group]], int(self.group_starts[group])
         for leaf in column.leaves:
             if leaf.name in summary.stored:
                 chunk = self._chunks.get((group, leaf.name), self._index, opened, group, leaf.name)
-                yield split(chunk.read(opened, range(span.start - first, span.stop - first)))[0]
+                yield split(chunk.read(opened, range(span.start - first, span.stop - first), allocator))[0]
             else:
                 yield _from_folder(summary, leaf, len(span))
 

@@ -20,7 +20,7 @@ class _Segment:
     """Consecutive rows that are decoded in one go. `decode` gives them for some of the columns."""
 
     rows: range
-    decode: Callable[[Sequence[Column]], Arrays]
+    decode: Callable[[Sequence[Column], pa.MemoryPool], Arrays]
     columns: list[pa.ChunkedArray] = field(default_factory=list)
 
     def cut(self, rows: range) -> list[pa.ChunkedArray]:
@@ -39,9 +39,11 @@ class Reader:
         pool: Executor,
         threads: int,
         spare_bytes: float,
+        allocator: pa.MemoryPool,
     ) -> None:
         source.forget_footers()
         self._source, self._columns, self._pool, self._threads = source, columns, pool, threads
+        self._allocator = allocator
         spare_rows = spare_bytes / max(1.0, sum(column.row_bytes for column in columns))
         self._hold_rows = int(spare_rows * 0.8)
         self._scratch_rows = spare_rows * 0.1 / threads
@@ -79,7 +81,10 @@ class Reader:
             # Its last rows are copied out, so that it is gone before its successor is decoded.
             self._held.remove(segment)
             for span in spans:
-                copies = [pa.chunked_array([pa.concat_arrays(column.chunks)]) for column in segment.cut(span)]
+                copies = [
+                    pa.chunked_array([pa.concat_arrays(column.chunks, self._allocator)])
+                    for column in segment.cut(span)
+                ]
                 pieces.append((span, _Segment(span, segment.decode, copies)))
         return pieces, wanted
 
@@ -145,7 +150,7 @@ class Reader:
         jobs_each = -(-4 * self._threads // max(1, len(segments))) if self._threads > 1 else 1
         parts = min(len(self._columns), jobs_each)
         jobs = [
-            (segment, part, self._pool.submit(segment.decode, self._columns[part::parts]))
+            (segment, part, self._pool.submit(segment.decode, self._columns[part::parts], self._allocator))
             for segment in segments
             for part in range(parts)
         ]
