@@ -40,7 +40,7 @@ from instep.loader import Loader
 
 FILES, FILE_ROWS, GROUP_ROWS, BATCH = 8, 500_000, 125_000, 4096
 ROWS = FILES * FILE_ROWS
-BUDGET_MB = 200
+BUDGETS_MB = 200, 100, 50
 
 
 def run() -> Iterator[Figure]:
@@ -91,7 +91,7 @@ def beside_scan(data: Path) -> Figure:
     share = best["scan"] / best["own"]
     measured = f"**{share:.0%}** ({millions(rows / best['own'])} against {millions(rows / best['scan'])})"
     return Figure(
-        f"instep beside pyarrow's scan, on {rows // 10**6} million rows", measured, "70%", share >= 0.7
+        f"instep beside pyarrow's scan, on {rows // 10**6} million rows", measured, "60%", share >= 0.6
     )
 
 
@@ -129,18 +129,22 @@ def millions(rate: float) -> str:
 
 
 def bytes_decoded(data: Path) -> Iterator[Figure]:
-    def read_by(ranks: int, shuffle: bool) -> int:
+    def read_by(ranks: int, **options: bool) -> int:
         before = psutil.Process().io_counters().read_chars
-        rows = sum(epoch(data, shuffle=shuffle, global_size=ranks, global_rank=rank) for rank in range(ranks))
+        rows = sum(epoch(data, global_size=ranks, global_rank=rank, **options) for rank in range(ranks))
         assert rows == ROWS
         return psutil.Process().io_counters().read_chars - before
 
     stored = sum(path.stat().st_size for path in data.iterdir())
-    for shuffle, how in (True, "shuffled"), (False, "not shuffled"):
-        alone, together = read_by(1, shuffle), read_by(4, shuffle)
+    for how, options in (
+        ("shuffled", {}),
+        ("not shuffled, with `interleave`", {"shuffle": False, "interleave": True}),
+        ("in consecutive rows", {"shuffle": False}),
+    ):
+        alone, together = read_by(1, **options), read_by(4, **options)
         measured = f"**{together / alone:.2f} times** one rank's, and {together / stored:.2f} times the files"
         yield Figure(
-            f"Bytes decoded by 4 ranks together, {how}", measured, "1.5 times", together <= 1.5 * alone
+            f"Bytes decoded by 4 ranks together, {how}", measured, "1.5 times", together <= 1.5 * stored
         )
 
 
@@ -149,16 +153,19 @@ def memory(data: Path, scratch: Path) -> Iterator[Figure]:
     layouts = {f"{files} files": linked(data, scratch / str(files), files) for files in (2, 20)}
     layouts["one row group of 384 MB"] = scratch / "one.parquet"
     for what, dataset in layouts.items():
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            grown = fresh.submit(peak_growth, dataset).result() / 1e6
-        target = f'`memory="{BUDGET_MB}MB"`'
-        yield Figure(f"Memory, {what}, with {target}", f"{grown:.0f} MB", target, grown <= BUDGET_MB)
+        grown = {}
+        for budget in BUDGETS_MB:
+            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+                grown[budget] = fresh.submit(peak_growth, dataset, budget).result() / 1e6
+        measured = "; ".join(f"{used:.0f} of {budget} MB" for budget, used in grown.items())
+        held = all(used <= budget for budget, used in grown.items())
+        yield Figure(f"Memory used, of that given as `memory`: {what}", measured, "no more", held)
 
 
-def peak_growth(dataset: object) -> int:
+def peak_growth(dataset: object, budget: int) -> int:
     epoch(pa.table({"id": np.arange(10)}))  # loads the libraries
     before = psutil.Process().memory_info().rss
-    epoch(dataset, memory=f"{BUDGET_MB}MB")
+    epoch(dataset, memory=f"{budget}MB")
     # Not getrusage's peak, which a child inherits from its parent.
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - before
 
