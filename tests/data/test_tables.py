@@ -4,7 +4,7 @@ import bz2
 import io
 import lzma
 import zipfile
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
 import openpyxl
@@ -286,6 +286,15 @@ def test_a_column_is_part_of_the_time_only_if_it_equals_that_part(tmp_path, spel
 
     assert table([at * 7 % 5 for at in range(40)]).columns == ["x", name]
     assert table([getattr(time, part) for time in TIMES]).ignored == {name: "part of the time"}
+
+
+def test_the_parts_of_a_year_beside_a_date_are_no_signals(tmp_path):
+    days = [date(2020, 12, 20) + timedelta(5 * at) for at in range(90)]
+    rows = (
+        f"{day},{at}.5,{day:%y,%V,%j},{(day.month + 2) // 3},{(day.month + 5) // 6}\n"
+        for at, day in enumerate(days)
+    )
+    assert read_text(tmp_path, "date,x,yy,week,doy,quarter,half\n" + "".join(rows)).columns == ["x"]
 
 
 def test_a_total_does_not_make_a_part_of_the_time_a_signal(tmp_path):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from instep._base.errors import InputError, suggest
 from instep._data.calendars.spellings import parse_period
+from instep._data.names import plain
 
 if TYPE_CHECKING:  # it loads NumPy, which parsing flags does without
     from instep._data.layout import Layout
@@ -59,6 +60,11 @@ class ReadOptions:
     def layout(self) -> "Layout | None":
         """How training's rows were read, if these are new rows."""
         return None
+
+    @property
+    def asked_for(self) -> set[str]:
+        """The plain names of the columns and inputs."""
+        return set(map(plain, (*(self.columns or ()), *(self.inputs or ()))))
 
     def for_any_columns(self) -> "ReadOptions":
         """For a table that a reader or a graph will give other names to."""

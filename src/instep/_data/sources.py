@@ -64,9 +64,8 @@ class Source:
 
     def sibling(self, suffix: str) -> "Source | None":
         """The file of the same name with this suffix, in either case and perhaps compressed."""
-        stem = self.plain_path.with_suffix("")
         for ending in (own + packing for packing in ("", *_PACKED) for own in (suffix, suffix.upper())):
-            if (path := stem.with_name(stem.name + ending)).is_file():
+            if (path := Path(self.stem + ending)).is_file():
                 return Source(path, url=self.url and self.url.removesuffix(self.path.name) + path.name)
         return None
 
@@ -74,6 +73,11 @@ class Source:
     def plain_path(self) -> Path:
         """The path without a compressor's suffix."""
         return self.path.with_suffix("") if self.path.suffix.lower() in _PACKED else self.path
+
+    @property
+    def stem(self) -> str:
+        """The whole path without its suffixes, which names the file's series."""
+        return str(self.plain_path.with_suffix(""))
 
     @property
     def suffix(self) -> str:

@@ -15,6 +15,7 @@ from instep._base.errors import InputError
 from instep._data.readers import memory
 from instep._data.sources import Source
 from instep._data.storing.cache import cache_folder, unwritable
+from instep._data.tables.cells import check_distinct
 
 _CELLS_IN_A_FILE = 1 << 22
 
@@ -60,7 +61,7 @@ def _of_spark(frame: Any) -> Iterator[pa.Table]:
                 out.write_batch(batch)
             yield pa.record_batch({"packed": pa.array([sink.getvalue().to_pybytes()])})
 
-    memory.check_names(frame.columns, memory.NAME)
+    check_distinct(frame.columns, memory.NAME)
     for (content,) in frame.mapInArrow(packed, "packed binary").toLocalIterator(prefetchPartitions=True):
         yield pa.ipc.open_stream(bytes(content)).read_all()
 
@@ -70,7 +71,7 @@ def _joined(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
     cells = 0
     for table in chain((table for table in tables if len(table)), [None]):
         if table is not None:
-            memory.check_names(table.column_names, memory.NAME)
+            check_distinct(table.column_names, memory.NAME)
             held.append(table)
             cells += table.num_rows * table.num_columns
         if held and (table is None or cells >= _CELLS_IN_A_FILE):

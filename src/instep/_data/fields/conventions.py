@@ -172,7 +172,7 @@ def _signals(
     data: Any, time: str, time_dims: list[str], options: ReadOptions, where: str
 ) -> tuple[list[str], dict[str, str]]:
     """The variables to read, and why the others are not."""
-    asked = {plain(name) for name in (*(options.columns or ()), *(options.inputs or ()))}
+    asked = options.asked_for
     heads = {name[:end] for name in asked for end, mark in enumerate(name + "_") if mark == "_"}
     signals, ignored, bounds = [], {}, _bounds(data)
     for name, variable in data.data_vars.items():

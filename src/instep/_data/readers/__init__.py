@@ -82,7 +82,7 @@ def choose_readers(
         else:
             raise InputError(f"{source} is not a kind of file that instep reads. It reads {_KNOWN}.")
     # The samples and notes of a COMTRADE record are read with its settings.
-    records = {source.plain_path.with_suffix("") for reader, source in chosen if reader is comtrade}
+    records = {source.stem for reader, source in chosen if reader is comtrade}
     chosen = [(r, s) for r, s in chosen if not _is_companion(s, records)]
     skipped = [source for source in skipped if not _is_companion(source, records)]
     for is_data in _preferences(chosen):
@@ -131,8 +131,8 @@ def _with_settings(source: Source) -> Source:
     return settings if settings and comtrade.recognises(settings.peek()) else source
 
 
-def _is_companion(source: Source, records: set[Path]) -> bool:
-    return source.suffix in comtrade.COMPANIONS and source.plain_path.with_suffix("") in records
+def _is_companion(source: Source, records: set[str]) -> bool:
+    return source.suffix in comtrade.COMPANIONS and source.stem in records
 
 
 def _is_paperwork(source: Source) -> bool:

@@ -29,7 +29,7 @@ def recognises(source: Source) -> bool:
 
 
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
-    name = str(source.plain_path.with_suffix(""))
+    name = source.stem
     if not source.head.startswith(ZIP):
         yield from array_parts(load(source), str(source), name, options)
         return

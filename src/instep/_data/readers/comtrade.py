@@ -14,7 +14,7 @@ from instep._data.names import plain
 from instep._data.options import ReadOptions
 from instep._data.parts import NUMBER, Part, Rows, Stamps
 from instep._data.sources import Source
-from instep._data.tables.text import decoded, utf8_blocks
+from instep._data.tables.text import decoded, whole_text
 
 KIND = "comtrade"
 COMPANIONS = (".dat", ".hdr", ".inf")
@@ -37,7 +37,6 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         check_shape(source, 0, max(map(int, re.findall(r"\d+", settings.splitlines()[1]))))
         record.cfg.read(settings)
         record.read(settings, _whole_samples(samples, record.cfg, where))
-    asked = {plain(name) for name in (*(options.columns or ()), *(options.inputs or ()))}
     channels: dict[str, np.ndarray] = {}
     ignored: dict[str, str] = {}
     names = [*record.analog_channel_ids, *record.status_channel_ids]
@@ -45,7 +44,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         name = (
             name if name and name not in channels and name not in ignored else f"{name or 'channel'}_{number}"
         )
-        if number <= record.analog_count or plain(name) in asked:
+        if number <= record.analog_count or plain(name) in options.asked_for:
             channels[name] = values
         else:
             ignored[name] = "status channels (name them in --columns to keep them)"
@@ -60,8 +59,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         )
     notes = [f"Times are seconds from the record's start. The trigger is at {record.trigger_time:g} s."]
     rows = Rows(np.column_stack(list(channels.values())), Stamps({NUMBER: record.time}))
-    name = str(source.plain_path.with_suffix(""))
-    yield Part(str(source), name, list(channels), [rows], "time", ignored=ignored, notes=notes)
+    yield Part(str(source), source.stem, list(channels), [rows], "time", ignored=ignored, notes=notes)
 
 
 def _contents(source: Source, options: ReadOptions) -> tuple[str, bytes, Source]:
@@ -75,21 +73,17 @@ def _contents(source: Source, options: ReadOptions) -> tuple[str, bytes, Source]
             found = following
         if not found or b"CFG" not in sections:
             raise ValueError("it lacks its CFG or its DAT section")
-        return _settings(sections[b"CFG"]), content[found.end() :], source
+        return _settings(decoded(sections[b"CFG"])), content[found.end() :], source
     samples = source.sibling(".dat")
     if samples is None:
         raise InputError(
             f"{source} describes a COMTRADE record, and its .dat is not beside it. Put it there."
         )
-    return (
-        _settings(b"".join(utf8_blocks(source, options.encoding))),
-        b"".join(samples.blocks(1 << 22)),
-        samples,
-    )
+    return _settings(whole_text(source, options.encoding)), b"".join(samples.blocks(1 << 22)), samples
 
 
-def _settings(content: bytes) -> str:
-    return "\n".join(decoded(content).strip().splitlines())
+def _settings(text: str) -> str:
+    return "\n".join(text.strip().splitlines())
 
 
 def _whole_samples(content: bytes, cfg: Any, where: Source) -> bytes | list[str]:

@@ -48,9 +48,14 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
             rest = _without_empty_end(chain([table.body], rest), table.separator)
         yield from (partial(table.split, chunk, roles.needed, roles) for chunk in rest)
 
-    name = str(source.plain_path.with_suffix(""))
     part = table_part(
-        table.head, chunks, str(source), name, options, first_row=table.first_row, separator=table.separator
+        table.head,
+        chunks,
+        str(source),
+        source.stem,
+        options,
+        first_row=table.first_row,
+        separator=table.separator,
     )
     part.notes += table.header.notes
     yield part

@@ -57,7 +57,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         body.pop()
     cells = {name: from_texts([row[place] for row in body]) for place, name in enumerate(header.names)}
     blank: Ragged = {number: [] for number, row in enumerate(body) if not any(row)}
-    name, first = str(source.plain_path.with_suffix("")), header.first_row + 1
+    name, first = source.stem, header.first_row + 1
     part = table_part(
         cells, lambda _: [lambda: (cells, blank)], where, name, options, first_row=first, separator=""
     )

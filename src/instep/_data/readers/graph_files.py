@@ -13,7 +13,7 @@ from instep._data.names import plain
 from instep._data.readers import arrays, matlab
 from instep._data.series.graphs import check_nodes, undirected
 from instep._data.sources import Source
-from instep._data.tables.text import decoded, find_separator, utf8_blocks
+from instep._data.tables.text import find_separator, whole_text
 
 
 def read_graph(path: str | Path) -> np.ndarray:
@@ -95,7 +95,7 @@ def _from_text(source: Source) -> np.ndarray:
 
 def _text_lines(source: Source) -> list[list[str]]:
     """Each line's cells, without comments, or the empty columns at either side."""
-    text = decoded(b"".join(utf8_blocks(source, None)))
+    text = whole_text(source, None)
     separator = find_separator(text.splitlines()[:400]).replace(" ", ";")
     with source.failing_as("graph", csv.Error):
         lines = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))

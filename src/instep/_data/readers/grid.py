@@ -55,7 +55,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         raise InputError(f"{source}: PMU.TimeStamps must be {rows} finite times, one for each row of PMU.f.")
     yield Part(
         str(source),
-        str(source.path.absolute().parent if _has_usual_name(source) else source.plain_path.with_suffix("")),
+        str(source.path.absolute().parent) if _has_usual_name(source) else source.stem,
         [f"{name}_{bus}" for name in _FEATURES for bus in buses],
         [Rows(np.hstack([frequency[:, columns], voltage[:, columns]]), Stamps({NUMBER: times}))],
         time_column="time",

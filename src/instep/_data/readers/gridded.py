@@ -135,7 +135,7 @@ def _part(group: list[tuple[Source, Any]], options: ReadOptions) -> Part:
             {name: more.variables[name] for name in more.data_vars if name not in data.variables}
         )
     with _reading(source):
-        part = field_part(data, str(source), str(source.plain_path.with_suffix("")), options)
+        part = field_part(data, str(source), source.stem, options)
     if not source.is_store:
         check_expansion(
             source,

@@ -16,7 +16,7 @@ from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.readers.memory import arrow_part
 from instep._data.sources import Source
-from instep._data.tables.text import decoded, utf8_blocks
+from instep._data.tables.text import whole_text
 from instep._data.tables.time_columns import TIME_NAME
 
 KIND = "table"
@@ -34,7 +34,7 @@ def recognises(source: Source) -> bool:
 def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
     notes: list[str] = []
     try:
-        documents = _documents(decoded(b"".join(utf8_blocks(source, options.encoding))).strip(), source)
+        documents = _documents(whole_text(source, options.encoding).strip(), source)
         tables: list[pa.Table] = []
         while rows := list(islice(documents, _ROWS_AT_ONCE)):
             whole = len(rows) == 1 and not tables
@@ -47,7 +47,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         ) from error
     if not any(tables):
         raise InputError(f"{source} has no rows of data. Check that it was written whole.")
-    part = arrow_part(_joined(tables), str(source), str(source.plain_path.with_suffix("")), options)
+    part = arrow_part(_joined(tables), str(source), source.stem, options)
     part.notes += notes
     yield part
 

@@ -15,7 +15,7 @@ from instep._data.names import UNNAMED
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.readers.arrays import array_parts
-from instep._data.tables.cells import Cells, Chunk, Ragged, cells_of
+from instep._data.tables.cells import Cells, Chunk, Ragged, cells_of, check_distinct
 from instep._data.tables.conversion import table_part
 from instep._data.tables.roles import Roles
 
@@ -69,14 +69,8 @@ def _parts(data: Any, where: str, name: str, options: ReadOptions) -> Iterator[P
     yield arrow_part(data, where, name, options)
 
 
-def check_names(names: list[str], where: str) -> None:
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise InputError(f"{where} has two columns called {twice!r}. Rename one.")
-
-
 def arrow_part(data: pa.Table, where: str, name: str, options: ReadOptions) -> Part:
-    check_names(data.column_names, where)
+    check_distinct(data.column_names, where)
 
     def cells(table: pa.Table) -> tuple[Cells, Ragged]:
         return cells_of(table), {}

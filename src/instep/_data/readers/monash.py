@@ -16,7 +16,7 @@ from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.readers.memory import arrow_part
 from instep._data.sources import Source
-from instep._data.tables.text import decoded, utf8_blocks
+from instep._data.tables.text import whole_text
 
 KIND = "table"
 _PERIODS = {
@@ -65,7 +65,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
     columns["value"] = from_numpy(np.concatenate(series))
     del series, owners
     options = replace(options, time_column="time" if timed else "none", series_column=key)
-    part = arrow_part(pa.table(columns), str(source), str(source.plain_path.with_suffix("")), options)
+    part = arrow_part(pa.table(columns), str(source), source.stem, options)
     part.series_column = key
     part.ignored |= {name: "facts about a series" for name in facts if name not in columns and name != start}
     yield part
@@ -73,8 +73,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
 
 def _lines(source: Source, options: ReadOptions) -> Iterator[tuple[int, str]]:
     """A line may hold millions of values, so the limit on a table's lines does not apply."""
-    content = decoded(b"".join(utf8_blocks(source, options.encoding)))
-    for number, line in enumerate(content.splitlines(), 1):
+    for number, line in enumerate(whole_text(source, options.encoding).splitlines(), 1):
         if (line := line.strip()) and not line.startswith("#"):
             yield number, line
 

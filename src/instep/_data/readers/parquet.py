@@ -14,7 +14,7 @@ from instep._data.limits import check_expansion, check_shape
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.sources import Source
-from instep._data.tables.cells import Cells, Chunk, Ragged, cells_of
+from instep._data.tables.cells import Cells, Chunk, Ragged, cells_of, check_distinct
 from instep._data.tables.conversion import table_part
 from instep._data.tables.roles import Roles
 
@@ -45,7 +45,7 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
             if any(map(len, kept.values())):
                 yield partial(_as_chunk, kept)
 
-    part = table_part(head, chunks, str(source), str(source.plain_path.with_suffix("")), options)
+    part = table_part(head, chunks, str(source), source.stem, options)
     part.whole, part.numbered = whole, numbered
     yield part
 
@@ -92,7 +92,5 @@ def batches(
             stream = file.iter_batches(
                 rows or max(1024, _BATCH_CELLS // width), columns=names, use_threads=rows is None
             )
-        if len(set(schema.names)) < len(schema):
-            twice = next(name for name in schema.names if schema.names.count(name) > 1)
-            raise InputError(f"{source} has two columns called {twice!r}. Rename one.")
+        check_distinct(schema.names, source)
         yield from (batch for batch in stream if batch.num_rows)

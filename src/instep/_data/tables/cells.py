@@ -1,5 +1,6 @@
 """What the readers of tables hand over."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import pyarrow as pa
@@ -18,6 +19,11 @@ class BadRow(Exception):
 
     def placed(self, where: object, first_row: int) -> InputError:
         return InputError(f"{where}, row {first_row + self.args[0]}: {self.args[1]}")
+
+
+def check_distinct(names: list[str], where: object) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{where} has two columns called {twice[0]!r}. Rename one.")
 
 
 def cells_of(table: pa.Table | pa.RecordBatch) -> Cells:

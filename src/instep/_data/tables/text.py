@@ -79,6 +79,10 @@ def _detected(sample: str) -> str | None:
     return dialect.delimiter if dialect else None
 
 
+def whole_text(source: Source, encoding: str | None) -> str:
+    return decoded(b"".join(utf8_blocks(source, encoding)))
+
+
 def utf8_blocks(source: Source, encoding: str | None) -> Iterator[bytes]:
     """The file's blocks. Windows-1252 is left as it is, for `decoded`: it may show only on the last line."""
     blocks = source.blocks(CHUNK_BYTES, FIRST_BYTES)

@@ -4,10 +4,11 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from instep._base.errors import InputError
-from instep._data.arrow_numpy import from_numpy
-from instep._data.calendars.calendar import DAY, HOUR, SECOND
+from instep._data.arrow_numpy import from_numpy, to_numpy
+from instep._data.calendars.calendar import HOUR, SECOND
 from instep._data.numbers import Style, parse_numbers
 from instep._data.options import ReadOptions
 from instep._data.parts import NO_TIME, NUMBER, Part
@@ -17,6 +18,7 @@ from instep._data.tables.time_columns import TimeColumns, field_called
 _SAMPLE_ROWS = 1000
 # The time is often in UTC and its parts local, or the hour is named by its end.
 _SHIFTS = sorted(range(-12 * HOUR, 14 * HOUR + 1, HOUR // 4), key=abs)
+_FUNCTIONS = {"week": "iso_week", "doy": "day_of_year", "half": "quarter"}
 _CYCLES = {"year": 100, "hour": 24}  # 24 may stand for 2024, and for midnight
 
 
@@ -67,25 +69,10 @@ def _equals_part(numbers: np.ndarray, word: str, times: np.ndarray) -> bool:
     numbers, times = np.floor(numbers[known]) % cycle, times[known]
 
     def equal(shift: int) -> np.ndarray:
-        return _part(times + shift, word) % cycle == numbers
+        stamps = from_numpy(times + shift, pa.timestamp("us"))
+        part = to_numpy(pc.call_function(_FUNCTIONS.get(word, word), [stamps]))
+        return ((part + 1) // 2 if word == "half" else part % cycle) == numbers
 
     # No zone moves the seconds, and the minutes of an hourly series would fit some zone by chance.
     shifts = [0] if word in ("minute", "second") else _SHIFTS
     return any((equal(shift) | equal(shift + HOUR)).all() for shift in shifts)  # an hour more in summer
-
-
-def _part(times: np.ndarray, word: str) -> np.ndarray:
-    if word in ("hour", "minute", "second"):
-        seconds = times % DAY // SECOND
-        return seconds // 3600 if word == "hour" else seconds // 60 % 60 if word == "minute" else seconds % 60
-    days = (times // DAY).astype("M8[D]")
-    months = days.astype("M8[M]")
-    if word == "week":  # ISO's: that of the week's Thursday
-        days = days + (3 - (days.astype(np.int64) + 3) % 7).astype("m8[D]")
-    if word in ("doy", "week"):
-        return (days - days.astype("M8[Y]")).astype(np.int64) // (7 if word == "week" else 1) + 1
-    if word == "quarter":
-        return months.astype(np.int64) % 12 // 3 + 1
-    if word == "day":
-        return (days - months).astype(np.int64) + 1
-    return months.astype(np.int64) % 12 + 1 if word == "month" else months.astype(np.int64) // 12 + 1970

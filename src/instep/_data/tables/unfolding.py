@@ -56,8 +56,7 @@ def find_unfolding(head: Cells, options: ReadOptions) -> Unfolding | None:
     if len(head) < 5 or options.time_column or (options.layout and not options.layout.unfolded):
         return None
     for part, folded in _runs([name for name in head if len(name) < 30]):
-        asked_for = {plain(name) for name in (*(options.columns or ()), *(options.inputs or ()))}
-        if asked_for & set(map(plain, folded)):
+        if options.asked_for & set(map(plain, folded)):
             continue
         kinds = {name: _kind(column) for name, column in head.items() if name not in folded}
         words = {field_called(name) for name in kinds}
