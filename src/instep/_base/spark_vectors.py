@@ -60,11 +60,14 @@ class SparseRows:
         counts = self.ends[1:][rows] - starts
         entries = _runs(starts, counts)
         dense = np.zeros((len(starts), self.width), self.values.dtype)
-        places = np.repeat(np.arange(len(starts)) * self.width, counts) + self.indices[entries]
-        dense.ravel()[places] = self.values[entries]
+        places = (np.arange(len(starts)) * self.width).repeat(counts)
+        places += self.indices.take(entries)
+        dense.ravel()[places] = self.values.take(entries)
         return dense
 
 
 def _runs(starts: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.int64]:
     """The ranges of `counts` numbers from `starts`, end to end."""
-    return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+    runs = (starts - counts.cumsum() + counts).repeat(counts)
+    runs += np.arange(len(runs))
+    return runs

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,7 @@ class TorchLearner(RowLearner):
         }
         self.tallies = 2 + len(self._metrics)
         weights = list(self.trainable().values())
-        self.gradient = weights[0].new_zeros(sum(weight.numel() for weight in weights))
-        for weight, piece in zip(weights, self.gradient.split([w.numel() for w in weights]), strict=True):
-            weight.grad = piece.view_as(weight)
+        self._keep_gradients_in(weights[0].new_zeros(sum(weight.numel() for weight in weights)))
 
     def trainable(self) -> dict[str, torch.Tensor]:
         return {name: weight for name, weight in self._module.named_parameters() if weight.requires_grad}
@@ -54,7 +53,7 @@ class TorchLearner(RowLearner):
     def backward(self, samples: list[Slice], scale: float) -> Sequence[float]:
         self.gradient.zero_()
         sums = np.zeros(self.tallies)
-        with self._norms.allowing_single_values():
+        with self._norms.allowing_single_values() if self._norms else nullcontext():
             for rows in samples:
                 loss, tallies = self._score(rows)
                 (loss if scale == 1 else loss * scale).backward()
@@ -62,8 +61,8 @@ class TorchLearner(RowLearner):
         return sums.tolist()
 
     def update(self, gradient: torch.Tensor, step: int) -> None:
-        if gradient is not self.gradient:
-            self.gradient.copy_(gradient)
+        if gradient.data_ptr() != self.gradient.data_ptr():
+            self._keep_gradients_in(gradient)  # The loop reduces there, so later steps copy nothing.
         self._optimizer.step()
 
     def end_epoch(self, epoch: int, totals: Sequence[float]) -> dict[str, Any]:
@@ -110,6 +109,11 @@ class TorchLearner(RowLearner):
         self._scale_rates(1 / self.settings.lr_scale)
         self._module.eval()
         return freeze({"model": self._module, "optimizer": self._optimizer})
+
+    def _keep_gradients_in(self, flat: torch.Tensor) -> None:
+        self.gradient, weights = flat, self.trainable().values()
+        for weight, piece in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+            weight.grad = piece.view_as(weight)
 
     def _depends_on_batch(self) -> bool:
         if self._norms or any(getattr(loss, "weight", None) is not None for loss in self._losses):
@@ -214,6 +218,8 @@ class TorchLearner(RowLearner):
 
 
 def _check_classes(name: str, label: Any, classes: int, ignored: int) -> None:
+    if label.min() >= 0 and label.max() < classes:
+        return
     outside = label[((label < 0) | (label >= classes)) & (label != ignored)]
     if outside.size:
         raise InputError(
