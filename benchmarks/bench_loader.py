@@ -8,10 +8,9 @@ no shuffle, no fixed batch size and no conversion. `benchmarks/loader_rivals.py`
 their conversion and indexing are not timed, and an epoch of over 3 s is cut short and timed from its first
 batch.
 
-The scan only decodes. On top of that, the loader joins each column's stretches and gathers its rows in
-shuffled order, and decodes dictionaries again where a stretch begins in the middle of a row group. No one
-cost makes the gap: joining and gathering take up to a third of its processor time, depending on the machine,
-and without them it would still have under 70% of the scan's rate.
+The scan only decodes, into memory that it uses again at once. The loader holds a row group for each stretch,
+gathers its rows in shuffled order, and decodes dictionaries again where a stretch begins in the middle of a
+row group. Decoding takes about half of its processor time, and gathering a quarter.
 
 Bytes decoded are the bytes that the process reads from the files, since each is decoded once read. Memory is
 the growth of a fresh process's peak resident size over a shuffled epoch. The classifier is a softmax
