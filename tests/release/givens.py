@@ -64,7 +64,7 @@ class Givens(ExitStack):
     def make_files(self, text):
         for name, make in FILES.items():
             whole = rf"(?<![\w/.=-]){re.escape(name)}(?![\w/.*-])"
-            is_output = re.search(rf"(--out |out=\"|simulate ){whole}", text)
+            is_output = re.search(rf"(--out |out=\"|simulate |demo --data ){whole}", text)
             if re.search(whole, text) and not is_output and not list(Path().glob(name)):
                 make(name)
 
