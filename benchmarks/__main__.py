@@ -22,7 +22,7 @@ NAMES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).paren
 # On the page: forecasts and training, ranks, data, the other jobs, and measuring. Any other comes last.
 ORDER = (
     *("scoreboard", "accuracy", "events", "modes", "pretrained", "many_series"),
-    *("training", "two_ranks", "engine", "stgcn", "matrix", "footprint"),
+    *("training", "two_ranks", "engine", "stgcn", "matrix", "footprint", "serving"),
     *("faults", "overhead", "horovod", "reading", "formats", "loader", "spark", "dask", "storage"),
     *("accounting", "projection"),
 )

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 
 import instep
-from instep._forecast.evaluate.bands import LEVELS, conformal_quantiles
+from instep._forecast.bands import LEVELS
+from instep._forecast.evaluate.bands import conformal_quantiles
 from tests.forecast.signals import SMALL, waves
 
 COLUMNS = ["load", "frequency", "angle"]

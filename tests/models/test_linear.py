@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from instep import InputError
 from instep._engines.build import build
-from instep._models import linear
+from instep._models.closed_form import linear
 from instep._models.contract import ModelSpec, Windows
 from tests.models.examples import batch_of, fitted
 

@@ -5,6 +5,7 @@ import torch
 from instep._models.contract import ModelSpec
 from instep._models.smoothing.bank import Bank
 from instep._models.smoothing.matrices import RANGES, matrices
+from instep._models.solver import in_torch
 from instep._models.transform import filled
 
 
@@ -18,9 +19,10 @@ def local_level(lookback, known=0):
         "season_memory": 0,
     }
     spec = ModelSpec("smoothing", 1, lookback, 3, known=known, quantiles=(0.1, 0.5, 0.9))
-    return Bank(
+    bank = Bank(
         spec, matrices(spec, np.array([[*shares.values(), 0.0]])) | {"prior": np.ones(1), "worth": 24}
     )
+    return in_torch(bank, torch.float32)
 
 
 @pytest.mark.parametrize("rows", [60, 7, 2])

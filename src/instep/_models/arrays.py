@@ -69,6 +69,17 @@ def take(x: Tensor, places: Tensor, axis: int) -> Tensor:
     return x.take(places, axis) if library(x) is np else x.index_select(axis, near(places, x))
 
 
+def repeated(x: Tensor, times: int) -> Tensor:
+    """Each entry of the first axis, so many times in a row."""
+    if times == 1:
+        return x
+    return (
+        x.repeat(times, 0)
+        if library(x) is np
+        else x[:, None].expand(-1, times, *[-1] * (x.ndim - 1)).flatten(0, 1)
+    )
+
+
 def ascending(x: Tensor) -> Tensor:
     """Along the last axis."""
     return np.sort(x) if library(x) is np else x.sort(-1).values
@@ -85,3 +96,17 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return library(x).nn.functional.linear(x, weight, bias)
     product = (flatten(x, 0, -2) @ weight.T).reshape(*x.shape[:-1], len(weight))
     return product if bias is None else np.add(product, bias, out=product)
+
+
+def softmax(x: Tensor) -> Tensor:
+    """Along the first axis."""
+    if library(x) is not np:
+        return x.softmax(0)
+    weights = np.exp(x - x.max(0))
+    return weights / weights.sum(0)
+
+
+def softplus(x: Tensor) -> Tensor:
+    if library(x) is not np:
+        return library(x).nn.functional.softplus(x)
+    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))

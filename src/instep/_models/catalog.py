@@ -98,7 +98,13 @@ MODELS: dict[str, Model] = {
         flops="_engines.cpu.stgcn:flops",
         run_length=8,
     ),
-    "linear": Model("_models.regression:build", solver=True, inputs=True, options=("noise",)),
+    "linear": Model(
+        "_models.closed_form.regression:build",
+        formula="_models.formulas.regression:RegressionMap",
+        solver=True,
+        inputs=True,
+        options=("noise",),
+    ),
     "dmd": Model(
         "_models.closed_form.dmd:build",
         formula="_models.formulas.dmd:StateResponse",
@@ -112,7 +118,13 @@ MODELS: dict[str, Model] = {
         quantiles=True,
         options=("noise",),
     ),
-    "harmonic": Model("_models.regression:Regression", solver=True, inputs=True, options=("calendar",)),
+    "harmonic": Model(
+        "_models.closed_form.regression:Regression",
+        formula="_models.formulas.regression:RegressionMap",
+        solver=True,
+        inputs=True,
+        options=("calendar",),
+    ),
     "chronos-2": Model(
         "_models.pretrained:Chronos",
         fast="_engines.cpu.chronos:fast_chronos",
@@ -123,7 +135,8 @@ MODELS: dict[str, Model] = {
         options=("finetune",),
     ),
     "mlp": Model(
-        "_models.mlp:Mlp",
+        "_models.networks.mlp:Mlp",
+        formula="_models.formulas.mlp:MlpMap",
         fast="_engines.cpu.mlp:FastMlp",
         inputs=True,
         quantiles=True,
@@ -132,7 +145,12 @@ MODELS: dict[str, Model] = {
         options=("calendar",),
     ),
     "smoothing": Model(
-        "_models.smoothing.search:Smoothing", solver=True, inputs=True, quantiles=True, any_series=True
+        "_models.smoothing.search:Smoothing",
+        formula="_models.smoothing.bank:Bank",
+        solver=True,
+        inputs=True,
+        quantiles=True,
+        any_series=True,
     ),
     "seasonal": Model("_models.formulas.seasonal:LastSeason", formula="_models.formulas.seasonal:LastSeason"),
 }

@@ -4,7 +4,6 @@ import math
 
 import torch
 
-from instep._models.arrays import joined as joined
 from instep._models.contract import ModelSpec
 
 ANCHORED_GAIN = 0.1

@@ -38,7 +38,7 @@ class SolvedModel:
         return {name: value.clone() for name, value in self.module.state_dict().items()}
 
     def load_state(self, state: Mapping[str, torch.Tensor]) -> None:
-        check_fit(self.spec, self.module.state_dict(), state)
+        check_fit(self.spec, {name: own.shape for name, own in self.module.state_dict().items()}, state)
         self.module.load_state_dict(state)
 
 
@@ -50,7 +50,7 @@ class FixedModel(SolvedModel):
 def in_torch(formula: AnyFormula, dtype: torch.dtype) -> AnyFormula:
     def convert(values: Tensor) -> torch.Tensor:
         tensor = torch.as_tensor(values)
-        return tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     return formula.converted(convert)
 

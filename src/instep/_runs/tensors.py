@@ -21,9 +21,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
     if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
         content = safetensors.numpy.save({n: np.array(a, order="C") for n, a in tensors.items()}, metadata)
     else:
+        import torch
         from safetensors.torch import save
 
-        content = save({name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}, metadata)
+        content = save(
+            {name: torch.as_tensor(t).detach().cpu().contiguous().clone() for name, t in tensors.items()},
+            metadata,
+        )
     with replacing(path) as scratch:
         scratch.write_bytes(content)
 

@@ -18,7 +18,8 @@ from instep._engines.cpu.kernels.calls import Compiled, Filled
 from instep._engines.cpu.kernels.dense import Dense
 from instep._jit.target import this_cpu
 from instep._models.contract import Batch, ModelSpec, Windows
-from instep._models.mlp import BY_LEAD, SHARE, Mlp
+from instep._models.formulas.mlp import BY_LEAD, SHARE
+from instep._models.networks.mlp import Mlp
 from instep._models.transform import FARTHEST, ROUNDING, arguments, scaled_batch
 
 TILE = 128  # windows that go through the encoder together

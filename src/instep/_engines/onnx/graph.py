@@ -30,7 +30,8 @@ def onnx_graph(
     example = {key: values[[0, 0]] for key, values in sample.items()}
     example["windows"] = np.nan_to_num(example["windows"][:, -1:]).repeat(example["windows"].shape[1], axis=1)
     tensors, file = tuple(map(torch.from_numpy, example.values())), io.BytesIO()
-    # The newer exporter needs another package, takes many times as long, and fixes an LSTM's batch size.
+    # The newer exporter needs another package, takes over 15 times as long for a network, and writes larger
+    # files that are no more exact.
     tracing: dict[str, Any] = {"dynamo": False} if torch.__version__ >= "2.5" else {}
     try:
         with _quietly():

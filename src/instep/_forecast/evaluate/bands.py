@@ -1,95 +1,20 @@
-"""Bands around any forecast, calibrated on rows that it was not fitted to (split conformal).
+"""Calibrate bands on rows that the forecaster was not fitted to (split conformal)."""
 
-A band is a spread times a factor for its level, lead and column. A model with quantiles brings its own
-spread. For any other it is the window's unrest, since errors grow with a signal's movement. Everything that
-`Bands` does can be traced into an ONNX graph.
-"""
-
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from instep._forecast.bands import LEVELS, Bands, movement_of, own_spreads, scale_of
 from instep._forecast.forecaster import Forecaster
 from instep._forecast.problem.parts import Part
-from instep._models.blend import level_shares, point
-from instep._models.contract import ModelSpec
-from instep._models.transform import Beside, window_moments
+from instep._models.blend import point
 from instep._ranks.world import World
 
-LEVELS = np.array([0.1, 0.3, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99])
 _MOST_WINDOWS, _FEWEST_WINDOWS, _CELLS = 2000, 24, 1 << 18
 # Overlapping windows repeat one another. A factor is half believed at this many that do not.
 _PRIOR_WINDOWS = {"wider": 8, "narrower": 40, "lead": 40, "column": 10}
 _TINY = 1e-30
-
-
-@dataclass(frozen=True)
-class Bands:
-    """In the table's units. The fields are those of the stored file."""
-
-    levels: torch.Tensor  # of intervals
-    quantiles: torch.Tensor  # the factors: (levels, horizon, columns)
-    calm: torch.Tensor  # (columns,): the movement above which a window's band widens
-    floor: torch.Tensor = field(default_factory=lambda: torch.tensor(-torch.inf))  # (columns,)
-
-    @classmethod
-    def as_given(cls, spec: ModelSpec) -> "Bands":
-        """A model's own quantiles, with no calibration. NaN for a model that has none."""
-        factors = torch.full((len(LEVELS), spec.horizon, spec.columns), 1.0 if spec.quantiles else torch.nan)
-        return cls(torch.from_numpy(LEVELS), factors, torch.full((spec.columns,), torch.inf))
-
-    @property
-    def exist(self) -> bool:
-        return not bool(self.quantiles.isnan().all())
-
-    def with_floor(self, zero: np.ndarray, floored: Sequence[bool]) -> "Bands":
-        return replace(self, floor=torch.from_numpy(np.where(floored, zero, -np.inf)))
-
-    def floored(self, values: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
-        """A window that is below the floor itself shows that there is none."""
-        if not self.floor.isfinite().any():
-            return values
-        floor = self.floor.to(values)
-        below = windows.amin(1, keepdim=True) < floor - 1e-6 * floor.abs()
-        floor = torch.where(below, -torch.inf, floor)
-        return torch.maximum(values, floor[..., None] if values.dim() == 4 else floor)
-
-    def offsets(
-        self,
-        spec: ModelSpec,
-        forecast: torch.Tensor,
-        windows: torch.Tensor,
-        beside: Beside,
-        asked: Sequence[float],
-    ) -> torch.Tensor:
-        """(windows, horizon, columns, asked): each quantile less the point forecast. `asked` is ascending."""
-        stored = [0.0, *self.levels.tolist()]
-        shares = np.array(
-            [[np.interp(abs(2 * p - 1), stored, one) for one in np.eye(len(stored))] for p in asked]
-        )
-        if spec.quantiles:
-            shares[:, 1] += shares[:, 0]  # towards the median, the model's own spread already narrows
-            spreads = _own_spreads(spec, forecast, asked)
-        else:
-            spreads = _unrest(spec, windows, beside, self.calm)[..., None] * windows.new_tensor(
-                np.sign(np.array(asked) - 0.5)
-            )
-        factors = self.quantiles.to(spreads).permute(1, 2, 0) @ spreads.new_tensor(shares[:, 1:].T)
-        each = list((spreads * factors).unbind(-1))
-        for place in [place for place in range(1, len(asked)) if asked[place - 1] > 0.5]:
-            each[place] = torch.maximum(each[place], each[place - 1])
-        for place in [place for place in reversed(range(len(asked) - 1)) if asked[place + 1] < 0.5]:
-            each[place] = torch.minimum(each[place], each[place + 1])
-        return torch.stack(each, -1)
-
-    def state(self) -> dict[str, torch.Tensor]:
-        return dict(vars(self))
-
-    @classmethod
-    def from_state(cls, state: Mapping[str, torch.Tensor]) -> "Bands":
-        return cls(**state)
 
 
 def calibration_windows(part: Part) -> Part:
@@ -120,12 +45,12 @@ def _calibrated(forecaster: Forecaster, part: Part, world: World, forecasts: tor
         )
         errors, scored = batch.targets.copied_out() - point(forecast), batch.scored_cells()
         windows = batch.inputs.copied_out()
-        scale = _scale(spec, windows, batch.inputs.beside)
+        scale = scale_of(spec, windows, batch.inputs.beside)
         own = (
             forecast,
             errors if scored is None else errors.masked_fill(~scored, torch.nan),
             scale,
-            _movement(windows) / scale,
+            movement_of(windows) / scale,
         )
         pieces.append([values.cpu() for values in own])
         world.beat()
@@ -142,10 +67,10 @@ def _calibrated(forecaster: Forecaster, part: Part, world: World, forecasts: tor
         shape = conformal_quantiles(
             (sizes / np.maximum(usual, _TINY))[:, :, usual.any(0)].ravel(), independent * sizes[0].size
         )
-        return replace(bands, quantiles=torch.from_numpy(shape[:, None, None] * usual).float(), calm=calm)
+        return replace(bands, quantiles=(shape[:, None, None] * usual).astype(np.float32), calm=calm.numpy())
 
     def relative(level: float) -> np.ndarray:
-        low, high = _own_spreads(spec, forecast, [0.5 - level / 2, 0.5 + level / 2]).abs().unbind(-1)
+        low, high = own_spreads(spec, forecast, [0.5 - level / 2, 0.5 + level / 2]).abs().unbind(-1)
         return (errors.abs() / torch.where(errors > 0, high, low).clamp_min(_TINY)).numpy()
 
     usual = _usual_sizes(
@@ -160,7 +85,7 @@ def _calibrated(forecaster: Forecaster, part: Part, world: World, forecasts: tor
     # A band is narrowed on more evidence than it is widened on, and is a little wider for resting on little.
     factors **= count / (count + _PRIOR_WINDOWS["wider" if inner > 1 else "narrower"])
     factors *= 1 + 1 / max(count, 4)
-    return replace(bands, quantiles=torch.from_numpy(factors[:, None, None] * usual).float())
+    return replace(bands, quantiles=(factors[:, None, None] * usual).astype(np.float32))
 
 
 def conformal_quantiles(sizes: np.ndarray, independent: float) -> np.ndarray:
@@ -203,28 +128,3 @@ def independent_windows(part: Part) -> float:
     """Errors a third of a horizon apart have much less in common."""
     apart = np.diff(part.origins.rows(np.arange(len(part)))) * 3 / part.horizon
     return float(1 + np.minimum(apart, 1).sum())
-
-
-def _own_spreads(spec: ModelSpec, forecast: torch.Tensor, asked: Sequence[float]) -> torch.Tensor:
-    return (forecast - point(forecast)[..., None]) @ forecast.new_tensor(level_shares(spec.quantiles, asked))
-
-
-def _scale(spec: ModelSpec, windows: torch.Tensor, beside: Beside) -> torch.Tensor:
-    if spec.scaling == "window":
-        return window_moments(spec, windows, beside)[1]
-    return (
-        beside["moments"][:, 1:].to(windows) if spec.scaling == "series" else torch.ones_like(windows[:, :1])
-    )
-
-
-def _movement(windows: torch.Tensor) -> torch.Tensor:
-    """(windows, 1, columns): the mean size of a step from one row to the next."""
-    if int(windows.shape[1]) == 1:
-        return torch.zeros_like(windows)
-    return (windows[:, 1:] - windows[:, :-1]).abs().mean(1, keepdim=True)
-
-
-def _unrest(spec: ModelSpec, windows: torch.Tensor, beside: Beside, calm: torch.Tensor) -> torch.Tensor:
-    """Never below the scale: a still window may be about to jump."""
-    scale = _scale(spec, windows, beside)
-    return torch.maximum(_movement(windows) / calm.to(windows), scale)

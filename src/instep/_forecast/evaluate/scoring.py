@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from instep._base.order import share
-from instep._forecast.evaluate.bands import Bands
+from instep._forecast.bands import Bands
 from instep._forecast.evaluate.tally import QUANTILES, Tally
 from instep._forecast.problem.parts import Part
 from instep._models.blend import point

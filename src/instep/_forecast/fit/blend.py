@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._forecast.bands import Bands
 from instep._forecast.config.settings import Settings
-from instep._forecast.evaluate.bands import Bands, calibrate, calibration_windows, independent_windows
+from instep._forecast.evaluate.bands import calibrate, calibration_windows, independent_windows
 from instep._forecast.fit.recipes import Fit, recipe_for
 from instep._forecast.fit.weighing import HeldOut
 from instep._forecast.forecaster import Forecaster, Single

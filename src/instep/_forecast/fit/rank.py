@@ -13,7 +13,7 @@ import torch
 from instep._base.files import write_json
 from instep._engines.build import flops_per_window
 from instep._engines.cuda.device import gemm_rate, has_room
-from instep._forecast.evaluate.bands import Bands
+from instep._forecast.bands import Bands
 from instep._forecast.evaluate.breakdown import breakdown
 from instep._forecast.evaluate.contributions import contributions
 from instep._forecast.evaluate.scoring import tallied
@@ -95,7 +95,7 @@ def _update(blend: Blend, task: Task, world: World) -> Outcome:
     blend.refit(UPDATE_EFFORT)
     bands = Bands.as_given(blend.forecaster.spec)
     if (parent / names.INTERVALS).exists():
-        bands = Bands.from_state(read_tensors(parent / names.INTERVALS))
+        bands = Bands.from_state(read_tensors(parent / names.INTERVALS, "numpy"))
     bands = bands.with_floor(task.problem.zero, task.floors["all"])
     _store(task, world, names.WEIGHTS, blend.forecaster.state())
     _store(task, world, names.INTERVALS, bands.state())

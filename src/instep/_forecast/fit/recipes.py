@@ -20,8 +20,8 @@ from instep._forecast.problem.parts import Part, Table
 from instep._forecast.problem.problem import Member
 from instep._models.catalog import entry
 from instep._models.closed_form.noise import Regularised, UnderNoise
+from instep._models.closed_form.regression import Regression
 from instep._models.contract import Batch, Network, Solver
-from instep._models.regression import Regression
 from instep._models.transform import scaled_batch
 from instep._ranks.world import World
 from instep._training.checkpoints import Checkpoints

@@ -14,7 +14,7 @@ import torch
 from instep._base.errors import InputError
 from instep._engines.build import plain_module
 from instep._engines.onnx.export import OnnxForecaster, export_onnx
-from instep._forecast.evaluate.bands import Bands
+from instep._forecast.bands import Bands
 from instep._forecast.forecaster import Forecaster
 from instep._forecast.problem.problem import ROLES, Problem
 from instep._forecast.serve.trained import TrainedModel

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from instep._base.errors import InputError, listing
 from instep._data import Dataset, forecast_table
@@ -95,7 +94,7 @@ def predict(
     places = {"": 0} | {suffix: 1 + forecasting.levels.index(level) for suffix, level in levels.items()}
     values = problem.scaling.undo(curves)
     # Rounding on the way back from the table's units must not leave a value that is at its floor below zero.
-    values[curves == model.bands.floor.numpy().astype(model.dtype)] = 0
+    values[curves == model.bands.floor.astype(model.dtype)] = 0
     return Prediction(histories, {suffix: values[place] for suffix, place in places.items()})
 
 
@@ -133,7 +132,7 @@ class _Forecasting:
         self, model: TrainedModel, histories: Histories, predict: Predict, levels: list[float], horizon: int
     ) -> None:
         self._model, self._histories, self.levels, self._horizon = model, histories, levels, horizon
-        self._predict, self._spec, self._bands = predict, model.spec, _InNumpy(model.bands)
+        self._predict, self._spec, self._bands = predict, model.spec, model.bands
         self._found: dict[str, tuple[int, list[str]]] = {}
 
     def __call__(self, series: slice, at_once: int, keep_readings: bool) -> np.ndarray:
@@ -239,19 +238,3 @@ class _Forecasting:
         return np.where(
             scores < 0, np.minimum(curves, usual), np.where(scores > 0, np.maximum(curves, usual), curves)
         )
-
-
-class _InNumpy:
-    """Bands on NumPy's arrays."""
-
-    def __init__(self, bands: Any) -> None:
-        self._bands, self.exist = bands, bands.exist
-
-    def floored(self, values: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        return self._bands.floored(torch.from_numpy(values), torch.from_numpy(windows)).numpy()
-
-    def offsets(self, spec: Any, forecast: Any, windows: Any, beside: Any, asked: Any) -> np.ndarray:
-        beside = {name: torch.from_numpy(values) for name, values in beside.items()}
-        return self._bands.offsets(
-            spec, torch.from_numpy(forecast), torch.from_numpy(windows), beside, asked
-        ).numpy()

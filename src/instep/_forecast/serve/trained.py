@@ -10,10 +10,10 @@ import numpy as np
 
 from instep._base.errors import InputError, suggest
 from instep._data import Dataset, Layout, ReadOptions, read
+from instep._forecast.bands import Bands
 from instep._forecast.config.request import as_paths
 from instep._forecast.config.settings import READING, Settings, checked, decides_result
 from instep._forecast.config.trust import check_trusted
-from instep._forecast.evaluate.bands import Bands
 from instep._forecast.forecaster import Forecaster, Single, leading_spec
 from instep._forecast.problem.problem import Member, Problem, table_dtype
 from instep._models.catalog import entry
@@ -102,9 +102,7 @@ class TrainedModel:
             raise InputError(
                 f"{self.folder / names.INTERVALS} holds no intervals. Copy the run's folder again."
             )
-        import torch
-
-        return Bands.from_state({name: torch.as_tensor(own) for name, own in self._bands.items()})
+        return Bands.from_state({name: np.asarray(own) for name, own in self._bands.items()})
 
     def checked_bands(self) -> Bands:
         if not self.bands.exist:

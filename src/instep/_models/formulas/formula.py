@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from operator import attrgetter
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,12 +12,38 @@ from instep._models.contract import ModelSpec, Windows
 from instep._models.transform import anchored
 
 
-class Formula:
+class Layer:
     """It is built with NumPy arrays as attributes, and answers to the names that a torch module does."""
 
     stored: tuple[str, ...] = ()  # the attributes that a run keeps. The others follow from them and the spec
-    dtype = "float64"  # in which it computes
     forward: Callable[..., Tensor]
+
+    def __call__(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+        return self.forward(*inputs, **named)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """With that of its layers. An array that two of them share has its first name."""
+        named = [(name, getattr(self, name)) for name in self.stored]
+        for name, part in vars(self).items():
+            if isinstance(part, Layer):
+                named += [(f"{name}.{inner}", value) for inner, value in part.state_dict().items()]
+        return dict({id(value): (name, value) for name, value in reversed(named)}.values())
+
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        """A copy in which each array has been through `convert`."""
+        other = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Layer):
+                setattr(other, name, value.converted(convert))
+            elif hasattr(value, "__dlpack__"):  # an array of either library
+                setattr(other, name, convert(value))
+        return other
+
+
+class Formula(Layer):
+    """A whole model."""
+
+    dtype = "float64"  # in which it computes
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -29,26 +54,11 @@ class Formula:
         formula.load_state_dict(state)
         return formula
 
-    def __call__(self, *inputs: Tensor, **named: Tensor) -> Tensor:
-        return self.forward(*inputs, **named)
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {name: attrgetter(name)(self) for name in self.stored}
-
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        check_fit(self.spec, own := self.state_dict(), state)
+        own = self.state_dict()
+        check_fit(self.spec, {name: value.shape for name, value in own.items()}, state)
         for name, value in own.items():
             value[...] = like(state[name], value)
-
-    def converted(self, convert: Callable[[Tensor], Tensor]) -> Self:
-        """A copy in which each array has been through `convert`."""
-        other = copy.copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, Formula):
-                setattr(other, name, value.converted(convert))
-            elif hasattr(value, "shape") and value.shape:
-                setattr(other, name, convert(value))
-        return other
 
 
 class Served:
@@ -70,8 +80,8 @@ class Served:
         self.formula.load_state_dict(state)
 
 
-def check_fit(spec: ModelSpec, own: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
-    if own.keys() != stored.keys() or any(tuple(own[name].shape) != stored[name].shape for name in own):
+def check_fit(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]], state: Mapping[str, Tensor]) -> None:
+    if shapes != {name: value.shape for name, value in state.items()}:
         raise InputError(
             f"The stored weights do not fit {spec.name}. "
             "Use the model, columns, lookback and horizon that they were trained with."

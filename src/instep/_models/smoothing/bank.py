@@ -5,43 +5,46 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from instep._models.arrays import Tensor, cast, flatten, library, like, permute, softmax
 from instep._models.contract import ModelSpec
+from instep._models.formulas.formula import Formula, check_fit
 from instep._models.smoothing.effects import Effects
 
 _MOST_ROWS = 400
 _RECENT_SEASONS = 16  # of a week, before the rows of earlier years count only as weekly means
 _TAME = 2.0  # standard deviations by which a row may differ from what the others say of it
-STORED = ("prior", "worth", "logged", "whiten", "log_spreads", "extend", "variances")
 
 
 class Opinions(NamedTuple):
     """Of each model, about each column of each window."""
 
-    medians: torch.Tensor  # (models, windows x columns, horizon)
-    spreads: torch.Tensor
-    likelihood: torch.Tensor  # (models, windows x columns): its logarithm
-    count: torch.Tensor  # (windows x columns,): the rows that it rests on
+    medians: Tensor  # (models, windows x columns, horizon)
+    spreads: Tensor
+    likelihood: Tensor  # (models, windows x columns): its logarithm
+    count: Tensor  # (windows x columns,): the rows that it rests on
 
 
-class Bank(torch.nn.Module):
-    prior: torch.Tensor  # (models,)
-    worth: torch.Tensor  # (): no model is exactly right, so a window counts as at most this many rows
-    logged: torch.Tensor  # (models,): 1 for a model of the logarithms
-    whiten: torch.Tensor  # (models, rows, rows)
-    log_spreads: torch.Tensor  # (models, rows)
-    extend: torch.Tensor  # (models, rows, horizon)
-    variances: torch.Tensor  # (models, 1, horizon)
-    pooling: torch.Tensor  # (lookback, rows)
-    left_out: torch.Tensor  # (rows, rows): from a window to how each row differs from what the others say
-    left_out_spreads: torch.Tensor  # (rows,)
-    recency: torch.Tensor  # (rows,)
-    scores: torch.Tensor  # (quantiles,), of the normal distribution
+class Bank(Formula):
+    stored = ("prior", "worth", "logged", "whiten", "log_spreads", "extend", "variances")
+    dtype = "float32"
+
+    prior: Tensor  # (models,)
+    worth: Tensor  # (): no model is exactly right, so a window counts as at most this many rows
+    logged: Tensor  # (models,): 1 for a model of the logarithms
+    whiten: Tensor  # (models, rows, rows)
+    log_spreads: Tensor  # (models, rows)
+    extend: Tensor  # (models, rows, horizon)
+    variances: Tensor  # (models, 1, horizon)
+    pooling: Tensor  # (lookback, rows)
+    left_out: Tensor  # (rows, rows): from a window to how each row differs from what the others say
+    left_out_spreads: Tensor  # (rows,)
+    recency: Tensor  # (rows,)
+    scores: Tensor  # (quantiles,), of the normal distribution
 
     def __init__(self, spec: ModelSpec, stored: Mapping[str, np.ndarray]) -> None:
-        super().__init__()
-        self.spec, places = spec, places_of_rows(spec)
+        super().__init__(spec)
+        places = places_of_rows(spec)
         age = np.arange(places[-1] + 1)
         pooling = np.pad(places[::-1, None] == age, [(spec.lookback - len(places), 0), (0, 0)])
         likeliest = stored["whiten"][stored["prior"].argmax()]
@@ -56,70 +59,75 @@ class Bank(torch.nn.Module):
             "scores": [NormalDist().inv_cdf(level) for level in spec.quantiles],
         }
         for name, value in {**stored, **derived}.items():
-            self.register_buffer(name, torch.from_numpy(np.asarray(value, np.float32)), name in STORED)
+            setattr(self, name, np.asarray(value, np.float32))
 
-    def forward(
-        self, windows: torch.Tensor, observed: torch.Tensor, known: torch.Tensor, zero: torch.Tensor
-    ) -> torch.Tensor:
+    @classmethod
+    def restored(cls, spec: ModelSpec, state: Mapping[str, np.ndarray]) -> "Bank":
+        models, rows = np.size(state.get("prior", ())), int(places_of_rows(spec)[-1]) + 1
+        each = {"whiten": (rows, rows), "log_spreads": (rows,), "extend": (rows, spec.horizon)}
+        each |= {"variances": (1, spec.horizon), "prior": (), "logged": ()}
+        check_fit(spec, {name: (models, *shape) for name, shape in each.items()} | {"worth": ()}, state)
+        return cls(spec, state)
+
+    def forward(self, windows: Tensor, observed: Tensor, known: Tensor, zero: Tensor) -> Tensor:
         medians, spreads, likelihood, count = self.each(windows, observed, known, zero, tamed=True)
-        weights = believed(self.prior, likelihood, count, self.worth)
+        xp, weights = library(windows), believed(self.prior, likelihood, count, self.worth)
         median = (weights * medians).sum(0)
-        spread = (weights * (spreads.square() + (medians - median).square())).sum(0).sqrt()
+        spread = xp.sqrt((weights * (xp.square(spreads) + xp.square(medians - median))).sum(0))
         quantiles = median[..., None] + spread[..., None] * self.scores
-        return quantiles.reshape(-1, int(windows.shape[2]), *quantiles.shape[1:]).transpose(1, 2)
+        return quantiles.reshape(-1, int(windows.shape[2]), *quantiles.shape[1:]).swapaxes(1, 2)
 
     def each(
         self,
-        windows: torch.Tensor,
-        observed: torch.Tensor,
-        known: torch.Tensor,
-        zero: torch.Tensor,
+        windows: Tensor,
+        observed: Tensor,
+        known: Tensor,
+        zero: Tensor,
         *,
         tamed: bool,
     ) -> Opinions:
-        x, seen = windows.transpose(1, 2), observed.to(windows.dtype).transpose(1, 2) @ self.pooling
-        ahead = x.new_zeros(1)
+        xp = library(windows)
+        x, seen = windows.swapaxes(1, 2), like(observed, windows).swapaxes(1, 2) @ self.pooling
+        ahead = 0.0
         if self.effects is not None:
             before, ahead = self.effects(x, seen[..., 1:], known)
-            x, ahead = x - before, ahead.flatten(0, 1)
-        x, seen = x.flatten(0, 1) @ self.pooling, seen.flatten(0, 1)
+            x, ahead = x - before, flatten(ahead, 0, 1)
+        x, seen = flatten(x, 0, 1) @ self.pooling, flatten(seen, 0, 1)
         # Rows before a series begins say nothing. A filled row within it still moves the forecast.
-        begun = (seen.flip(1).cumsum(1).flip(1) > 0).to(x.dtype)
+        begun = like(xp.flip(xp.flip(seen, (1,)).cumsum(1), (1,)) > 0, x)
         if tamed:  # so that one storm or outage does not move the level
             misses = x @ self.left_out
-            usual = (misses.abs() / self.left_out_spreads * seen).sum(1, keepdim=True) / (
-                seen.sum(1, keepdim=True) + 1e-6
+            usual = (abs(misses) / self.left_out_spreads * seen).sum(1, keepdims=True) / (
+                seen.sum(1, keepdims=True) + 1e-6
             )
             reach = _TAME * 1.25 * usual * self.left_out_spreads
-            x = x - (misses - torch.minimum(torch.maximum(misses, -reach), reach)) * seen
+            x = x - (misses - xp.minimum(xp.maximum(misses, -reach), reach)) * seen
         level = -zero.flatten()[:, None]
-        positive = (level > 0) & (x.amin(1, keepdim=True) > -0.98 * level)
-        level = torch.where(positive, level, 1).clamp_max(1000)
-        logs = torch.where(positive, 1 + x / level, 1).log()
+        positive = (level > 0) & (xp.amin(x, 1, keepdims=True) > -0.98 * level)
+        level = xp.where(positive, level, 1).clip(max=1000)
+        logs = xp.log(xp.where(positive, 1 + x / level, 1))
         logged = (self.logged > 0)[:, None, None]
-        z = torch.stack([x, level * logs])[self.logged.long()] @ self.whiten * begun
+        z = xp.stack([x, level * logs])[cast(self.logged, xp.int64)] @ self.whiten * begun
         seen = seen * (self.recency > 0)  # the first surprise is the level itself
         count, lately = seen.sum(1), seen * self.recency
-        sums = torch.stack([seen, lately], 1) @ z.square().permute(1, 2, 0)
-        squares, recent_squares = (sums.permute(1, 2, 0) + 0.5 / (1 + count) ** 2).unbind(0)
-        jacobian = torch.where(positive[:, 0], -(logs * seen).sum(1), -1e4)
-        likelihood = -0.5 * count * (squares / (count + 0.1)).log() - self.log_spreads @ seen.T
+        sums = xp.stack([seen, lately], 1) @ permute(xp.square(z), 1, 2, 0)
+        squares, recent_squares = (sums[:, kind].T + 0.5 / (1 + count) ** 2 for kind in range(2))
+        jacobian = xp.where(positive[:, 0], -(logs * seen).sum(1), -1e4)
+        likelihood = -0.5 * count * xp.log(squares / (count + 0.1)) - self.log_spreads @ seen.T
         median, variance = z @ self.extend, recent_squares / (lately.sum(1) + 0.1)
-        spread = (variance[..., None] * (self.variances + (1 - begun) @ self.extend.square())).sqrt()
-        growth = (median / level).clamp(-4, 2).exp()
+        spread = xp.sqrt(variance[..., None] * (self.variances + (1 - begun) @ xp.square(self.extend)))
+        growth = xp.exp((median / level).clip(-4, 2))
         return Opinions(
-            torch.where(logged, level * (growth - 1), median) + ahead,
-            torch.where(logged, growth, 1) * spread,
+            xp.where(logged, level * (growth - 1), median) + ahead,
+            xp.where(logged, growth, 1) * spread,
             likelihood + logged[:, 0] * jacobian,
             count,
         )
 
 
-def believed(
-    prior: torch.Tensor, likelihood: torch.Tensor, count: torch.Tensor, worth: torch.Tensor | float
-) -> torch.Tensor:
+def believed(prior: Tensor, likelihood: Tensor, count: Tensor, worth: Tensor) -> Tensor:
     """(models, windows x columns, 1): each window's weights for the models."""
-    return (likelihood * (worth / (count + worth)) + prior.log()[:, None]).softmax(0)[..., None]
+    return softmax(likelihood * (worth / (count + worth)) + library(prior).log(prior)[:, None])[..., None]
 
 
 def by_week(spec: ModelSpec) -> bool:

@@ -4,49 +4,45 @@ It runs on surprises, so that a level, trend or season which an input merely sha
 """
 
 import numpy as np
-import torch
 
+from instep._models.arrays import Tensor, contiguous, library
 from instep._models.contract import ModelSpec
+from instep._models.formulas.formula import Layer
 
 _EFFECT = 0.6  # the usual size of a coefficient, in the window's scale
 _BENDS = (-1.0, 0.0, 1.0)  # in standard deviations: load rises both in the cold and in the heat
 _ITERATIONS = 8
 
 
-class Effects(torch.nn.Module):
-    surprising: torch.Tensor  # (lookback, rows): from a window to its surprises
-    fading: (
-        torch.Tensor
-    )  # (lookback + horizon,) twice: a fading mean, since load follows several hours' weather
-
+class Effects(Layer):
     def __init__(self, spec: ModelSpec, surprising: np.ndarray) -> None:
-        super().__init__()
         self.spec, rows = spec, np.arange(spec.lookback + spec.horizon)
         age = (rows - rows[:, None]) / max(spec.season / 6, 1.5)
         fading = np.exp(-np.abs(age).clip(max=12)) * ((age >= 0) & (age < 12))
-        for name, value in {"surprising": surprising, "fading": fading / fading.sum(0)}.items():
-            self.register_buffer(name, torch.from_numpy(value.astype(np.float32)), persistent=False)
+        self.surprising: Tensor = surprising  # (lookback, rows): from a window to its surprises
+        self.fading: Tensor = fading / fading.sum(0)  # a mean, since load follows several hours' weather
 
-    def forward(self, x: torch.Tensor, seen: torch.Tensor, known: torch.Tensor) -> list[torch.Tensor]:
+    def forward(self, x: Tensor, seen: Tensor, known: Tensor) -> list[Tensor]:
         """The effects over the lookback and over the horizon. Like `x`, each is (windows, columns, rows)."""
-        lookback, known = self.spec.lookback, known.transpose(1, 2).contiguous()
-        terms = torch.cat([known, known @ self.fading], 1)
-        terms = torch.cat([terms, *((terms - bend).abs() / 2 for bend in _BENDS)], 1)
-        terms = terms - terms[..., lookback - self.spec.season : lookback].mean(2, keepdim=True)
-        surprises = terms[..., :lookback] @ self.surprising * seen.amax(1, keepdim=True)
-        found = _coefficients(surprises, x @ self.surprising * seen, seen.sum(2, keepdim=True))
-        return list((found @ terms).split([lookback, self.spec.horizon], 2))
+        xp, lookback, known = library(x), self.spec.lookback, contiguous(known.swapaxes(1, 2))
+        terms = xp.concatenate([known, known @ self.fading], 1)
+        terms = xp.concatenate([terms, *(abs(terms - bend) / 2 for bend in _BENDS)], 1)
+        terms = terms - terms[..., lookback - self.spec.season : lookback].mean(2, keepdims=True)
+        surprises = terms[..., :lookback] @ self.surprising * xp.amax(seen, 1, keepdims=True)
+        found = _coefficients(surprises, x @ self.surprising * seen, seen.sum(2, keepdims=True))
+        effects = found @ terms
+        return [effects[..., :lookback], effects[..., lookback:]]
 
 
-def _coefficients(terms: torch.Tensor, values: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+def _coefficients(terms: Tensor, values: Tensor, count: Tensor) -> Tensor:
     """(windows, columns, terms), from the surprises (windows, terms, rows) and (windows, columns, rows).
 
     A ridge regression, by conjugate gradients, which an ONNX graph can hold.
     """
-    products, left = terms @ terms.transpose(1, 2), values @ terms.transpose(1, 2)
+    products, left = terms @ terms.swapaxes(1, 2), values @ terms.swapaxes(1, 2)
     ridge = (_dot(values, values) + 1e-6) / (count + 0.1) / _EFFECT**2
-    diagonal = terms.square().sum(2)[:, None] + ridge
-    found, direction = torch.zeros_like(left), left / diagonal
+    diagonal = (terms**2).sum(2)[:, None] + ridge
+    found, direction = library(left).zeros_like(left), left / diagonal
     size = _dot(left, direction)
     for _ in range(_ITERATIONS):
         change = direction @ products + ridge * direction
@@ -57,5 +53,5 @@ def _coefficients(terms: torch.Tensor, values: torch.Tensor, count: torch.Tensor
     return found
 
 
-def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return (a * b).sum(-1, keepdim=True)
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(-1, keepdims=True)

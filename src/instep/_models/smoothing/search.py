@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from scipy.optimize import nnls
 
-from instep._base.errors import InputError
 from instep._models.contract import Batch, ModelSpec
-from instep._models.smoothing.bank import STORED, Bank, believed, places_of_rows
+from instep._models.smoothing.bank import Bank, believed, places_of_rows
 from instep._models.smoothing.matrices import RANGES, matrices
-from instep._models.solver import SolvedModel, as_array
+from instep._models.solver import SolvedModel, as_array, in_torch
 
 _PRODUCTS, _KEPT = 1 << 19, (6, 64)  # for each window: decides how many models are kept, within these bounds
 _PRODUCTS_TO_TRY, _TRIED = 1 << 22, (32, 128)
@@ -73,20 +72,18 @@ class Smoothing(SolvedModel):
             for name, values in self._on_trial().state_dict().items()
             if values.dim()
         }
-        self.module = Bank(self.spec, stored | {"prior": prior[kept], "worth": worth})
+        self.module = in_torch(Bank(self.spec, stored | {"prior": prior[kept], "worth": worth}), self.dtype)
         self._round, self._trial = self._round + 1, None
         self._settings = np.concatenate([self._settings[kept], self._near(kept, prior[kept])])
         return self._round < _ROUNDS
 
     def load_state(self, state: Mapping[str, torch.Tensor]) -> None:
-        own = self.module.state_dict()
-        if state.keys() != set(STORED) or any(state[name].shape[1:] != own[name].shape[1:] for name in own):
-            raise InputError("The stored weights do not fit smoothing. Use the model that they came from.")
-        self.module = Bank(self.spec, {name: values.numpy() for name, values in state.items()})
+        arrays = {name: values.numpy() for name, values in state.items()}
+        self.module = in_torch(Bank.restored(self.spec, arrays), self.dtype)
 
     def _on_trial(self) -> Bank:
         if self._trial is None:
-            self._trial = _even(self.spec, self._settings)
+            self._trial = in_torch(_even(self.spec, self._settings), self.dtype)
         return self._trial
 
     def _near(self, kept: np.ndarray, prior: np.ndarray) -> np.ndarray:

@@ -1,80 +1,22 @@
-"""A regression on the inputs whose errors follow `linear`'s matrix. `harmonic` adds the calendar to them.
-
-With effects = known @ coefficients for each column,
-
-    forecast = matrix (history - past effects) + future effects + response to the past and static inputs
+"""Fits the regression on the inputs, one part at a time.
 
 Each part is least squares given the others, so the passes are: the matrix, the coefficients, the matrix
 again, and the response.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
-from instep._models.calendar import CalendarFeatures
+from instep._models.closed_form.linear import Linear
 from instep._models.contract import Batch, ModelSpec, Windows
-from instep._models.head import joined
-from instep._models.linear import Linear, LinearMap
+from instep._models.formulas.regression import RegressionMap
 from instep._models.solver import SolvedModel, as_array
 
-_PAST_ROWS = 24
-_MOST_FACTS = 256
 _RIDGE = 1e-3  # of each regressor's sum of squares
-_HINGES = (-1.0, 0.0, 1.0)  # in standard deviations: load rises both in the cold and in the heat
 
 
 def build(spec: ModelSpec) -> SolvedModel:
     return Regression(spec) if spec.has_inputs else Linear(spec)
-
-
-class RegressionMap(torch.nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        self.spec, self.matrix = spec, LinearMap(spec)
-        self.past_rows = min(spec.lookback, _PAST_ROWS, max(1, _MOST_FACTS // max(spec.past, 1) - 1))
-        dated = spec if spec.name == "harmonic" else replace(spec, step_days=None)
-        self.calendar, self.has_level = CalendarFeatures(dated), spec.name == "harmonic"
-        self.reads_times = bool(self.calendar.width)
-        terms = spec.known * (1 + len(_HINGES)) + self.calendar.width + self.has_level
-        facts = spec.past * (self.past_rows + 1) + spec.static
-        self.coefficients = torch.nn.Parameter(torch.zeros(terms, spec.columns))
-        self.response = torch.nn.Parameter(torch.zeros(facts, spec.horizon * spec.columns))
-
-    def forward(
-        self,
-        windows: torch.Tensor,
-        past: torch.Tensor,
-        known: torch.Tensor,
-        static: torch.Tensor,
-        times: torch.Tensor,
-    ) -> torch.Tensor:
-        forecast = self.matrix(windows)
-        if len(self.coefficients):
-            forecast = forecast + self.unforeseen(self.terms(known, times) @ self.coefficients)
-        if len(self.response):
-            forecast = forecast + (self.facts(past, static) @ self.response).unflatten(
-                1, (self.spec.horizon, -1)
-            )
-        return forecast
-
-    def terms(self, known: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
-        hinges = ((known - knot).clamp_min(0) for knot in _HINGES if self.spec.known)
-        level = [torch.ones_like(times[..., None]).to(known.dtype)] * self.has_level
-        return joined(known, *hinges, self.calendar(times).to(known.dtype), *level)
-
-    def unforeseen(self, values: torch.Tensor) -> torch.Tensor:
-        """Of values over the lookback and the horizon: what the matrix does not forecast of the latter."""
-        if self.spec.anchor:
-            values = values - values[:, self.spec.lookback - 1 : self.spec.lookback]
-        return values[:, self.spec.lookback :] - self.matrix(values[:, : self.spec.lookback])
-
-    def facts(self, past: torch.Tensor, static: torch.Tensor) -> torch.Tensor:
-        if not self.spec.past:
-            return static
-        level = past.mean(1, keepdim=True)
-        return joined((past[:, -self.past_rows :] - level).flatten(1), level[:, 0], static)
 
 
 class Regression(SolvedModel):

@@ -15,6 +15,7 @@ from instep._base.errors import InputError
 from instep._models.closed_form.compact import compact_batch
 from instep._models.closed_form.noise import Noise, asked_noise, noise_in_steps
 from instep._models.contract import Batch, ModelSpec
+from instep._models.formulas.regression import LinearMap
 from instep._models.solver import Array, SolvedModel, as_array
 
 RIDGE = 1e-8  # of the regressors' mean square
@@ -23,17 +24,6 @@ _CORRECTION_CELLS = 1 << 19
 _CHUNK_CELLS = 1 << 21
 _SHORTEST_RUN = 2
 _STRENGTHS = (1.0, 0.25, 4.0, 16.0)
-
-
-class LinearMap(torch.nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(spec.horizon, spec.lookback))
-
-    def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        # Left as a view, each window would be a small product of its own, many times slower in all.
-        histories = windows.transpose(1, 2).contiguous()
-        return torch.nn.functional.linear(histories, self.weight).transpose(1, 2).contiguous()
 
 
 class Linear(SolvedModel):
