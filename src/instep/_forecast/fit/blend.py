@@ -32,7 +32,7 @@ class Blend:
     ) -> None:
         self._table, self._world, self._several = table, world, settings.model in BLENDS
         self._chooses = bool((settings.model_options or {}).get("choose"))
-        self.recipes, self.fits, self.candidates = {}, dict[str, Fit](), list[dict[str, Any]]()
+        self.recipes, self.fits, self._figures = {}, dict[str, Fit](), dict[str, dict[str, float]]()
         self.held_out_mse: float | None = None  # where the members were last weighed
         for member in members:
             folder = checkpoints / member.name if self._several else checkpoints
@@ -45,8 +45,11 @@ class Blend:
 
     @property
     def forecaster(self) -> Forecaster:
+        return self._counting([recipe.single for recipe in self.recipes.values()])
+
+    @staticmethod
+    def _counting(singles: list[Single]) -> Forecaster:
         """Those that count, and if none of them has quantiles, those that have, for their spread."""
-        singles = [recipe.single for recipe in self.recipes.values()]
         kept = [single for single in singles if single.member.weight]
         if not any(single.spec.quantiles for single in kept):
             kept += [
@@ -86,33 +89,46 @@ class Blend:
         weights = held.weights(
             [entry(single.member.name).any_series for single in light], choose=self._chooses
         )
-        figures = dict(zip((single.member.name for single in light), held.figures(), strict=True))
         self._set_weights(light, weights)
-        if len(light) < len(singles):
-            # A large model is weighed against the others' blend, on the few windows that it can afford.
-            part, large = (
-                calibration_windows(self.part(name)),
-                [one for one in singles if all(one is not own for own in light)],
-            )
-            held = HeldOut.of(
-                [Forecaster(light).predict, *(one.predict for one in large)], light[0].spec, part, self._world
-            )
-            shares = held.weights([True] * (1 + len(large)), choose=self._chooses)
-            figures |= dict(zip((single.member.name for single in large), held.figures()[1:], strict=True))
-            self._set_weights([*light, *large], [*np.round(shares[0] * weights, 3), *shares[1:]])
-            weights = shares
+        self._note(light, held, weights)
+        forecasts = blended(held.forecasts, weights.tolist(), Forecaster(light).spec.quantiles)
+        bands = calibrate(self._counting(light), part, self._world, forecasts)
+        for large in (single for single in singles if all(single is not own for own in light)):
+            bands = self._add_large(large, light, bands, calibration_windows(self.part(name)))
+        return bands
+
+    def _add_large(self, large: Single, light: list[Single], bands: Bands, part: Part) -> Bands:
+        """On the few windows that it can afford. They tell how the bands change, not what they are."""
+        others = self._counting(light)
+        held = HeldOut.of([others.predict, large.predict], light[0].spec, part, self._world)
+        share = held.weights([True] * 2, choose=True)[1] if self._chooses else held.share_of_a_large_model()
+        weights = [round(single.member.weight * (1 - share), 3) for single in light]
+        self._set_weights([*light, large], [*weights, share])
+        self._note([large], held, np.array([1 - share, share]))
+        forecasts = blended(held.forecasts, [1 - share, share], large.spec.quantiles)
+        if not (others.spec.quantiles and bands.exist):
+            return calibrate(self.forecaster, part, self._world, forecasts)
+        change = held.misfit(forecasts) / held.misfit(held.forecasts[0])
+        return replace(bands, quantiles=bands.quantiles * change)
+
+    def _note(self, singles: list[Single], held: HeldOut, weights: np.ndarray) -> None:
+        self._figures |= dict(
+            zip([one.member.name for one in singles], held.figures()[-len(singles) :], strict=True)
+        )
         self.held_out_mse = float(weights @ held.products @ weights / weights.sum() ** 2)
-        self.candidates = [
+
+    @property
+    def candidates(self) -> list[dict[str, Any]]:
+        return [
             {
-                "model": own.name,
-                "weight": own.weight,
-                **figures[own.name],
-                "seconds": self.fits[own.name].seconds,
+                "model": name,
+                "weight": recipe.single.member.weight,
+                **self._figures[name],
+                "seconds": self.fits[name].seconds,
             }
-            for own in (single.member for single in singles)
+            for name, recipe in self.recipes.items()
+            if name in self._figures
         ]
-        forecasts = blended(held.forecasts, weights.tolist(), self.forecaster.spec.quantiles)
-        return calibrate(self.forecaster, part, self._world, forecasts)
 
     def refit(self, effort: float = 1) -> None:
         for member in self.forecaster.members:

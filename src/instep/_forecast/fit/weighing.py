@@ -17,6 +17,7 @@ from instep._ranks.world import World
 _FOLDS = 4
 _PICKS = 12
 _LEAST = 0.04
+_LARGE_ODDS = 0.6  # at equal errors. The others gain from the rows that they have yet to learn
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class HeldOut:
     errors: np.ndarray  # (members, windows, cells), in each window's scale, and 0 where nothing is scored
     products: np.ndarray  # (members, members): the mean products of their errors on standardised columns
     cells: int
+    truth: torch.Tensor  # NaN where nothing is scored
 
     @classmethod
     def of(cls, members: Sequence[Predict], spec: ModelSpec, part: Part, world: World) -> "HeldOut":
@@ -53,7 +55,14 @@ class HeldOut:
         cells = max(int(weight.count_nonzero()), 1)
         standard = (misses * torch.from_numpy(problem.scaling.scale / problem.deviation)).flatten(1)
         errors = (misses * weight).clamp_(-50, 50).flatten(2).float().numpy()
-        return cls(part, forecasts, errors, (standard @ standard.T).numpy() / cells, cells)
+        return cls(
+            part,
+            forecasts,
+            errors,
+            (standard @ standard.T).numpy() / cells,
+            cells,
+            truth.masked_fill(weight == 0, torch.nan),
+        )
 
     @property
     def squares(self) -> np.ndarray:
@@ -77,6 +86,19 @@ class HeldOut:
         return blend_weights(
             self.errors, (numbers - first + 0.5) / (stop - first), np.array(trusted), independent
         )
+
+    def share_of_a_large_model(self) -> float:
+        """It is the second of two. So few windows can show that one is far worse, and little more."""
+        others, own = np.abs(self.errors).mean(axis=(1, 2), dtype=np.float64).clip(1e-30)
+        odds = _LARGE_ODDS * (others / own) ** 3
+        share = round(float(odds / (1 + odds)), 2)
+        return share * (share >= _LEAST)
+
+    def misfit(self, forecasts: torch.Tensor) -> float:
+        """The mean error, in units of the reach of the quantiles on its side."""
+        errors, offsets = self.truth - point(forecasts), forecasts - point(forecasts)[..., None]
+        reach = torch.where(errors > 0, offsets.clamp_min(0).sum(-1), offsets.clamp_max(0).sum(-1))
+        return float((errors / reach).clamp_max(1).nanmean().nan_to_num(1).clamp_min(1e-3))
 
 
 def blend_weights(
