@@ -55,6 +55,7 @@ def test_noise_adds_no_mode_to_a_ringdown(channels, noise):
     ],
     ids=["ringdown", "ambient"],
 )
+@pytest.mark.slow
 def test_the_error_bars_hold_nine_times_in_ten(record):
     results = [instep.modes(frame(record(seed))) for seed in range(40)]
     held = [abs(figures(own) - MODES) <= figures(own, "_error") for own in results if len(own["modes"]) == 2]
@@ -95,6 +96,7 @@ def test_growing_and_forced_oscillations_are_named(tmp_path, capsys):
         assert capsys.readouterr().out.count(word) == 1
 
 
+@pytest.mark.slow
 def test_a_sliding_window_shows_damping_fall():
     values = np.vstack(
         [ambient([(0.7, damping)], 3, 15_000, seed) for seed, damping in enumerate((0.08, 0.02))]
@@ -126,6 +128,7 @@ def test_a_simulated_grid_gives_its_true_modes(tmp_path):
     assert_finds(instep.modes(tmp_path), true, hertz=0.01)
 
 
+@pytest.mark.slow
 def test_the_real_scenarios_keep_their_modes_under_noise(real_data):
     values = read(real_data / "grid/scenarios").values.reshape(10, 300, -1)
     parts = [frame(noisy(own, 0.01, seed)).assign(series=f"s{seed}") for seed, own in enumerate(values)]

@@ -101,6 +101,7 @@ def test_past_its_horizon_it_goes_on_with_wider_bands(run):
     assert (np.diff(long.eval("y_upper - y_lower").to_numpy().reshape(4, 12).mean(1)) > 0).all()
 
 
+@pytest.mark.slow
 def test_evaluate_scores_no_fit_on_rows_that_it_learnt(run):
     assert run.result["refitted"]
     assert run.evaluate(SITES)["mse"] == pytest.approx(run.result["test"]["mse"], rel=1e-4)

@@ -25,6 +25,7 @@ def test_fp64_weights_agree_on_1_2_and_3_ranks(tmp_path, model):
         assert sum(rank["windows"] for rank in result["ranks"]) == 391 * len(result["history"])
 
 
+@pytest.mark.slow
 def test_fewer_windows_than_ranks_still_train(tmp_path):
     settings = SMALL | {"split": "31,6,6", "precision": "fp64"}
     alone, many = (instep.train(waves(), ranks=n, out=tmp_path / str(n), **settings) for n in (1, 3))

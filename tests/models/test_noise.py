@@ -83,6 +83,7 @@ def test_a_still_window_far_from_zero_gets_a_scale_within_its_columns_spread():
     assert 0 < window_moments(spec, windows, {"zero": zero})[1] <= 1
 
 
+@pytest.mark.slow
 def test_a_dmd_run_lists_the_modes_of_noisy_data(tmp_path):
     found = instep.train(frame(noisy(ringdown())), model="dmd", out=tmp_path / "run").result["modes"]
     figures = sorted((mode["frequency_hz"], mode["damping_ratio"]) for mode in found)

@@ -36,6 +36,7 @@ def test_fast_engine_equals_the_plain_one(rest, anchor, features, horizon, width
     assert_engines_agree(spec, torch.tensor(sorted(starts)))
 
 
+@pytest.mark.slow
 def test_they_agree_at_the_default_shape_where_spectra_are_used():
     starts = torch.tensor([0, 1, 2, 40, 70, 80, 81, 200, 300, 301])
     assert stgcn_layers.spectral_products(53, 24, 64) < 24 * 30

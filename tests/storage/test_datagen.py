@@ -25,6 +25,7 @@ def test_names_are_dlios():
     assert GeneratedNames(99, 10, "npz")[23] == "train/03/img_23_of_99.npz"
 
 
+@pytest.mark.slow
 def test_parallel_generation_gives_the_same_files_and_resumes(tmp_path, instep_command):
     changes = {"num_files_train": 13, "num_subfolders_train": 3}
     _, names = small.generate(small.workload(tmp_path / "alone", **changes))

@@ -50,6 +50,7 @@ def benchmark(tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_100_files_on_8_accelerators_from_an_mlperf_command_line(tmp_path, instep_command):
     small.generate(small.workload(tmp_path / "data", num_files_train=100))
     line = (
