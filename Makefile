@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+# Many tests wait on other processes, so two run at once. OpenBLAS's idle threads must then not spin.
+PYTEST := OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/python -m pytest -n 2 --dist worksteal
 PROJECT := pyproject.toml constraints.txt
 # Tests start hundreds of processes, each of which would compile instep again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,10 +17,10 @@ setup: .venv/has-all .venv/lowest  ## .venv with every extra and the development
 	@bash .ci/system-packages
 
 test: lint  ## linter, type checker, import rules and all tests
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 quick: setup  ## the tests that are not marked slow
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .
