@@ -9,6 +9,7 @@ import torch
 
 import instep
 from instep._base.order import Order, share
+from instep._training.checkpoints import Checkpoints
 from instep._training.loop import Diverged, Loop, Schedule
 
 
@@ -75,6 +76,17 @@ def test_a_loss_that_stays_non_finite_stops_the_run(exact, scale_loss):
     with pytest.raises(Diverged, match=r"step 2 \(epoch 1\): the loss is nan, and the table"):
         run(table, 5, exact=exact, scale_loss=scale_loss)
     assert not table.updates
+
+
+def test_a_diverged_run_keeps_the_checkpoints_from_before_its_loss_grew(tmp_path):
+    table, order = Table(np.ones((20, 1))), Order(20, 1)
+    losses = iter([2, 0.5, 30, 1, 1e5, 1e12, 1e30, *[math.inf] * 12])  # after each update
+    table.update = lambda *_: setattr(table, "loss", next(losses))
+    table.state = lambda: {"loss": torch.tensor(table.loss)}
+    schedule = Schedule(1, order.steps, order.batch, checkpoint_every=1)
+    with pytest.raises(Diverged, match="from before the loss grew"):
+        Loop(table, schedule, instep.init(), Checkpoints(tmp_path)).run()
+    assert [path.name for path in tmp_path.iterdir()] == ["step-000000004.safetensors"]
 
 
 def test_a_signal_during_the_last_validation_is_not_lost():

@@ -98,7 +98,7 @@ class Checkpoints:
         self._last_good: str | None = None
 
     def save(self, step: int, content: bytes, beat: Callable[[], None] = lambda: None) -> None:
-        name = f"step-{step:09d}.safetensors"
+        name = _name(step)
         try:
             self._files.write(name, _pieces(content, beat))
         except OSError as error:
@@ -115,6 +115,14 @@ class Checkpoints:
                 self._files.delete(stale)
         except OSError as error:  # The new one is safe, so training goes on.
             logger.warning("Old checkpoints in %s cannot be removed: %s.", self.folder, _cause(error))
+
+    def drop_after(self, step: int) -> None:
+        try:
+            for name in _newest_first(self._files.names()):
+                if name > _name(step):
+                    self._files.delete(name)
+        except OSError as error:
+            logger.warning("Checkpoints in %s cannot be removed: %s.", self.folder, _cause(error))
 
     def latest(self) -> bytes | None:
         """The newest whole checkpoint, or None if none was ever written."""
@@ -150,6 +158,10 @@ class Checkpoints:
             f"the checkpoints in {self.folder} cannot be read: {_cause(error)}. "
             "Check the storage and its permissions."
         )
+
+
+def _name(step: int) -> str:
+    return f"step-{step:09d}.safetensors"
 
 
 def _newest_first(names: list[str]) -> list[str]:

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 # The first steps pay for compilation and caches, so operators are timed after them.
 _PROFILED_STEPS = range(2, 5)
+# Times the first loss. Weights blow up some steps before they overflow, and then cannot be brought back.
+_SOUND, _BLOWN_UP = 2, 1000
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Loop:
         else:
             self._sum = FloatSum(learner, world, schedule.seed)
         self._steps_taken = 0
+        self._first_loss = self._last_loss = 0.0
+        self._sound_step = 0  # the last whose weights gave a sound loss
         self._profiling = ExitStack()
         self.first_step_ended: float | None = None  # by perf_counter
         self.progress = Progress(
@@ -75,6 +79,8 @@ class Loop:
         """Train to the last epoch, from the newest checkpoint if there is one."""
         self._restore()
         now, schedule = self.progress, self._schedule
+        self._sound_step = self._overall_step
+        self._first_loss = abs(now.history[0]["train_loss"]) if now.history else 0.0
         # Each step seeds torch for its dropout, and the caller's random state must not show it.
         with self._world.handling_stop(), self._profiling, torch.random.fork_rng(devices=[]):
             stop = False
@@ -84,6 +90,7 @@ class Loop:
                     self._end_epoch()
                 every = schedule.checkpoint_every
                 due = self._overall_step % every == 0 if every else now.step == 0
+                due &= self._last_loss <= _BLOWN_UP * self._first_loss
                 if (due or stop or now.epoch == schedule.epochs) and not now.bad_streak:
                     self._save()
             # A signal may come after the last step. This also holds every rank until the checkpoint is
@@ -119,6 +126,10 @@ class Loop:
         loss, samples = total.tallies[:2]
         gradient = total.gradient.mul_(total.factor / (samples or 1))
         if math.isfinite(loss):
+            self._last_loss = abs(loss) / (samples or 1)
+            self._first_loss = self._first_loss or self._last_loss
+            if self._last_loss <= _SOUND * self._first_loss:
+                self._sound_step = self._overall_step
             before = now.totals or [0.0] * len(total.tallies)
             now.totals = [old + new for old, new in zip(before, total.tallies, strict=True)]
         # Every rank holds the same sums, so all take the same branch with no message between them.
@@ -149,7 +160,12 @@ class Loop:
         now.epoch, now.step, now.totals, now.train_seconds = now.epoch + 1, 0, [], 0.0
 
     def _diverged(self, finding: str) -> Diverged:
-        kept = f" Earlier checkpoints stay in {self._checkpoints.folder}." if self._checkpoints else ""
+        kept = ""
+        if self._checkpoints:
+            if self._world.rank == 0:
+                self._checkpoints.drop_after(self._sound_step)
+            self._world.barrier(name="diverged")  # The first rank to raise ends the others.
+            kept = f" Checkpoints from before the loss grew stay in {self._checkpoints.folder}."
         return Diverged(
             f"training diverged at step {self._world.step} (epoch {self.progress.epoch + 1}): {finding}. "
             f"Resume it with a lower learning rate, or start again in a higher precision.{kept}"

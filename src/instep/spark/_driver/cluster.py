@@ -28,7 +28,7 @@ def classic_session(session: Any = None) -> Any:
     return session
 
 
-def rank_count(session: Any, asked: int | None) -> int:
+def rank_count(session: Any, asked: int | None, *, after_loss: bool = False) -> int:
     """`asked`, or the default parallelism. Spark itself would retry an oversized stage for ten minutes."""
     context = session.sparkContext
     local = context.master.partition("[")[0] == "local"
@@ -37,7 +37,7 @@ def rank_count(session: Any, asked: int | None) -> int:
             "Spark does not run barrier tasks under dynamic allocation. "
             "Set spark.dynamicAllocation.enabled=false, and spark.executor.instances."
         )
-    slots = _slots(context) if local else _await_slots(context, asked or 1)
+    slots = _slots(context) if local else _await_slots(context, asked or 1, after_loss)
     ranks = asked or max(1, min(slots, context.defaultParallelism))
     if ranks > slots:
         raise InputError(
@@ -53,11 +53,12 @@ def _slots(context: Any) -> int:
     return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
 
 
-def _await_slots(context: Any, wanted: int) -> int:
-    """Wait for as long as executors keep arriving."""
+def _await_slots(context: Any, wanted: int, after_loss: bool) -> int:
+    """Wait for as long as executors keep arriving. One that replaces a lost one takes as long as a first."""
+    patience = _SECONDS_FOR_FIRST_EXECUTOR if after_loss else _SECONDS_FOR_NEXT_EXECUTOR
     known, deadline = 0, time.monotonic() + _SECONDS_FOR_FIRST_EXECUTOR
     while (slots := _slots(context)) < wanted and time.monotonic() < deadline:
         if slots > known:
-            known, deadline = slots, time.monotonic() + _SECONDS_FOR_NEXT_EXECUTOR
+            known, deadline = slots, time.monotonic() + patience
         time.sleep(0.1)
     return slots

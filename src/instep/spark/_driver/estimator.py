@@ -132,7 +132,7 @@ class NetworkEstimator(Declared, Estimator, Persistent):
                 if store is None or error.failure.get("kind") != "killed" or attempt == _ATTEMPTS:
                     raise
                 logger.warning("Resuming from the store, as %s", str(error).partition("\n")[0])
-                rank_count(session, ranks)
+                rank_count(session, ranks, after_loss=True)
                 rows = arrange(dataset, settings, ranks)
         if not answers:  # Spark runs no task at all on a query that it knows to be empty.
             raise no_rows()
