@@ -111,6 +111,24 @@ def test_evaluate_scores_no_fit_on_rows_that_it_learnt(run):
         run.evaluate(SITES[SITES["site"] == "site 2"])
 
 
+def test_evaluate_knows_the_learnt_rows_of_series_that_end_in_zeros(tmp_path):
+    sales = np.random.default_rng(0).poisson(0.1, (3, 130)).astype(float)
+    sales[:, 90:100] = 0
+    rows = pd.concat([hourly(own, f"site {n}") for n, own in enumerate(sales)])
+    job = {"model": "linear", "lookback": 8, "horizon": 4, "refit": True, "threads": 1}
+    run = instep.train(rows[rows.index < 100], out=tmp_path, **job)
+    assert run.evaluate(rows)["windows"] == 3 * (30 - 4 + 1)
+
+
+def test_an_update_with_no_new_rows_keeps_the_regularisation_that_was_chosen(tmp_path):
+    rows = hourly(cycle(600, noise=0.05)).assign(other=cycle(600, seed=1, noise=0.05, period=17))
+    job = {"model": "dmd", "refit": True, **QUICK}
+    run = instep.train(rows, out=tmp_path / "first", **job)
+    assert run.result["model"]["members"][0]["strength"] != 1
+    updated = run.update(rows, out=tmp_path / "second")
+    np.testing.assert_allclose(updated.predict(rows)["y"], run.predict(rows)["y"], rtol=1e-9)
+
+
 def test_the_newest_rows_are_learnt_by_a_refit_and_by_an_update(tmp_path):
     """Only the last rows show that a price matters."""
     price = np.random.default_rng(1).normal(size=612) * (np.arange(612) >= 500)

@@ -10,6 +10,7 @@ import pytest
 
 import instep
 from instep._cli.main import main
+from instep._data import ReadOptions, read
 
 ROLES = {"target": ["sales"], "known": ["price", "sky"], "past": ["visits"], "static": ["kind"]}
 JOB = {"lookback": 12, "horizon": 3, "threads": 1}
@@ -187,6 +188,7 @@ def test_a_stored_run_imports_its_module_only_when_trusted(tmp_path, monkeypatch
         "evaluate received",
         "export received --out a.onnx",
         "update received data.csv",
+        "train data.csv --start-from received --out next",
     ):
         assert main(words.split()) == 2
         assert "imports 'their_net.py'" in (said := capsys.readouterr().err) and "--trust-code" in said
@@ -197,6 +199,34 @@ def test_a_stored_run_imports_its_module_only_when_trusted(tmp_path, monkeypatch
     assert not (tmp_path / "imported").exists()
     result.write_text(done)
     pd.testing.assert_frame_equal(instep.load("received", trust_code=True).predict("data.csv"), expected)
+
+
+def test_no_other_name_in_a_stored_run_is_imported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "theirs.py").write_text("open('imported', 'w').close()")
+    HISTORY.to_csv("data.csv", index=False)
+    instep.train("data.csv", target=["sales"], model="linear", refit=True, out="run", **JOB)
+    stored = tmp_path / "run/result.json"
+    result = json.loads(stored.read_text())
+    result["tested"][0]["name"] = "theirs.py:Net"
+    stored.write_text(json.dumps(result))
+    for run in (instep.load("run"), instep.train(out="run", resume=True, model="linear")):
+        with pytest.raises(instep.InputError, match="--trust-code"):
+            run.evaluate()
+    assert not (tmp_path / "imported").exists()
+
+
+def test_a_forecast_with_no_horizon_ends_with_a_short_future():
+    future = DATA[AHEAD].drop(columns=["sales", "visits", "kind"])
+    made = instep.forecast(HISTORY, future=future, model="linear", threads=1, **ROLES)
+    assert made["time"].tolist() == future["time"].tolist()
+
+
+def test_a_series_that_lacks_a_category_has_an_unknown_one_in_training_and_after():
+    rows = HISTORY.assign(sky=HISTORY["sky"].where(HISTORY["shop"] == "mall"))[10:]
+    trained = read(rows[rows["sky"].notna() | (rows.index < 100)], ReadOptions(inputs=("sky",)))
+    for dataset in (trained, read(rows[:50], layout=trained.layout)):
+        assert (dataset.with_columns(["sky"]).values[:50] == -1).all()
 
 
 def test_help_fits_one_screen_and_help_all_has_the_rest(capsys):

@@ -78,6 +78,10 @@ class Dataset:
         """In a field, a variable's name stands for its cells."""
         return self.field.expand(names, self.columns) if self.field else names
 
+    @property
+    def category_places(self) -> list[int]:
+        return [place for place, name in enumerate(self.columns) if name in self.layout.categories]
+
     def series_bounds(self) -> np.ndarray:
         """Series i has the rows from bounds[i] up to bounds[i + 1]."""
         return self._bounds

@@ -41,10 +41,22 @@ def forecast(
     if out is not None:
         check_destination(out, [data, future])
     with trained(data, run, settings) as own:
-        made = predict(own._model, data, future=future, interval=interval, keep_readings=keep_readings)
+        horizon = horizon_of(own, future, settings)
+        made = predict(
+            own._model, data, future=future, horizon=horizon, interval=interval, keep_readings=keep_readings
+        )
     if out is not None:
         write_prediction(made, out)
     return as_frame(made.table(), data, made.dataset)
+
+
+def horizon_of(run: Run, future: Any, settings: dict[str, Any]) -> int:
+    """Where none was asked for, it ends with a short future."""
+    model = run._model
+    if future is None or not model.problem.given or settings.get("horizon") or settings.get("config"):
+        return model.problem.horizon
+    bounds = model.read(future, {}, model.problem.given).series_bounds()
+    return min(model.problem.horizon, int((bounds[1:] - bounds[:-1]).max()))
 
 
 @contextmanager

@@ -16,11 +16,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from instep._cli.forecasting.scores import print_run
-    from instep._forecast.oneshot import trained
+    from instep._forecast.oneshot import horizon_of, trained
     from instep._ranks.world import placement
 
     check_files(args, [args.data, args.future])
-    with trained(args.data, args.run, given_settings(args) | {"config": args.config}) as run:
+    settings = given_settings(args) | {"config": args.config}
+    with trained(args.data, args.run, settings) as run:
         if placement().rank == 0:
             print_run(run, kept=args.run is not None, with_next=False)
-            write_files(args, run)
+            write_files(args, run, horizon=horizon_of(run, args.future, settings))

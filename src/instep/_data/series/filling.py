@@ -1,7 +1,7 @@
 """Move rows to their places on the calendar, merge those that share one, and fill the empty places."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -61,7 +61,11 @@ def _merge(
 
 
 def fill(
-    values: np.ndarray, bounds: np.ndarray, observed: np.ndarray, known_means: Sequence[float] = ()
+    values: np.ndarray,
+    bounds: np.ndarray,
+    observed: np.ndarray,
+    known_means: Sequence[float] = (),
+    categories: Collection[int] = (),
 ) -> int:
     """Replace each NaN with the last value before it in its series, mark the rest, and count the first.
 
@@ -80,7 +84,7 @@ def fill(
             part[:] = np.take_along_axis(part, np.maximum.accumulate(latest), axis=0)
     for column in np.flatnonzero(~observed[bounds[:-1]].all(axis=0)).tolist():
         own, seen = values[:, column], observed[:, column]
-        mean = known_means[column] if known_means else own.mean(where=seen)
+        mean = -1 if column in categories else known_means[column] if known_means else own.mean(where=seen)
         # What is still empty lies before its series' first value, and takes that. A series may have none.
         empty = np.flatnonzero(np.isnan(own))
         series = bounds.searchsorted(empty, side="right") - 1

@@ -75,7 +75,7 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
     if not columns.complete or repairs["rows_filled"]:
         observed = store.empty(values.shape, bool)
         repairs["values_filled"] += fill(
-            values, np.append(starts[firsts], len(values)), observed, columns.means
+            values, np.append(starts[firsts], len(values)), observed, columns.means, columns.categories
         )
     repairs["long_gaps"] += len(lasts) - len(present)
 
@@ -84,7 +84,7 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
         empty = sorted(set(range(len(names))) - set(present.tolist()))
         part.notes.append(f"Left out the series {listing(names[code] for code in empty)}: no values.")
     features, adjacency = narrowed(part.adjacency, part.features, len(part.columns), columns.kept)
-    layout = _layout(observations, options, columns, steps.calendar, values)
+    layout = _layout(observations, options, columns, steps.calendar, values, observed)
     return Dataset(
         values=values,
         observed=observed if repairs["values_filled"] else None,
@@ -111,14 +111,23 @@ def regularise(observations: Observations, kind: str, options: ReadOptions, stor
 
 
 def _layout(
-    observations: Observations, options: ReadOptions, columns: Survey, calendar: Calendar, values: np.ndarray
+    observations: Observations,
+    options: ReadOptions,
+    columns: Survey,
+    calendar: Calendar,
+    values: np.ndarray,
+    observed: np.ndarray | None,
 ) -> Layout:
     if options.layout and options.columns:
         return options.layout
     part, timeline, series = observations.part, observations.timeline, observations.series
     names = [part.columns[place] for place in columns.kept]
-    fillers = values[:: max(1, values.size >> 18)].mean(axis=0)
-    fillers[columns.categories] = 0
+    fillers = (
+        np.einsum("ij->j", values) / len(values)
+        if observed is None
+        else values.sum(0, where=observed) / observed.sum(0).clip(1)
+    )
+    fillers[columns.categories] = -1  # as one that was never seen
     return replace(
         options.kept_in(part.guesses),
         columns=names,

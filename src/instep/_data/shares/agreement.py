@@ -47,10 +47,14 @@ def refilled(share: Dataset, world: World) -> Dataset:
     """A series that lacks a column gets its mean over all ranks. The values are changed in place."""
     seen = np.broadcast_to(True, share.values.shape) if share.observed is None else share.observed
     sums, counts = world.allreduce(np.stack([share.values.sum(0, where=seen), seen.sum(0)]), name="means")
+    means = sums / np.maximum(counts, 1)
+    means[share.category_places] = -1
     if share.observed is not None:
         share.values[~seen] = np.nan
-        fill(share.values, share.series_bounds(), seen, (sums / np.maximum(counts, 1)).tolist())
-    return share
+        fill(share.values, share.series_bounds(), seen, means.tolist())
+    return replace(
+        share, layout=replace(share.layout, fillers=dict(zip(share.columns, means.tolist(), strict=True)))
+    )
 
 
 def _facts(own: Dataset, options: ReadOptions) -> dict[str, Any]:
@@ -121,7 +125,4 @@ def _common_layout(own: Layout, everyone: list[dict[str, Any]]) -> Layout:
         categories=categories,
         missing_codes=_pooled(everyone, "missing_codes"),
         spans=spans | {name: [0.0, len(words) - 1.0] for name, words in categories.items()},
-        fillers={
-            name: float(np.mean([facts["fillers"][name] for facts in everyone])) for name in own.fillers
-        },
     )

@@ -9,8 +9,8 @@ import torch
 from instep._forecast.evaluate.scoring import own_chunks
 from instep._forecast.evaluate.tally import Tally, ratio
 from instep._forecast.forecaster import Forecaster
-from instep._forecast.problem.problem import ROLES
 from instep._models.blend import point
+from instep._models.transform import ROLES
 from instep._ranks.world import World
 
 _MOST_WINDOWS, _FEWEST_WINDOWS, _CELLS = 512, 32, 1 << 19

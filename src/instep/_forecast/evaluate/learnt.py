@@ -16,8 +16,8 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 def learnt_marks(targets: Dataset, ranges: np.ndarray) -> np.ndarray:
     smallest, lasts = np.zeros(0, np.int64), []
     for some, own in targets.blocks(ranges):
-        own, marks = own[own[:, 1] > own[:, 0]], _marks(some)
-        among = marks[spans(own[:, 0], own[:, 1] - own[:, 0])]
+        own, (marks, telling) = own[own[:, 1] > own[:, 0]], _marks(some)
+        among = (marks * telling)[spans(own[:, 0], own[:, 1] - own[:, 0])]
         smallest = _smallest(np.append(smallest, among[among != 0]))
         lasts.append(marks[own[:, 1] - 1])
     return np.setdiff1d(np.concatenate([smallest, *lasts]), [0])
@@ -30,12 +30,14 @@ def _smallest(marks: np.ndarray) -> np.ndarray:
 def first_new_rows(targets: Dataset, learnt: np.ndarray) -> np.ndarray:
     """For each series, the row after the last that is known to have been learnt."""
     starts = targets.series_bounds()[:-1]
-    known = np.isin(_marks(targets), learnt) * np.arange(1, len(targets.values) + 1)
+    known = np.isin(_marks(targets)[0], learnt) * np.arange(1, len(targets.values) + 1)
     return np.maximum(np.maximum.reduceat(known, starts), starts)
 
 
-def _marks(targets: Dataset) -> np.ndarray:
-    """0 where the rows say too little: many series are zeros on the same days."""
+def _marks(targets: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """And whether the values alone tell. Many series are zeros on the same days, so then the name counts."""
+    from pandas.util import hash_array
+
     rows, starts = np.arange(len(targets.values)), targets.series_bounds()
     # In float32, so that a round trip through text changes nothing.
     some = targets.values[:, :: max(1, len(targets.columns) // 4)].astype(np.float32).view(np.uint32)
@@ -50,4 +52,7 @@ def _marks(targets: Dataset) -> np.ndarray:
         earlier = own[np.maximum(rows - back, first)]
         marks = (marks ^ (marks >> np.uint64(29)) ^ earlier) * _MIX
         changes += earlier != own[np.maximum(rows - back - 1, first)]
-    return np.where(changes >= 3, marks, 0).view(np.int64)
+    own = np.zeros(len(rows), np.uint64) if targets.calendar.has_dates else (rows - first).astype(np.uint64)
+    if targets.series_column:
+        own += hash_array(np.array(targets.series, object), categorize=False).repeat(np.diff(starts))
+    return np.where(changes >= 3, marks, (marks ^ own) * _MIX).view(np.int64), changes >= 3

@@ -31,6 +31,7 @@ class Blend:
         self, members: list[Member], table: Table, settings: Settings, world: World, checkpoints: Path
     ) -> None:
         self._table, self._world, self._several = table, world, settings.model in BLENDS
+        self._last_weighing = "held_out" if settings.refit else "val"
         self._chooses = bool((settings.model_options or {}).get("choose"))
         self.recipes, self.fits, self._figures = {}, dict[str, Fit](), dict[str, dict[str, float]]()
         self.held_out_mse: float | None = None  # where the members were last weighed
@@ -83,7 +84,7 @@ class Blend:
         if len(singles) == 1:
             return calibrate(self.forecaster, part, self._world)
         if not len(part) or independent_windows(part) * part.columns < _FEWEST_WINDOWS:
-            self._take_the_safest(say=name == "held_out")
+            self._take_the_safest(say=name == self._last_weighing)
             return Bands.as_given(self.forecaster.spec)
         held = HeldOut.of([single.predict for single in light], light[0].spec, part, self._world)
         weights = held.weights(
@@ -132,7 +133,16 @@ class Blend:
 
     def refit(self, effort: float = 1) -> None:
         for member in self.forecaster.members:
-            fit = self.recipes[member.name].refit(effort)
+            recipe = self.recipes[member.name]
+            before = {name: own.clone() for name, own in recipe.single.model.state().items()}
+            try:
+                fit = recipe.refit(effort)
+            except Diverged as error:
+                if len(self.recipes) == 1:
+                    raise
+                logger.warning("%s has not learnt the newest rows: %s", member.name, error)
+                recipe.single.model.load_state(before)
+                continue
             earlier = self.fits.setdefault(member.name, fit)
             earlier.windows += fit.windows * (earlier is not fit)
 

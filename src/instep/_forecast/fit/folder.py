@@ -7,6 +7,7 @@ from pathlib import Path
 from instep._base.errors import InputError
 from instep._forecast.config.settings import Settings
 from instep._runs import Claim, claim, names, new_folder
+from instep._runs.ownership import foreign, is_own
 from instep._runs.result import Result, read_result
 
 _RESULTS = (names.RESULT, names.REPORT, names.WEIGHTS, names.INTERVALS, names.FORECASTS, names.TRACE)
@@ -23,6 +24,8 @@ def earlier_result(settings: Settings) -> Result | None:
     if not held:
         return None
     if not settings.resume:
+        if names.CHECKPOINTS not in held and not any(is_own(folder / name) for name in held):
+            raise foreign(folder / held[0], "--out")
         raise InputError(
             f"{folder} already holds a run ({held[0]}). Choose another --out, or continue it with --resume."
         )

@@ -86,7 +86,8 @@ def _train_on_own_ranks(request: Request) -> Finished:
                 task = Task.of(prepared, request.data, held.path, held.scratch, tables)
                 _run_and_record(partial(_run_own, ranks, task, prepared.seconds), task, prepared)
         was_done = earlier is not None and earlier.get("status") == "done"
-        return Finished(held.path, read_result(held.path), was_done and _names_its_model(asked))
+        result = read_result(held.path)
+        return Finished(held.path, result, was_done and _names_its_model(asked, result))
 
 
 def _train_on_a_share(
@@ -173,12 +174,13 @@ def _train_as_one_of_many(request: Request, world: World) -> Finished:
             run = partial(run_here, _train_rank, task, folder=folder, **_runtime(settings))
             _run_and_record(run, task, prepared) if world.rank == 0 else run()
         result = _from_rank_0(world, lambda: read_result(folder), name="result")
-        return Finished(folder, result, _names_its_model(asked))
+        return Finished(folder, result, _names_its_model(asked, result))
 
 
-def _names_its_model(request: Request) -> bool:
+def _names_its_model(request: Request, result: Result) -> bool:
     """Only a model's name that comes from a stored file needs the user's word."""
-    return "model" in request.given or request.settings.trust_code
+    stored = {member["name"] for member in (*result["model"]["members"], *result.get("tested", ()))}
+    return stored == {request.given.get("model")} or request.settings.trust_code
 
 
 def _prepare(data: Any, settings: Settings, ranks: int, earlier: Result | None) -> "Prepared":

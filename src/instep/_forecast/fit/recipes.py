@@ -177,7 +177,6 @@ class Descent(Recipe):
 
 
 class ClosedForm(Recipe):
-    _strength = 1.0
     _windows = 0  # that this rank summed in the last pass
 
     def fit(self) -> Fit:
@@ -199,8 +198,8 @@ class ClosedForm(Recipe):
             return self._solve("all") if effort == 1 else Fit()
         self.single.model = Single.build(self._table.problem, self.single.member).model
         fit = self._solve("all")
-        if isinstance(self.single.model, Regularised) and self._strength != 1:
-            self.single.model.regularise(self._strength)
+        if isinstance(self.single.model, Regularised) and self.single.member.strength != 1:
+            self.single.model.regularise(self.single.member.strength)
         return fit
 
     def _choose_strength(self) -> None:
@@ -215,8 +214,8 @@ class ClosedForm(Recipe):
             model.regularise(strength)
             loss = validate(noisy.predict, self._spec, part, self._world)[1]
             if loss < 0.999 * least:  # so that rounding, which differs with the ranks, decides nothing
-                least, self._strength = loss, strength
-        model.regularise(self._strength)
+                least, self.single.member = loss, replace(self.single.member, strength=strength)
+        model.regularise(self.single.member.strength)
 
     def _solve(self, name: str) -> Fit:
         world, solver, part = self._world, self.single.model, self._to_learn(name)

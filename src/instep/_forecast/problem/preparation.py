@@ -15,15 +15,17 @@ from instep._data.shares.agreement import read_share
 from instep._data.shares.division import Division, divide
 from instep._data.shares.whole import Whole
 from instep._forecast.config.settings import Settings
+from instep._forecast.config.trust import check_trusted
 from instep._forecast.problem.folds import DEFAULT_PARTS, Folds, Origins
 from instep._forecast.problem.inputs import Encoding, check_roles
 from instep._forecast.problem.members import members_of, window_sizes
 from instep._forecast.problem.padding import Padding
-from instep._forecast.problem.problem import ROLES, Member, Problem, targets_of
+from instep._forecast.problem.problem import Member, Problem, targets_of
 from instep._forecast.problem.sample import Population, is_many, may_sample, sampled_from
 from instep._forecast.problem.scaling import Scaling, series_moments
 from instep._forecast.problem.seasons import find_seasons
 from instep._models.catalog import BLENDS, auto_run_length, entry
+from instep._models.transform import ROLES
 from instep._ranks.world import init
 from instep._runs.result import Data, Result, read_result
 from instep.compat.proxytsprd.constants import fitted_counts, fixed_scaling
@@ -119,6 +121,9 @@ def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
     folds = cut(targets, settings)
     if parent:
         problem, members = Problem.from_result(parent), [Member(**own) for own in parent["model"]["members"]]
+        for member in members:
+            named = member.name == settings.model
+            check_trusted(Path(settings.start_from or ""), member.name, named or settings.trust_code)
     else:
         problem, members = _state(dataset, roles, folds, settings)
     padding = padding_for(dataset, problem, members)

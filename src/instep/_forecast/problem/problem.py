@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +11,9 @@ from instep._forecast.problem.inputs import HOLIDAY, Encoding, holiday_flags
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.scaling import Scaling
 from instep._models.catalog import entry
+from instep._models.contract import ModelSpec
+from instep._models.transform import ROLES
 
-if TYPE_CHECKING:
-    from instep._models.contract import ModelSpec
-
-ROLES = ("past", "known", "static")
 _STORED_APART = ("scaling", "deviation", "adjacency")
 
 
@@ -33,6 +31,7 @@ class Member:
     masked: bool = False
     inputs: bool = True  # False for one in a blend that cannot take them
     weight: float = 1.0
+    strength: float = 1.0  # of a closed form's regularisation, as validation chose it
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +64,7 @@ class Problem:
     def zero(self) -> np.ndarray:
         return -self.scaling.mean / self.scaling.scale
 
-    def spec(self, member: Member) -> "ModelSpec":
-        from instep._models.contract import ModelSpec
-
+    def spec(self, member: Member) -> ModelSpec:
         widths: dict[str, Any] = {role: getattr(self, role).width * member.inputs for role in ROLES}
         return ModelSpec(
             *(member.name, len(self.targets), member.lookback, self.horizon, member.anchor),

@@ -155,8 +155,7 @@ def _on_validation(model: TrainedModel) -> list[_Scored]:
         return []
     try:
         dataset = replace(shaped(model.read(source, {}), model.settings), adjacency=model.problem.adjacency)
-        if model.result.get("refitted"):
-            model = TrainedModel(model.folder, model.result, trust_code=True, tested=True)
+        model = model.as_tested()
     except InputError:
         return []
     if dataset.fingerprint() != model.result["data"]["fingerprint"] or not model.bands.exist:

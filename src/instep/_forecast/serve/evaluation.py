@@ -76,8 +76,7 @@ def _rows_to_score(model: TrainedModel, dataset: Dataset, *, named: bool) -> tup
             raise InputError(
                 f"{model.folder} kept no test part of {dataset.source}. Give other data to score."
             )
-        if model.result.get("refitted"):
-            model = TrainedModel(model.folder, model.result, trust_code=True, tested=True)
+        model = model.as_tested()
         logger.info("Scoring the test part of %s, by the fit that had not seen it.", dataset.source)
         part = part_of(model, sample, cut(targets_of(sample, count), settings))
         return model, part.thinned(MOST_SCORED) if whole else part

@@ -16,13 +16,13 @@ from instep._engines.build import plain_module
 from instep._engines.onnx.export import OnnxForecaster, export_onnx
 from instep._forecast.bands import Bands
 from instep._forecast.forecaster import Forecaster
-from instep._forecast.problem.problem import ROLES, Problem
+from instep._forecast.problem.problem import Problem
 from instep._forecast.serve.trained import TrainedModel
 from instep._models.blend import blended, point
 from instep._models.catalog import entry
 from instep._models.contract import Predict, Windows, skipping
 from instep._models.solver import SolvedModel, in_torch
-from instep._models.transform import Scaled, anchored, wanted_by
+from instep._models.transform import ROLES, Scaled, anchored, wanted_by
 from instep._ranks.world import thread_budget
 
 

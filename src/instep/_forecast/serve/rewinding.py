@@ -36,7 +36,9 @@ def rewound(dataset: Dataset, stops: np.ndarray, starts: np.ndarray | None = Non
         # A column that begins late was filled from its first reading, which may lie after the stop.
         means = earlier.values.sum(0, where=earlier.observed) / np.maximum(earlier.observed.sum(0), 1)
         earlier.values[~earlier.observed] = np.nan
-        fill(earlier.values, earlier.series_bounds(), earlier.observed, means.tolist())
+        fill(
+            earlier.values, earlier.series_bounds(), earlier.observed, means.tolist(), earlier.category_places
+        )
     return earlier
 
 

@@ -35,7 +35,7 @@ class TrainedModel:
                 f"{folder} has no finished model: its status is {result['status']}. "
                 f"Finish it with: instep train --out {folder} --resume"
             )
-        self.folder, self.result = folder, result
+        self.folder, self.result, self._trust_code = folder, result, trust_code
         try:
             self.settings = Settings.from_mapping(
                 {k: v for k, v in result["config"].items() if decides_result(k)}
@@ -60,6 +60,11 @@ class TrainedModel:
         self._bands = group_of(weights, "bands") if tested else self._optional(names.INTERVALS)
         self.samples = self._optional(names.SAMPLES)
         self.runtimes: dict[str, Predict] = {}
+
+    def as_tested(self) -> "TrainedModel":
+        if not self.result.get("refitted"):
+            return self
+        return TrainedModel(self.folder, self.result, trust_code=self._trust_code, tested=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _REBUILT} | {"runtimes": {}}
