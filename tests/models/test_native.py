@@ -31,7 +31,9 @@ def three_functions(job: Numbers):
 
 def evaluate(x, precision):
     out = x.new_empty(3, len(x))
-    Compiled(three_functions, this_cpu(precision))([Filled(Numbers, count=len(x), given=x, out=out)])
+    cpu = this_cpu(precision)  # Operands are rounded only where the CPU has no instruction for them.
+    target = replace(cpu, features=cpu.features.replace("+avx512bf16", "-avx512bf16"))
+    Compiled(three_functions, target)([Filled(Numbers, count=len(x), given=x, out=out)])
     return out
 
 

@@ -110,7 +110,7 @@ def _examples(task: Task, blend: Blend, bands: Bands) -> np.ndarray:
     return bands.floored(curves, windows).cpu().numpy()
 
 
-def _store(task: Task, world: World, name: str, tensors: dict[str, torch.Tensor]) -> None:
+def _store(task: Task, world: World, name: str, tensors: dict[str, Any]) -> None:
     if world.rank == 0:
         with world.phase("checkpoint"):
             write_tensors(task.folder / name, tensors)

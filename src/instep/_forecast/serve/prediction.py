@@ -198,7 +198,7 @@ class _Forecasting:
             len(short),
             (
                 f"the forecast from {self._at(own, 0).removeprefix('in ').removeprefix('at ')}"
-                for own in short
+                for own in map(int, short)
             ),
         )
 
