@@ -22,8 +22,9 @@ NAMES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).paren
 # On the page: forecasts and training, ranks, data, the other jobs, and measuring. Any other comes last.
 ORDER = (
     *("scoreboard", "accuracy", "events", "modes", "pretrained", "many_series"),
-    *("training", "two_ranks", "engine", "stgcn", "matrix", "footprint", "serving"),
-    *("faults", "overhead", "horovod", "reading", "formats", "loader", "spark", "dask", "storage"),
+    *("training", "two_ranks", "mlp", "engine", "stgcn", "release", "matrix"),
+    *("footprint", "crowded", "serving"),
+    *("faults", "overhead", "exact", "horovod", "reading", "formats", "loader", "spark", "dask", "storage"),
     *("accounting", "projection"),
 )
 

@@ -3,27 +3,32 @@
 A step is the batch, the forward and backward passes and a fused Adam update, in fp32, with 60 rows in and 30
 out. Both sides draw the same windows, in the default runs, from a table of 179,200 random rows, and use the
 same threads. The plain loop copies its windows out and runs `nn.LSTM` or `nn.Conv1d` under autograd. They
-take turns, and each keeps its best step. The GEMM rate is `torch.mm` on 1,024 x 1,024 matrices, taken in the
-same turns; the engine's rate counts only the operations of its matrix products. Kernel start-up is measured
-in a new process, after `import torch`.
+take turns, and each keeps its best step. On one thread, times are CPU seconds. Two threads are timed by the
+clock, and only on an idle machine. The GEMM rate is the best of torch's, oneDNN's and NumPy's on 1,024 x
+1,024 matrices; the engine's rate counts only the operations of its matrix products. `bf16` is timed where the
+CPU has instructions for it. Kernel start-up is measured in a new process, after `import torch`.
+
+The ratios depend on the CPU: on a 2.6 GHz Xeon, the last release's `lstm` had 5.4 times and its
+`stacked-lstm` 1.07. No CPU with AMX has been measured.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+from time import perf_counter, process_time
 
 import torch
 
 from benchmarks.harness import Figure, best_seconds
-from benchmarks.steps import LOOKBACK, Workload
+from benchmarks.steps import LOOKBACK, Workload, gemm_rate, set_threads
 from instep._engines.build import flops_per_window
 from instep._models.contract import Windows
 
 # model, columns, batch, threads, the least ratio
 CASES = [
-    ("lstm", 136, 1024, 1, 4.5),
-    ("lstm", 136, 1024, 2, 4.5),
+    ("lstm", 136, 1024, 1, 6),
+    ("lstm", 136, 1024, 2, 6),
     ("lstm", 136, 256, 1, None),
     ("lstm", 136, 64, 1, None),
     ("lstm", 7, 1024, 1, 1.3),
@@ -31,41 +36,44 @@ CASES = [
     ("cnn", 136, 1024, 1, 1.7),
     ("cnn", 136, 1024, 2, 1.7),
     ("cnn", 136, 64, 1, None),
-    ("stacked-lstm", 136, 48, 1, None),
+    ("stacked-lstm", 136, 48, 1, 1.4),
 ]
 START_UP = """
 import time, torch
-start = time.perf_counter()
+start = time.process_time()
 from instep._engines.build import build
 from instep._models.contract import ModelSpec
 build(ModelSpec("lstm", 136, 60, 30))
-print(time.perf_counter() - start)
+print(time.process_time() - start)
 """
 
 
 def run():
+    load = os.getloadavg()[0]
     for model, columns, batch_size, threads, least in CASES:
-        if threads <= (os.cpu_count() or 1):
-            torch.set_num_threads(threads)
+        if threads == 1 or threads <= (os.cpu_count() or 1) - load + 0.5:
+            set_threads(threads)
             yield training(Workload(model, columns, batch_size), threads, least)
-    torch.set_num_threads(1)
+    set_threads(1)
     yield prediction(Workload("lstm", 136, 1024))
     yield start_up()
 
 
 def training(workload, threads, least):
-    square, out, spec = torch.randn(1024, 1024), torch.empty(1024, 1024), workload.spec
+    spec, clock = workload.spec, process_time if threads == 1 else perf_counter
     steps = {"fast": workload.engine_step(), "plain": workload.plain_step()}
-    repeats = 3 if spec.name == "stacked-lstm" else 8
-    seconds = best_seconds(steps | {"gemm": lambda: torch.mm(square, square, out=out)}, repeats)
-    fast, plain = (workload.batch_size / seconds[name] for name in steps)
-    gemm_rate = 2 * 1024**3 / seconds["gemm"]
-    share = fast * flops_per_window(spec, workload.run_length, workload.batch_size) / gemm_rate
+    if least and threads == 1 and not workload.network(precision="bf16").emulated:
+        steps["bf16"] = workload.engine_step(precision="bf16")
+    seconds = best_seconds(steps, 4 if spec.name == "stacked-lstm" else 8, clock)
+    fast, plain = (workload.batch_size / seconds[name] for name in ("fast", "plain"))
+    expanded, gemm = workload.batch_size * workload.network().may_expand, gemm_rate(clock)
+    share = fast * flops_per_window(spec, workload.run_length, expanded) / gemm
+    in_bf16 = f"; in `bf16`, {seconds['fast'] / seconds['bf16']:.2f} times that" if "bf16" in steps else ""
     return Figure(
         f"`{spec.name}`, {spec.columns} columns, batch {workload.batch_size:,}, "
         f"runs of {workload.run_length}, {threads} thread{'s' * (threads > 1)}",
         f"{fast / plain:.2f} times: {fast:,.0f} windows/s beside {plain:,.0f}; "
-        f"{share:.0%} of the GEMM rate of {gemm_rate / 1e9:.0f} GFLOP/s",
+        f"{share:.0%} of the GEMM rate of {gemm / 1e9:.0f} GFLOP/s{in_bf16}",
         f"at least {least} times" if least else "",
         fast / plain >= least if least else None,
     )
@@ -75,7 +83,7 @@ def prediction(workload):
     windows = Windows(workload.batches[0].inputs.rows, torch.arange(workload.batch_size), LOOKBACK)
     fast, plain = workload.network(), workload.network(engine="reference")
     seconds = best_seconds(
-        {"fast": lambda: fast.predict(windows), "plain": lambda: plain.predict(windows)}, 5
+        {"fast": lambda: fast.predict(windows), "plain": lambda: plain.predict(windows)}, 5, process_time
     )
     ours, theirs = (len(windows) / taken for taken in seconds.values())
     return Figure(

@@ -11,9 +11,6 @@ Over a plain DistributedDataParallel script with a step of about 10 ms, the firs
 ranks train, as a share of the ranks' cores. The second is the processor time from the last gradient to the
 end of the backward pass, with the watchdog's kernels in place and taken away, in turns; medians count.
 "Kernels alone" is how NCCL is watched, and gloo on a torch before 2.13.
-
-`--exact` is timed on that LSTM, on simulated 68-bus scenarios, in five pairs of runs, and each side's best
-epoch counts. Its cost is that of smaller slices, of rounding each one, and of sending float64.
 """
 
 import os
@@ -46,17 +43,12 @@ def run() -> Iterator[Figure]:
         background, bookkeeping = ranks.run(watchdog_costs, os.getpid(), folder=scratch)[0]
         yield from ddp_figures(ranks, scratch)
         for batch in BATCHES:
-            steps = {False: [], True: []}
-            for exact in (False, True) * 5:
-                job = (data, batch, exact, mkdtemp(dir=scratch))
-                steps[exact] += ranks.run(step_seconds, *job, folder=scratch)[0]
-            plain, exact = (min(steps[on]) for on in (False, True))
-            watchdog, slower = background + bookkeeping / plain, exact / plain - 1
+            plain = min(ranks.run(step_seconds, data, batch, mkdtemp(dir=scratch), folder=scratch)[0])
+            watchdog = background + bookkeeping / plain
             parts = f"{background:.2%} and {bookkeeping * 1e6:.0f} µs of a {plain * 1e3:.1f} ms step"
             yield Figure(
                 f"The watchdog, batch {batch:,}", f"{watchdog:.2%} ({parts})", "under 1%", watchdog < 0.01
             )
-            yield Figure(f"`--exact`, batch {batch:,}", f"{slower:.1%}", "under 15%", slower < 0.15)
 
 
 def latencies() -> dict[str, tuple[float, float]]:
@@ -164,9 +156,9 @@ def ddp_costs(launcher: int, kernels_alone: bool) -> tuple[float, float, float]:
     return whole, background.item() / 2, on - off
 
 
-def step_seconds(data: Path, batch: int, exact: bool, out: str) -> list[float]:
+def step_seconds(data: Path, batch: int, out: str) -> list[float]:
     result = instep.train(
-        data, split="6,1,1", model="lstm", batch_size=batch, epochs=5, exact=exact, out=out
+        data, split="6,1,1", model="lstm", batch_size=batch, epochs=5, scaling="standard", out=out
     ).result
     return [
         entry["train_seconds"] * batch / result["data"]["windows"]["train"] for entry in result["history"][1:]

@@ -1,10 +1,13 @@
 """One training step of a model, on an engine and as a plain PyTorch loop, over the same batches."""
 
 from itertools import cycle
+from time import process_time
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
+from benchmarks.harness import best_seconds
 from instep._base.order.batches import Order
 from instep._engines.build import build, plain_module
 from instep._models.catalog import auto_run_length
@@ -12,6 +15,23 @@ from instep._models.contract import Batch, ModelSpec, Windows
 
 ROWS = 128 * 1400  # as in ProxyTSPRD's grid set, so that runs seldom overlap by chance
 LOOKBACK, HORIZON = 60, 30
+
+
+def set_threads(threads):
+    torch.set_num_threads(threads)
+    threadpool_limits(threads)
+
+
+def gemm_rate(clock=process_time):
+    """Operations a second. Which library makes the most of a core depends on who made the CPU."""
+    a, out = torch.randn(1024, 1024), torch.empty(1024, 1024)
+    blocked = a.to_mkldnn() if torch.backends.mkldnn.is_available() else a
+    products = {
+        "oneDNN": lambda: torch.nn.functional.linear(blocked, blocked),
+        "torch": lambda: torch.mm(a, a, out=out),
+        "NumPy": lambda: np.matmul(a.numpy(), a.numpy(), out=out.numpy()),
+    }
+    return 2 * 1024**3 / min(best_seconds(products, 8, clock).values())
 
 
 class Workload:
