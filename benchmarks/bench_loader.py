@@ -26,6 +26,7 @@ from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import process_time
 
 import numpy as np
 import psutil
@@ -51,6 +52,7 @@ def run() -> Iterator[Figure]:
         yield from beside_rivals(data, scratch)
         yield beside_scan(data)
         yield beside_scan(linked(data, scratch / "long", 4 * FILES))
+        yield processor_time(data)
         yield from bytes_decoded(data)
         yield from memory(data, scratch)
         yield label_balance(scratch)
@@ -92,6 +94,13 @@ def beside_scan(data: Path) -> Figure:
     return Figure(
         f"instep beside pyarrow's scan, on {rows // 10**6} million rows", measured, "60%", share >= 0.6
     )
+
+
+def processor_time(data: Path) -> Figure:
+    contenders = {"own": lambda: epoch(data), "scan": lambda: sum(map(len, ds.dataset(data).to_batches()))}
+    own, scan = best_seconds(contenders, 5, process_time).values()
+    measured = f"**{scan / own:.0%}** ({own:.2f} s against {scan:.2f} s)"
+    return Figure("Rows for a processor second, beside the scan's, on 4 million rows", measured)
 
 
 def beside_rivals(data: Path, scratch: Path) -> Iterator[Figure]:
