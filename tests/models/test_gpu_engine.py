@@ -134,9 +134,9 @@ def test_the_gemm_rate_counts_two_operations_a_product(monkeypatch):
 
 def train_with_overlap(folder):
     """One rank of `instep.train`, with the GPU engine's tensor code on the CPU."""
-    from instep._forecast import forecaster
+    from instep._engines import build as engines
 
-    forecaster.build = lambda spec, **_: shared_lstm(spec)
+    engines.build = lambda spec, **_: shared_lstm(spec)
     return instep.train(WAVES, out=folder, overlap=True, profile=True, **SMALL).result["test"]["mse"]
 
 
