@@ -3,6 +3,10 @@
 import json
 import logging
 import re
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -61,6 +65,33 @@ def many(tmp_path_factory):
     # The first files hold the last series.
     backwards = frame.iloc[np.argsort(-frame["item"].str[4:].astype(int).to_numpy(), kind="stable")]
     return frame, in_files(backwards, tmp_path_factory.mktemp("many") / "sales")
+
+
+def lines_run(action):
+    """How often each line of instep ran."""
+    counts, package, before = Counter(), str(Path(instep.__file__).parent), sys.gettrace()
+
+    def count(frame, event, _):
+        counts[frame.f_code.co_filename, frame.f_lineno] += 1
+        return count
+
+    sys.settrace(lambda frame, *_: count if frame.f_code.co_filename.startswith(package) else None)
+    try:
+        action()
+    finally:
+        sys.settrace(before)
+    return counts
+
+
+@pytest.mark.slow
+def test_no_line_of_a_backtest_runs_for_each_series(tmp_path):
+    def backtest(count):
+        settings = {"folds": 1, "horizon": 2, "epochs": 1, "refit": False, "threads": 1, **ROLES}
+        return lines_run(partial(instep.backtest, shops(count), out=tmp_path / str(count), **settings))
+
+    few, more = backtest(2000), backtest(4000)
+    assert sum(more.values()) > 10_000
+    assert [(place, count) for place, count in (more - few).most_common(5) if count > 1000] == []
 
 
 def test_a_rank_opens_only_the_files_of_its_own_series(tmp_path):
