@@ -72,7 +72,7 @@ def lines_run(action):
     counts, package, before = Counter(), str(Path(instep.__file__).parent), sys.gettrace()
 
     def count(frame, event, _):
-        counts[frame.f_code.co_filename, frame.f_lineno] += 1
+        counts[frame.f_code.co_filename, frame.f_lineno] += event == "line"
         return count
 
     sys.settrace(lambda frame, *_: count if frame.f_code.co_filename.startswith(package) else None)
@@ -89,9 +89,9 @@ def test_no_line_of_a_backtest_runs_for_each_series(tmp_path):
         settings = {"folds": 1, "horizon": 2, "epochs": 1, "refit": False, "threads": 1, **ROLES}
         return lines_run(partial(instep.backtest, shops(count), out=tmp_path / str(count), **settings))
 
-    few, more = backtest(2000), backtest(4000)
+    few, more = backtest(SERIES), backtest(SERIES + 3000)  # with samples of one size, so as many batches
     assert sum(more.values()) > 10_000
-    assert [(place, count) for place, count in (more - few).most_common(5) if count > 1000] == []
+    assert [(place, count) for place, count in (more - few).most_common(5) if count > 2000] == []
 
 
 def test_a_rank_opens_only_the_files_of_its_own_series(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from instep._base.errors import InputError
 from instep._base.extras import require
@@ -146,7 +147,9 @@ def _cells(column: pa.Array) -> list[Any]:
         texts = (moment.isoformat(" ") for moment in cells)
         cells = [text.replace("+00:00", "Z") if column.type.tz == "UTC" else text for text in texts]
     elif pa.types.is_string(column.type):
-        cells = list(map(_as_text, cells))
+        signed = pc.match_substring_regex(distinct.dictionary, r"^[-=+@\t\r]")
+        for place in np.flatnonzero(to_numpy(signed, null=False)).tolist():
+            cells[place] = _as_text(cells[place])
     return taken(cells, to_numpy(distinct.indices).tolist())
 
 

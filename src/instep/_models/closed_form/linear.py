@@ -66,14 +66,14 @@ class Linear(SolvedModel):
         runs = _runs(batch)
         if len(batch.inputs) < _SHORTEST_RUN * len(runs):
             self._add_plainly(batch, xx, xy)
-            runs = []
-        for start, target_start, count in runs:
+            runs = runs[:0]
+        for start, target_start, count in runs.tolist():
             x = self._regressors(rows[start : start + count + lookback - 1])
             _add_steps(xx, x, x, count)
             _add_steps(xy, x, targets[target_start : target_start + count + horizon - 1], count)
             if self.spec.anchor:
                 _add_steps(x_anchor, x, rows[start + lookback - 1 :][:count], count)
-        if runs:
+        if len(runs):
             _sum_diagonals(xx)
             _sum_diagonals(xy)
             xy -= x_anchor
@@ -145,13 +145,13 @@ class Linear(SolvedModel):
                 xy[:, leads] -= x @ (y - levels[:, -1:] if self.spec.anchor else y)
 
 
-def _runs(batch: Batch) -> list[tuple[int, int, int]]:
+def _runs(batch: Batch) -> NDArray[np.int64]:
     """Each stretch of consecutive windows: its first input row, its first target row and its length."""
     starts: NDArray[np.int64] = batch.inputs.starts.numpy()
     target_starts: NDArray[np.int64] = batch.targets.starts.numpy()
     breaks = np.flatnonzero((np.diff(starts) != 1) | (np.diff(target_starts) != 1)) + 1
-    spans = pairwise([0, *breaks.tolist(), len(starts)])
-    return [(int(starts[first]), int(target_starts[first]), stop - first) for first, stop in spans]
+    firsts = np.append(0, breaks)
+    return np.column_stack([starts[firsts], target_starts[firsts], np.diff(firsts, append=len(starts))])
 
 
 def _add_steps(steps: Array, a: Array, b: Array, count: int) -> None:
