@@ -145,6 +145,26 @@ def test_the_newest_rows_are_learnt_by_a_refit_and_by_an_update(tmp_path):
     assert errors[0] > 4 and max(errors[1:]) < 2
 
 
+def test_the_new_rows_alone_are_refused_by_an_update_and_noted_by_a_forecast(run, tmp_path, caplog):
+    today = SITES[SITES.index >= 490]
+    with pytest.raises(instep.InputError, match="has 40 rows, and the run learnt from 2,000"):
+        run.update(today, out=tmp_path)
+    run.predict(today)
+    assert "looks back 48 rows, and no series has over 10" in caplog.text
+
+
+def test_a_regression_on_smooth_inputs_exports_in_float32(tmp_path):
+    """Such inputs are nearly collinear with their own means, which magnifies rounding."""
+    pytest.importorskip("onnxruntime")
+    heat = cycle(700, 20.0, seed=1) + np.random.default_rng(2).normal(0, 0.5, 700).cumsum()
+    rows = hourly(cycle(700) + abs(heat - 20)).assign(heat=heat, rest=np.arange(700) // 24 % 7 > 4)
+    job = {"known": ["heat", "rest"], "horizon": 24, "lookback": 192, "threads": 1}
+    instep.train(rows, model="smoothing", out=tmp_path / "run", **job)
+    run, asked = instep.load(tmp_path / "run"), {"future": rows[-24:]}
+    made = [run.predict(rows[:-24], runtime=runtime, **asked)["y"] for runtime in ("onnx", "torch")]
+    np.testing.assert_allclose(*made, rtol=1e-5)
+
+
 def test_an_update_keeps_the_blend(run, tmp_path):
     longer = pd.concat([hourly(cycle(524, 10.0**n, seed=n), f"site {n}") for n in range(5)])
     updated = run.update(longer, out=tmp_path, threads=1)

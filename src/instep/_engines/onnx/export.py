@@ -153,7 +153,8 @@ def _check(
         differs = f"differs from the model by {rms:.2g} of a column's spread (root mean square)"
         if forecaster.metadata["precision"] == "fp32":
             raise InputError(
-                f"{what} {differs}, so nothing was written. A model must not branch on its input's values "
+                f"{what} differs from the model by up to {(errors / scale).max():.2g} of a column's spread, "
+                "so nothing was written. A model must not branch on its input's values "
                 "or size, or draw random numbers, when it predicts."
             )
         if not rms < departure:

@@ -121,6 +121,7 @@ def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
     folds = cut(targets, settings)
     if parent:
         problem, members = Problem.from_result(parent), [Member(**own) for own in parent["model"]["members"]]
+        _check_history(dataset, problem, parent["data"]["rows"] if not whole else 0)
         for member in members:
             named = member.name == settings.model
             check_trusted(Path(settings.start_from or ""), member.name, named or settings.trust_code)
@@ -132,6 +133,16 @@ def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
     prepared = Prepared(settings, dataset, problem, members, folds, padding, fingerprint, population)
     _check_windows(prepared)
     return replace(prepared, settings=_settled(prepared, ranks), seconds=perf_counter() - started)
+
+
+def _check_history(dataset: Dataset, problem: Problem, rows_before: int) -> None:
+    """An update solves its closed forms afresh, so the new rows alone would replace what they have learnt."""
+    longest, window = int(np.diff(dataset.series_bounds()).max()), problem.lookback + problem.horizon
+    if longest < window and 2 * len(dataset.values) < rows_before:
+        raise InputError(
+            f"{dataset.source} has {len(dataset.values):,} rows, and the run learnt from {rows_before:,}. "
+            "An update needs the history with the new rows in it."
+        )
 
 
 def _population(whole: Whole, settings: Settings, problem: Problem, members: list[Member]) -> Population:
@@ -235,6 +246,10 @@ def _state(
         raise InputError(f"--split gives no training window from {dataset.source}. Raise its first number.")
     if settings.holidays and not dated:
         raise InputError(f"--holidays needs dates, and {dataset.source} has none. Name its --time-column.")
+    if settings.holidays and dataset.calendar.zone == "UTC":
+        logger.warning(
+            "The times are in UTC, so holidays begin at its midnight. For local days, give --timezone."
+        )
     seasons = find_seasons(targets, ranges)
     future = int((dataset.series_bounds()[1:] - folds.ends - settings.leave_last).min()) + dataset.empty_tail
     lookback, horizon = window_sizes(

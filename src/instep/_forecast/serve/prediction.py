@@ -79,6 +79,12 @@ def predict(
         logger.warning("%s has no known inputs, so the future that was given is not used.", model.folder)
     ahead = model.read(future, reading, problem.given) if future is not None and problem.given else None
     histories = Histories(dataset, ahead, problem, problem.lookback + screening.RECENT_ROWS, horizon)
+    if model.spec.masked and 2 * (longest := np.diff(dataset.series_bounds()).max()) < problem.lookback:
+        logger.warning(
+            "The model looks back %d rows, and no series has over %d. More history would help.",
+            problem.lookback,
+            longest,
+        )
     cells = (problem.lookback + horizon) * len(problem.targets)
     forecaster = for_arrays(model, runtime, cells * len(dataset.series))
     forecasting = _Forecasting(model, histories, forecaster, sorted(set(levels.values())), horizon)

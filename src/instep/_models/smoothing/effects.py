@@ -5,7 +5,7 @@ It runs on surprises, so that a level, trend or season which an input merely sha
 
 import numpy as np
 
-from instep._models.arrays import Tensor, contiguous, library
+from instep._models.arrays import Tensor, cast, contiguous, library
 from instep._models.contract import ModelSpec
 from instep._models.formulas.formula import Layer
 
@@ -37,8 +37,13 @@ class Effects(Layer):
 def _coefficients(terms: Tensor, values: Tensor, count: Tensor) -> Tensor:
     """(windows, columns, terms), from the surprises (windows, terms, rows) and (windows, columns, rows).
 
-    A ridge regression, by conjugate gradients, which an ONNX graph can hold.
+    A ridge regression, by conjugate gradients, which an ONNX graph can hold. In float32 they would magnify
+    rounding ten thousand times.
     """
+    dtype, (terms, values, count) = (
+        values.dtype,
+        (cast(x, library(x).float64) for x in (terms, values, count)),
+    )
     products, left = terms @ terms.swapaxes(1, 2), values @ terms.swapaxes(1, 2)
     ridge = (_dot(values, values) + 1e-6) / (count + 0.1) / _EFFECT**2
     diagonal = (terms**2).sum(2)[:, None] + ridge
@@ -50,7 +55,7 @@ def _coefficients(terms: Tensor, values: Tensor, count: Tensor) -> Tensor:
         found, left, before = found + step * direction, left - step * change, size
         size = _dot(left, left / diagonal)
         direction = left / diagonal + size / (before + 1e-20) * direction
-    return found
+    return cast(found, dtype)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
