@@ -51,14 +51,6 @@ def test_linear_reaches_the_published_error_on_etth1(real_data, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_beats_persistence(instep_command, tmp_path):
-    instep_command("demo", "--out", tmp_path / "demo")
-    result = result_of(tmp_path / "demo")
-    assert (result["data"]["series"], len(result["ranks"])) == (3, 2)
-    assert result["test"]["mse"] < 0.9 * result["test"]["baselines"]["persistence"]["mse"]
-
-
-@pytest.mark.slow
 def test_evaluate_predict_and_export(waves_run, waves_csv, tmp_path, capsys):
     run = str(waves_run.folder)
     assert main(["evaluate", run, "--json"]) == 0

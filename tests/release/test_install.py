@@ -49,6 +49,9 @@ def test_a_wheel_runs_the_demo_with_no_extra(tmp_path):
     assert (tmp_path / "site/instep/py.typed").exists()
     instep = tmp_path / "site/bin/instep"
     assert "demo/report.html" in call(instep, "demo", "--out", "demo", cwd=tmp_path, env=environment)
+    result = json.loads((tmp_path / "demo/result.json").read_text())
+    assert (result["data"]["series"], len(result["ranks"])) == (3, 2)
+    assert result["test"]["mse"] < 0.9 * result["test"]["baselines"]["persistence"]["mse"]
     export = [instep, "export", "demo", "--out", "demo.onnx"]
     refused = subprocess.run(export, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert refused.returncode == 2

@@ -4,6 +4,8 @@ A row's mark is a hash of it, the rows before it and its time. A run keeps the m
 learnt from each series, and the smallest of the others, which lie all along the data.
 """
 
+from zlib import crc32
+
 import numpy as np
 
 from instep._data.dataset import Dataset, spans
@@ -36,8 +38,6 @@ def first_new_rows(targets: Dataset, learnt: np.ndarray) -> np.ndarray:
 
 def _marks(targets: Dataset) -> tuple[np.ndarray, np.ndarray]:
     """And whether the values alone tell. Many series are zeros on the same days, so then the name counts."""
-    from pandas.util import hash_array
-
     rows, starts = np.arange(len(targets.values)), targets.series_bounds()
     # In float32, so that a round trip through text changes nothing.
     some = targets.values[:, :: max(1, len(targets.columns) // 4)].astype(np.float32).view(np.uint32)
@@ -54,5 +54,6 @@ def _marks(targets: Dataset) -> tuple[np.ndarray, np.ndarray]:
         changes += earlier != own[np.maximum(rows - back - 1, first)]
     own = np.zeros(len(rows), np.uint64) if targets.calendar.has_dates else (rows - first).astype(np.uint64)
     if targets.series_column:
-        own += hash_array(np.array(targets.series, object), categorize=False).repeat(np.diff(starts))
+        names = np.fromiter(map(crc32, map(str.encode, targets.series)), np.uint64)
+        own += (names << np.uint64(32)).repeat(np.diff(starts))
     return np.where(changes >= 3, marks, (marks ^ own) * _MIX).view(np.int64), changes >= 3
