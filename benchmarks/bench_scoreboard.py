@@ -10,9 +10,9 @@ the geometric mean. `benchmarks/scoreboard/tasks.py` has the horizons, origins a
 
 Seconds are on the clock, for fitting and forecasting, with every core. Amazon's Chronos-2 sees the last 2,048
 rows and the inputs; loading it is not timed, and it may have met some of these series in pretraining.
-statsforecast fits AutoETS or MSTL at each origin. neuralforecast's NHITS runs at its defaults, with a
-quantile loss. Those two get no inputs. These tasks were in view while instep's defaults were chosen, beside
-22 others.
+statsforecast fits AutoETS or MSTL at each origin. neuralforecast's NHITS runs on three tasks, at its
+defaults, with padding and a quantile loss. Those two get no inputs. These tasks were in view while instep's
+defaults were chosen, beside 22 others.
 """
 
 import json

@@ -102,7 +102,7 @@ def chronos(task: Task, _: pd.DataFrame) -> Forecast:
 
 
 def nhits(task: Task, rows: pd.DataFrame) -> Forecast:
-    """At its defaults, but for the quantile loss. It looks back three horizons, and takes one target."""
+    """At its defaults, but for the quantile loss and padding for short series. It looks back three horizons."""
     from neuralforecast import NeuralForecast
     from neuralforecast.losses.pytorch import MQLoss
     from neuralforecast.models import NHITS
@@ -112,7 +112,9 @@ def nhits(task: Task, rows: pd.DataFrame) -> Forecast:
         return pd.DataFrame({"unique_id": frame["series"], "ds": steps, "y": values})
 
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-    network = NHITS(task.horizon, 3 * task.horizon, loss=MQLoss(quantiles=LEVELS), **quiet)
+    network = NHITS(
+        task.horizon, 3 * task.horizon, loss=MQLoss(quantiles=LEVELS), start_padding_enabled=True, **quiet
+    )
     fitted = NeuralForecast([network], freq=1)
     fitted.fit(long(rows))
     return lambda history, _: np.sort(fitted.predict(long(history)).to_numpy()[:, None, 2:].astype(float))
