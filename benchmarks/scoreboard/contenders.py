@@ -102,7 +102,7 @@ def chronos(task: Task, _: pd.DataFrame) -> Forecast:
 
 
 def nhits(task: Task, rows: pd.DataFrame) -> Forecast:
-    """At its defaults, but for the quantile loss and padding for short series. It looks back three horizons."""
+    """At its defaults, but for the quantile loss and padding for short series."""
     from neuralforecast import NeuralForecast
     from neuralforecast.losses.pytorch import MQLoss
     from neuralforecast.models import NHITS
