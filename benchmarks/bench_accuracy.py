@@ -51,7 +51,11 @@ def grid_figures(grid):
 
     result, seconds = train("auto")
     mse, persistence = result["test"]["mse"], result["test"]["baselines"]["persistence"]["mse"]
-    yield Figure("Grid, persistence", f"{persistence:.4g}")
+    named = train("linear")[0]["test"]["baselines"]["persistence"]["mse"]
+    measured = (
+        f"{named:.4g}; on `auto`'s windows, which include those with a short history, {persistence:.4g}"
+    )
+    yield Figure("Grid, persistence", measured)
     yield Figure("Grid, `auto`", outcome(result, seconds), "a tenth of persistence's", mse < persistence / 10)
     for model in ("linear", "dmd"):
         yield Figure(f"Grid, `{model}`, `noise=0`", outcome(*train(model, model_options={"noise": 0})))
