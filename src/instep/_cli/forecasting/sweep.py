@@ -25,7 +25,16 @@ from instep._sweep.runner import check_stored_models, run_cell, run_cells
 from instep._sweep.slurm import write_scripts
 from instep._sweep.tuning import OPTION, TUNED, sorted_out
 
-_EXAMPLES = ("lstm,cnn", "torch,tensorflow", "fp32,bf16", "fast,reference", "256,1024", "1,2,4")
+_EXAMPLES = (
+    "lstm,cnn",
+    "torch,tensorflow",
+    "fp32,bf16",
+    "fast,reference",
+    "256,1024",
+    "1,2,4",
+    "24,96,7d",
+    "0.001,0.01",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,16 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     grid = parser.add_argument_group("the grid", "Every combination is run.")
     where = parser.add_argument_group("the sweep")
     add_train_flags(parser)
-    for axis, example in zip(AXES, _EXAMPLES, strict=True):
-        grid.add_argument(
-            flag(axis),
-            dest=f"each_{axis}",
-            type=_values,
-            action="extend",
-            metavar="A,B",
-            help=f"such as {example}",
-        )
-    for name, example in zip(TUNED, ("24,96,7d", "0.001,0.01"), strict=True):
+    for name, example in zip((*AXES, *TUNED), _EXAMPLES, strict=True):
         grid.add_argument(
             flag(name),
             dest=f"each_{name}",
