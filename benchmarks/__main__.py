@@ -1,7 +1,7 @@
 """Run benchmarks and print their tables: python -m benchmarks [NAME ...] [--write]
 
-A benchmark is a module `bench_NAME` with a function `run()` that yields `Figure`s. Its docstring's first
-line is the heading, and the rest is the method. `--write` puts the section into docs/benchmarks.md.
+A benchmark is a module `FOLDER/bench_NAME` with a function `run()` that yields `Figure`s. Its docstring's
+first line is the heading, and the rest is the method. `--write` puts the section into docs/benchmarks.md.
 """
 
 import argparse
@@ -18,7 +18,10 @@ from benchmarks.harness import ROOT, Unavailable
 from instep._base.files import write_text
 
 PAGE = ROOT / "docs/benchmarks.md"
-NAMES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
+FOLDERS = {
+    path.stem.removeprefix("bench_"): path.parent.name for path in Path(__file__).parent.glob("*/bench_*.py")
+}
+NAMES = sorted(FOLDERS)
 # On the page: forecasts and training, ranks, data, the other jobs, and measuring. Any other comes last.
 ORDER = (
     *("scoreboard", "accuracy", "events", "modes", "pretrained", "many_series"),
@@ -37,7 +40,7 @@ def machine() -> str:
 
 
 def measure(name: str) -> str:
-    module = import_module(f"benchmarks.bench_{name}")
+    module = import_module(f"benchmarks.{FOLDERS[name]}.bench_{name}")
     heading, _, method = inspect.getdoc(module).partition("\n")
     columns = getattr(module, "COLUMNS", "Measured")
     rows = [f"| What | {columns} |", "|---" * (columns.count("|") + 2) + "|"]

@@ -14,7 +14,7 @@ from instep import InputError
 from instep._data import ReadOptions, read
 from instep._data.readers import matlab
 from instep._data.readers.graph_files import read_graph
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from tests.data.samples import labels, read_text
 from tests.data.test_reader_contract import climate, isd_line
 

@@ -16,7 +16,7 @@ from scipy.io import savemat
 from instep import InputError
 from instep._data import Dataset, ReadOptions, forecast_table, read
 from instep._data.readers import READERS, choose_readers
-from instep._data.sources import find_sources
+from instep._data.sources.files import find_sources
 
 ROWS = 24
 HOURS = np.datetime64("2020-01-01T00:00:00") + np.arange(ROWS) * np.timedelta64(1, "h")

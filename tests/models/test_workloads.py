@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import instep
-from benchmarks import bench_matrix
+from benchmarks.training import bench_matrix
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from benchmarks import dlio
+from benchmarks.peers import dlio
 from instep._storage.stores.file_names import GeneratedNames, find_files
 from instep._storage.stores.local import LocalStore
 from tests.storage import small

@@ -7,17 +7,15 @@ from instep._data.options import ReadOptions
 
 if TYPE_CHECKING:
     from instep._data.dataset import Dataset
-    from instep._data.field import Field
-    from instep._data.forecasts import forecast_table, write_forecast, write_table
-    from instep._data.frames import as_frame
     from instep._data.layout import Layout
+    from instep._data.output.forecasts import forecast_table, write_forecast, write_table
+    from instep._data.output.frames import as_frame
     from instep._data.reading import read
     from instep._data.simulation.climate import simulate_climate
     from instep._data.simulation.grid import simulate_grid
 
 __all__ = [
     "Dataset",
-    "Field",
     "Layout",
     "ReadOptions",
     "as_frame",
@@ -32,15 +30,14 @@ __all__ = [
 # Imported on first use: `instep --help` needs the options without NumPy, and a rank needs no reader.
 _HOMES = {
     "Dataset": "dataset",
-    "Field": "fields.field",
     "Layout": "layout",
-    "as_frame": "frames",
-    "forecast_table": "forecasts",
+    "as_frame": "output.frames",
+    "forecast_table": "output.forecasts",
     "read": "reading",
     "simulate_climate": "simulation.climate",
     "simulate_grid": "simulation.grid",
-    "write_forecast": "forecasts",
-    "write_table": "forecasts",
+    "write_forecast": "output.forecasts",
+    "write_table": "output.forecasts",
 }
 
 

@@ -27,7 +27,7 @@ from instep._data.series import graphs
 from instep._data.series.observations import Observations, collect
 from instep._data.series.regular import regularise
 from instep._data.series.stations import side_by_side
-from instep._data.sources import Source, find_sources
+from instep._data.sources.files import Source, find_sources
 from instep._data.spilling import Spilled, on_disk
 from instep._data.storing import cache
 from instep._data.storing.store import Store

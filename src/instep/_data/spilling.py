@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from instep._base.errors import InputError
 from instep._data.readers import memory
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.storing.cache import cache_folder, unwritable
 from instep._data.tables.cells import check_distinct
 

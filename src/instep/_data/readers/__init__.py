@@ -23,7 +23,7 @@ from instep._data.readers import (
 from instep._data.readers.noaa import isd, isd_lite
 from instep._data.readers.noaa import tables as noaa_tables
 from instep._data.readers.unread import refuse_known
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 
 
 class Reader(Protocol):

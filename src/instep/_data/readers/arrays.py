@@ -15,7 +15,7 @@ from instep._data.names import UNNAMED
 from instep._data.numbers import MISSING, Style, without_codes
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Rows
-from instep._data.sources import ZIP, Source
+from instep._data.sources.files import ZIP, Source
 from instep._data.tables.conversion import table_part
 from instep._data.tables.time_columns import TIME_NAME
 

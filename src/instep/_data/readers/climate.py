@@ -15,7 +15,7 @@ from instep._data.parts import DATE, Part, Rows, Stamps
 from instep._data.readers import delimited
 from instep._data.series.graphs import nearest_neighbours
 from instep._data.series.timeline import settle_times
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 
 KIND = "climate"
 FILES = {"temperature": "wona_temp.csv", "pressure": "wona_pressure.csv"}

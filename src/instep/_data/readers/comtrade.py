@@ -13,7 +13,7 @@ from instep._data.limits import check_shape
 from instep._data.names import plain
 from instep._data.options import ReadOptions
 from instep._data.parts import NUMBER, Part, Rows, Stamps
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.tables.text import decoded, whole_text
 
 KIND = "comtrade"

@@ -19,7 +19,7 @@ from instep._data.limits import check_shape
 from instep._data.names import plain
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.tables.cells import BadRow, Cells, Chunk, Ragged, cells_of
 from instep._data.tables.conversion import table_part
 from instep._data.tables.header import SEARCHED_ROWS, Header, find_header

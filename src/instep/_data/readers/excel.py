@@ -14,7 +14,7 @@ from instep._data.limits import MAX_SHEET_CELLS
 from instep._data.names import find_name
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
-from instep._data.sources import ZIP, Source
+from instep._data.sources.files import ZIP, Source
 from instep._data.tables.cells import Ragged
 from instep._data.tables.conversion import table_part
 from instep._data.tables.header import SEARCHED_ROWS, find_header, kind_of

@@ -12,7 +12,7 @@ from instep._base.errors import InputError, listing
 from instep._data.names import plain
 from instep._data.readers import arrays, matlab
 from instep._data.series.graphs import check_nodes, undirected
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.tables.text import find_separator, whole_text
 
 

@@ -12,7 +12,7 @@ from instep._data.options import ReadOptions
 from instep._data.parts import NUMBER, Part, Rows, Stamps
 from instep._data.readers import matlab
 from instep._data.series.graphs import among, undirected
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 
 KIND = "grid"
 FILE = "PMUData.mat"

@@ -15,7 +15,7 @@ from instep._data.fields.times import read_times
 from instep._data.limits import check_expansion
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Rows
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 
 KIND = "field"
 _CLASSIC = (b"CDF\x01", b"CDF\x02")

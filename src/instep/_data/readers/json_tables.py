@@ -15,7 +15,7 @@ from instep._data.names import UNNAMED, plain, require_names
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.readers.memory import arrow_part
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.tables.text import whole_text
 from instep._data.tables.time_columns import TIME_NAME
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from instep._base.extras import require
 from instep._data.limits import check_expansion
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 
 _COMPRESSED = 15
 

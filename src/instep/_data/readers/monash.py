@@ -15,7 +15,7 @@ from instep._data.calendars.spellings import parse_period
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
 from instep._data.readers.memory import arrow_part
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.tables.text import whole_text
 
 KIND = "table"

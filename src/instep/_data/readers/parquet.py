@@ -13,7 +13,7 @@ from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.limits import check_expansion, check_shape
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.tables.cells import Cells, Chunk, Ragged, cells_of, check_distinct
 from instep._data.tables.conversion import table_part
 from instep._data.tables.roles import Roles

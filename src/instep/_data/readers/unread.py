@@ -3,7 +3,7 @@
 import re
 
 from instep._base.errors import InputError
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 
 _AS_TABLE = "Save it as CSV or Parquet"
 _AS_NETCDF = "Convert it to NetCDF"

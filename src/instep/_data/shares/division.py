@@ -23,7 +23,7 @@ from instep._data.options import ReadOptions
 from instep._data.readers import choose_readers, parquet
 from instep._data.reading import Named, named_sources
 from instep._data.series.observations import collect
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.storing.store import Store
 from instep._data.tables.cells import Cells
 

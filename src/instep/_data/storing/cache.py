@@ -15,7 +15,7 @@ from instep._base.errors import InputError
 from instep._base.machine import cache_root, usable_memory
 from instep._data.dataset import FORMAT, Dataset
 from instep._data.options import ReadOptions
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.storing.store import BelongsOnDisk, Store
 
 logger = logging.getLogger(__name__)

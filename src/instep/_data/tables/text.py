@@ -10,7 +10,7 @@ from itertools import chain
 from instep._base.errors import InputError
 from instep._data.limits import MAX_LINE_BYTES
 from instep._data.numbers import looks_numeric
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 
 FIRST_BYTES = 1 << 19
 CHUNK_BYTES = 1 << 21

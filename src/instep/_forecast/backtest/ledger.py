@@ -12,7 +12,7 @@ import torch
 
 from instep._base.errors import InputError
 from instep._data import forecast_table
-from instep._data.forecasts import time_column
+from instep._data.output.forecasts import time_column
 from instep._data.shares.whole import Whole
 from instep._forecast.backtest.origins import Origin
 from instep._forecast.evaluate.breakdown import breakdown

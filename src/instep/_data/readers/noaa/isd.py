@@ -14,7 +14,7 @@ from instep._data.limits import MAX_LINE_BYTES
 from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, Part, Stamps
 from instep._data.readers.noaa import reports as noaa
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.tables.text import decoded, utf8_blocks
 
 KIND = "noaa"

@@ -11,7 +11,7 @@ from instep._data.arrow_numpy import to_numpy
 from instep._data.numbers import number_style, without_codes
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Rows, Stamps
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 
 COLUMNS = ["temperature", "dew_point", "pressure", "wind_speed"]
 # The Integrated Surface Database's codes for suspect (2, 6) and erroneous (3, 7) values.

@@ -17,7 +17,7 @@ from instep._data.options import ReadOptions
 from instep._data.parts import DATE, NO_TIME, Part, Stamps
 from instep._data.readers import delimited, parquet
 from instep._data.readers.noaa import reports as noaa
-from instep._data.sources import Source
+from instep._data.sources.files import Source
 from instep._data.tables.cells import BadRow, Cells, cells_of
 from instep._data.tables.text import wide_encoding
 from instep._data.tables.time_columns import TimeColumns

@@ -38,8 +38,17 @@ import numpy as np
 import psutil
 
 import instep
-from benchmarks.fault_injection import DEATHS, MISMATCHES, SCRIPTS, SIGNALS, STALLS, Fault, run_script, train
 from benchmarks.harness import Figure, extra_packages
+from benchmarks.ranks.fault_injection import (
+    DEATHS,
+    MISMATCHES,
+    SCRIPTS,
+    SIGNALS,
+    STALLS,
+    Fault,
+    run_script,
+    train,
+)
 from instep._ranks.launch import Ranks
 from instep._ranks.launch.ranks import call_watched
 

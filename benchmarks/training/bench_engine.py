@@ -21,7 +21,7 @@ from time import perf_counter, process_time
 import torch
 
 from benchmarks.harness import Figure, best_seconds
-from benchmarks.steps import LOOKBACK, Workload, gemm_rate, set_threads
+from benchmarks.training.steps import LOOKBACK, Workload, gemm_rate, set_threads
 from instep._engines.build import flops_per_window
 from instep._models.contract import Windows
 

@@ -27,8 +27,8 @@ import sklearn.decomposition
 from sklearn.metrics import pairwise_distances_argmin_min
 from threadpoolctl import threadpool_limits
 
-from benchmarks.dask_fits import COMPONENTS, CORES, KMEANS, held, start_cluster
 from benchmarks.harness import Figure, best_seconds, rival_python
+from benchmarks.peers.dask_fits import COMPONENTS, CORES, KMEANS, held, start_cluster
 from instep.dask import PCA, KMeans, TruncatedSVD, make_blobs
 
 ROWS, BLOCKS = 2_000_000, 8

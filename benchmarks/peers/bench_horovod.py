@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 import numpy as np
 
 from benchmarks.harness import Figure, rival_conda
-from benchmarks.jobs import horovod_prefix
+from benchmarks.training.jobs import horovod_prefix
 
 TIMED = {
     "cnn": "PyTorch step, 5 convolutions",

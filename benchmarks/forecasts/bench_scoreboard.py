@@ -6,7 +6,7 @@ Each contender is fitted once, to the rows before the first origin, with one set
 each origin it gets the history so far, and the true known inputs of the rows to forecast. MASE is the
 median's absolute error, and SQL the pinball loss at 0.1, 0.5 and 0.9, each over the series' mean change from
 season to season. Both are given as ratios to those of repeating the last season, so 1 is no skill. "All" is
-the geometric mean. `benchmarks/scoreboard/tasks.py` has the horizons, origins and inputs.
+the geometric mean. `benchmarks/forecasts/scoreboard/tasks.py` has the horizons, origins and inputs.
 
 Seconds are on the clock, for fitting and forecasting, with every core. Amazon's Chronos-2 sees the last 2,048
 rows and the inputs; loading it is not timed, and it may have met some of these series in pretraining.
@@ -21,8 +21,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean, mean
 
+from benchmarks.forecasts.scoreboard.tasks import TASKS
 from benchmarks.harness import ROOT, Figure, real_data, rival_python
-from benchmarks.scoreboard.tasks import TASKS
 
 FOR_NHITS = ("M3, monthly", "M4, hourly", "Madrid's bikes")
 COLUMNS = "`auto` | `best` | Chronos-2 | statsforecast | NHITS"
@@ -30,7 +30,7 @@ RIVALS = ["pyarrow", "statsforecast==2.1.1", "chronos-forecasting==3.0.0", "neur
 
 
 def board(python: object, contender: str, tasks: Sequence[str] = tuple(TASKS)) -> dict[str, dict[str, float]]:
-    command = [str(python), "-m", "benchmarks.scoreboard", str(real_data()), contender, *tasks]
+    command = [str(python), "-m", "benchmarks.forecasts.scoreboard", str(real_data()), contender, *tasks]
     printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     return dict(
         zip(tasks, [json.loads(line) for line in printed.splitlines() if line[:1] == "{"], strict=True)

@@ -1,7 +1,7 @@
 """Training on two ranks beside DistributedDataParallel and Horovod.
 
 Whole `instep train` commands for the LSTM with default settings, on simulated 68-bus scenarios (136 columns,
-6,144 windows), at a global batch of 1,024. The rivals run `benchmarks/plain_forecaster.py`,
+6,144 windows), at a global batch of 1,024. The rivals run `benchmarks/training/plain_forecaster.py`,
 which has the same network, anchor, optimizer and schedule. Every rank has one thread, and rates are from the
 median epoch after the first. Horovod 0.28.1 runs over MPI, on the torch that it is built for, 2.1.
 
@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.harness import Figure, Unavailable
-from benchmarks.jobs import Workload, at_least, beside, rate, simulated_grid
+from benchmarks.training.jobs import Workload, at_least, beside, rate, simulated_grid
 
 
 def run() -> Iterator[Figure]:

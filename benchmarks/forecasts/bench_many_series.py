@@ -1,6 +1,6 @@
 """Many series.
 
-The series are simulated by `benchmarks/monthly_series.py`: 36 to 108 months each, with sizes from 10 to
+The series are simulated by `monthly_series.py`: 36 to 108 months each, with sizes from 10 to
 100,000, a wandering level and trend, a season in seven of ten, and heavy-tailed noise. They lie in Parquet
 files of 25,000 series, and are forecast 12 months ahead with default settings.
 
@@ -28,9 +28,9 @@ import pyarrow as pa
 import torch
 
 import instep
-from benchmarks import monthly_series
+from benchmarks.forecasts import monthly_series
+from benchmarks.forecasts.monthly_series import HORIZON
 from benchmarks.harness import Figure, rival_python
-from benchmarks.monthly_series import HORIZON
 
 RIVAL = Path(__file__).with_name("statsforecast_rival.py")
 SERIES, SAMPLE, MILLION = 100_000, 300, 1_000_000

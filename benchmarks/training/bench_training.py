@@ -1,6 +1,6 @@
 """Training on one rank beside plain PyTorch.
 
-Whole `instep train` commands at batch 1,024 with default settings, beside `benchmarks/plain_forecaster.py`:
+Whole `instep train` commands at batch 1,024 with default settings, beside `plain_forecaster.py`:
 the same network, anchor, optimizer and schedule, with its windows copied out before the clock starts. Both
 have one thread. Rates are from the median epoch after the first, on simulated 68-bus scenarios (136 columns,
 6,144 windows), and on ETTh1 (7 columns). Time to an error is on the real grid scenarios, split 8,1,1, over 20
@@ -16,7 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.harness import Figure, real_data
-from benchmarks.jobs import Workload, at_least, beside, rate, simulated_grid
+from benchmarks.training.jobs import Workload, at_least, beside, rate, simulated_grid
 
 
 def run() -> Iterator[Figure]:

@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import jobs
 from benchmarks.harness import Figure, Unavailable, best_seconds
-from benchmarks.steps import Workload
+from benchmarks.training import jobs
+from benchmarks.training.steps import Workload
 from instep._data import simulate_grid
 
 STEPS = 32

@@ -4,7 +4,7 @@ The data is 4 million rows of a synthetic click log in 8 Snappy files, with row 
 label, 13 floats and 8 categorical integers, 96 bytes a row. The 16 million rows are those files, each linked
 four times. Every loader gives shuffled batches of 4,096 rows on one rank with all the cores, from the page
 cache, and each rate is that of the best epoch. The scan is pyarrow's `dataset.to_batches()` on all the cores:
-no shuffle, no fixed batch size and no conversion. `benchmarks/loader_rivals.py` has the rivals' settings;
+no shuffle, no fixed batch size and no conversion. `loader_rivals.py` has the rivals' settings;
 their conversion and indexing are not timed, and an epoch of over 3 s is cut short and timed from its first
 batch.
 
@@ -34,7 +34,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from benchmarks import loader_rivals
+from benchmarks.data import loader_rivals
 from benchmarks.harness import Figure, Unavailable, best_seconds, rival_python
 from instep.loader import Loader
 

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 import instep
 from benchmarks.harness import Figure, best_seconds, real_data
-from benchmarks.jobs import Workload
+from benchmarks.training.jobs import Workload
 
 INSTEP = str(Path(sys.executable).with_name("instep"))
 COLUMNS, ROWS = 136, 10_000

@@ -1,4 +1,4 @@
-"""Print a contender's scores, a JSON line a task: python -m benchmarks.scoreboard DATA NAME TASK..."""
+"""Print scores, a JSON line a task: python -m benchmarks.forecasts.scoreboard DATA CONTENDER TASK..."""
 
 import json
 import logging
@@ -11,8 +11,8 @@ from time import perf_counter
 import numpy as np
 import pandas as pd
 
-from benchmarks.scoreboard.contenders import CONTENDERS, LEVELS, PREPARATIONS, Forecast, last_season
-from benchmarks.scoreboard.tasks import TASKS, Task
+from benchmarks.forecasts.scoreboard.contenders import CONTENDERS, LEVELS, PREPARATIONS, Forecast, last_season
+from benchmarks.forecasts.scoreboard.tasks import TASKS, Task
 
 
 def scores(task: Task, data: Path, fit: Callable[[Task, pd.DataFrame], Forecast]) -> dict[str, float]:

@@ -19,8 +19,8 @@ from urllib.parse import unquote
 from instep._base.errors import InputError, listing
 from instep._base.files import natural_key
 from instep._base.urls import without_secrets
-from instep._data import remote
 from instep._data.limits import MAX_FILES, check_expansion
+from instep._data.sources import remote
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
 _CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}

@@ -16,7 +16,7 @@ from time import process_time
 import torch
 
 from benchmarks.harness import Figure, best_seconds, real_data
-from benchmarks.steps import gemm_rate, set_threads
+from benchmarks.training.steps import gemm_rate, set_threads
 from instep._base.order import Order
 from instep._engines.build import build, plain_module
 from instep._forecast.config.settings import Settings

@@ -20,8 +20,8 @@ from itertools import count
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks import dlio
 from benchmarks.harness import Figure, Unavailable
+from benchmarks.peers import dlio
 
 GB = 1e9
 DATA_SETS = {

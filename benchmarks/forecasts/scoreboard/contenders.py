@@ -11,7 +11,7 @@ from tempfile import mkdtemp
 import numpy as np
 import pandas as pd
 
-from benchmarks.scoreboard.tasks import Task
+from benchmarks.forecasts.scoreboard.tasks import Task
 
 LEVELS = [0.1, 0.5, 0.9]
 Forecast = Callable[[pd.DataFrame, pd.DataFrame], np.ndarray]

@@ -1,0 +1,1 @@
+"""Accuracy of forecasts, modes and events, beside the rivals'."""

@@ -1,0 +1,1 @@
+"""The jobs of Horovod, Spark ML, dask-ml and MLPerf Storage, each beside the original."""

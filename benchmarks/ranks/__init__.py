@@ -1,0 +1,1 @@
+"""Keeping ranks in step, and accounting for their time."""
