@@ -7,6 +7,8 @@ from pyspark.errors import PythonException
 
 import instep
 import instep.spark
+from tests.data.other_disk import python_without
+from tests.forecast import test_many_series as many
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +103,22 @@ def test_a_dataframe_trains_and_backtests_as_its_rows_do_in_pandas(spark, shops,
     assert scores[1] == pytest.approx(scores[0], rel=1e-9)
     with pytest.raises(instep.InputError, match="The data has no rows"):
         instep.train(frame.limit(0), runs_folder=tmp_path, **settings)
+
+
+def test_executors_write_the_rows_where_they_can_and_the_weights_are_a_local_runs(
+    spark, tmp_path, caplog, monkeypatch
+):
+    rows, runs = many.shops(many.SERIES), tmp_path / "runs"
+    rows["month"] = rows["month"].dt.tz_localize("UTC")
+    settings = many.SMALL | {"model": "linear", "target": ["sales"]}
+    local = instep.train(rows, out=runs / "local", **settings)
+    frame = spark.createDataFrame(rows).repartition(4, "item")
+    many.assert_alike(instep.train(frame, out=runs / "shared", ranks=2, **settings), local)
+    assert "passed through" not in caplog.text and "Every rank read all" not in caplog.text
+    monkeypatch.setattr(spark.sparkContext, "pythonExec", python_without(runs, tmp_path / "python"))
+    many.assert_alike(instep.train(frame, out=runs / "apart", **settings), local)
+    assert f"cannot write to {runs}, so {len(rows):,} rows passed through" in caplog.text
+    assert sorted(path.name for path in runs.iterdir()) == ["apart", "local", "shared"]
 
 
 def test_a_series_never_takes_the_future_of_another(spark, shops):

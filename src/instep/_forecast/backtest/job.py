@@ -91,7 +91,7 @@ def backtest(
         raise InputError(f"step (--step) is {step!r}. {wanted}") from None
     how = {"afresh": afresh, "keep_readings": keep_readings}
     with ExitStack() as stack:
-        held = replace(request, data=stack.enter_context(on_disk(request.data)))
+        held = replace(request, data=stack.enter_context(on_disk(request.data, out)))
         if (request.settings.ranks or 1) > 1 and (division := divided(held.data, request.settings)):
             walked = walk_in_shares(held, division, folds, step, stack.enter_context(_workplace(out)), **how)
         else:

@@ -71,7 +71,7 @@ def _train_on_own_ranks(request: Request) -> Finished:
         from instep._forecast.fit.task import Task, write_tables
         from instep._forecast.problem.preparation import divided
 
-        data = stack.enter_context(on_disk(request.data))
+        data = stack.enter_context(on_disk(request.data, settings.out or Path(settings.runs_folder, "run")))
         if ranks and count > 1 and (division := divided(data, settings)):
             held = stack.enter_context(claimed(settings, earlier))
             job = division, as_paths(request.data), settings, earlier, held.path, held.scratch
