@@ -133,7 +133,7 @@ def test_numeric_times_continue_as_numbers(tmp_path, content, expected):
 def test_an_ambiguous_date_names_both_readings(tmp_path):
     content = timed([f"03/04/2024 {hour}:00" for hour in range(24)])
     with pytest.raises(
-        InputError, match=r"03/04/2024.*--date-order dmy.*2024-04-03.*--date-order mdy.*2024-03-04"
+        InputError, match=r"03/04/2024.*date_order='dmy'.*2024-04-03.*date_order='mdy'.*2024-03-04"
     ):
         read_text(tmp_path, content)
     assert labels(read_text(tmp_path, content, date_order="mdy"))[0] == "2024-03-04 00:00:00"
@@ -154,7 +154,7 @@ def test_irregular_times_need_resampling(tmp_path):
     rng = np.random.default_rng(0)
     times = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(60, 1500, 300).cumsum(), "s")
     signal = pd.Series(rng.normal(size=300), times)
-    with pytest.raises(InputError, match=r"irregular.*--resample 1h"):
+    with pytest.raises(InputError, match=r"irregular.*resample='1h'"):
         read_text(tmp_path, timed(times, signal))
     for period, rule in (("1h", "h"), ("1d", "D"), ("1mo", "MS")):
         dataset, expected = (
@@ -185,5 +185,5 @@ def test_series_with_different_steps_are_refused():
     frames = [
         pd.DataFrame({"x": 1.0}, pd.date_range("2024", periods=n, freq=f)) for n, f in ((90, "h"), (20, "3h"))
     ]
-    with pytest.raises(InputError, match="--resample"):
+    with pytest.raises(InputError, match="`resample"):
         read(frames)

@@ -232,7 +232,7 @@ def test_files_that_do_not_belong_together(tmp_path, change, message):
 def test_forecasts_from_several_starts_are_not_averaged():
     data = grid().expand_dims(step=pd.to_timedelta([0, 6, 12], "h"), axis=1)
     data = data.assign_coords(valid_time=data.time + data.step)
-    with pytest.raises(InputError, match="--series-column time"):
+    with pytest.raises(InputError, match="series_column='time'"):
         read(data)
     assert len(read(data, ReadOptions(series_column="time")).series) == 30
     assert labels(read(data.isel(time=[0, 3, 6]))) == labels(read(grid()))[:9]

@@ -96,7 +96,7 @@ def test_other_zones_are_put_on_the_clock_of_training():
         (lambda rows: rows[::2], "a row every 2 hours, and the model learned from one every 1 hour. Give"),
         (
             lambda rows: rows[:60].assign(time=pd.date_range("2024", periods=60, freq="min")),
-            "--resample 3600s",
+            "resample='3600s'",
         ),
         (lambda rows: rows.rename(columns={"price": "prize"}), "no column 'price'.*Did you mean 'prize'"),
         (lambda rows: rows.drop(columns="time"), "no time column, and training had 'time'"),
@@ -148,7 +148,7 @@ def test_rows_at_the_end_with_only_inputs_are_kept_and_those_with_nothing_are_co
 
 def test_an_input_names_the_series_only_by_the_users_word():
     rows = shops().drop(columns="other")
-    with pytest.raises(InputError, match=r"differ in the input 'shop'.*--series-column"):
+    with pytest.raises(InputError, match=r"differ in the input 'shop'.*`series_column`"):
         read(rows, ReadOptions(columns=("y",), inputs=("shop",)))
     dataset = read(rows, ReadOptions(columns=("y",), inputs=("shop",), series_column="shop"))
     assert (dataset.series, dataset.values[::60, 1].tolist()) == (["1", "2"], [1, 2])

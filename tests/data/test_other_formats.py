@@ -68,7 +68,7 @@ def test_comtrade_in_each_of_its_forms(tmp_path, kind, missing):
         ((record("BINARY")[0], record("BINARY")[1][:-14]), "a.dat has 299 samples.*say 300"),
         ((record()[0], record()[1][:-6]), "a.dat, sample 300"),
         ((record(rates=[(60, 10**12)])), "say 1,000,000,000,000"),
-        (record(rates=[(1000, 100), (250, 300)]), "1000, 250 Hz.*--resample 4000us"),
+        (record(rates=[(1000, 100), (250, 300)]), "1000, 250 Hz.*resample='4000us'"),
         ((record()[0][:60], record()[1]), "damaged COMTRADE"),
         (record()[:1], r"its \.dat is not beside it"),
     ],
@@ -150,7 +150,7 @@ def test_gluonts_series(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (json.dumps({"hourly": COLUMNS, "daily": COLUMNS}), "several tables: hourly, daily.*--sheet"),
+        (json.dumps({"hourly": COLUMNS, "daily": COLUMNS}), "several tables: hourly, daily.*`sheet`"),
         ('{"x": 1}\n{"x": 2,}\n', "not valid JSON.*line 2"),
         ('{"error": "quota"}', "no table"),
         ("[" * 100_000, "nests too deeply"),

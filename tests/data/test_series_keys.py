@@ -60,7 +60,7 @@ def test_a_stray_repeat_does_not_make_a_flag_the_series(states):
 
 def test_a_guessed_series_column_is_noted():
     frame = long_frame(where=["a", "b"])
-    assert any("where" in note and "--series-column none" in note for note in read(frame).notes)
+    assert any("where" in note and "series_column='none'" in note for note in read(frame).notes)
     assert not read(frame, ReadOptions(series_column="where")).notes
 
 

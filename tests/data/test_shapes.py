@@ -329,7 +329,7 @@ def test_signals_with_the_names_of_bookkeeping_stay():
 
 def test_dots_between_thousands_are_not_guessed_at(tmp_path):
     content = "time\ty\n1\t900\n2\t1.250\n3\t2.500\n"
-    with pytest.raises(InputError, match="--decimal"):
+    with pytest.raises(InputError, match="`decimal`"):
         read_text(tmp_path, content)
     assert read_text(tmp_path, content, decimal=",").values.ravel().tolist() == [900, 1250, 2500]
 

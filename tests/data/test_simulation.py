@@ -105,7 +105,7 @@ def test_nothing_is_overwritten_or_half_written(tmp_path):
     (tmp_path / "mine").write_text("keep")
     with pytest.raises(InputError, match="never overwritten"):
         simulate_climate(tmp_path, 1, stations=2)
-    with pytest.raises(InputError, match="--scenarios is 0"):
+    with pytest.raises(InputError, match="`scenarios` is 0"):
         simulate_grid(tmp_path / "new", 0)
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 

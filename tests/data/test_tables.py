@@ -163,7 +163,7 @@ def test_the_user_can_name_missing_values_and_a_real_minus_999_stays(tmp_path):
     ("row", "message"),
     [
         ("2024-03-20 00:00:00,about 3,7\n", r"row 32: 'about 3' in column 'temp' is not a number"),
-        ('2024-03-20 00:00:00,"3,5",7\n', r"row 32: '3,5' in column 'temp'.*--decimal"),
+        ('2024-03-20 00:00:00,"3,5",7\n', r"row 32: '3,5' in column 'temp'.*`decimal`"),
         ("2024-02-30 00:00:00,3,7\n", r"row 32: '2024-02-30 00:00:00' in column 'time' is not a time"),
         ("2024-03-20 00:00:00,3\n", r"row 32: it has 2 cells, and the header has 3"),
         ("2024-03-20 00:00:00,3,7,9\n", r"row 32: it has 4 cells"),
@@ -185,9 +185,9 @@ def test_a_bad_row_is_named(tmp_path, chunking, row, message):
         ('{"error": "quota"}', "JSON"),
         (bytes(range(256)) * 8, "binary data"),
         (timed(range(3), [1, 2, 1e200]), "beyond 1e\\+150 in x"),
-        ("time\tx\n1\t1,234\n2\t2,500\n", r"1\.234 with --decimal ',', or 1234 with --decimal '\.'"),
+        ("time\tx\n1\t1,234\n2\t2,500\n", r"1\.234 with `decimal` ',', or 1234 with `decimal` '\.'"),
         ("time;x\n1;1.234\n2;500\n", "ambiguous"),
-        ("made,sold,x\n2024-01-01,2024-02-01,1\n2024-01-02,2024-02-09,2\n", "made, sold.*--time-column"),
+        ("made,sold,x\n2024-01-01,2024-02-01,1\n2024-01-02,2024-02-09,2\n", "made, sold.*`time_column`"),
     ],
     ids=range(10),
 )
@@ -320,7 +320,7 @@ def test_workbooks(tmp_path):
 
     book.copy_worksheet(sheet)["C9"] = "broken"
     book.save(path)
-    with pytest.raises(InputError, match=r"'Data', 'Data Copy'.*--sheet"):
+    with pytest.raises(InputError, match=r"'Data', 'Data Copy'.*`sheet`"):
         read(path)
     with pytest.raises(InputError, match="sheet 'Data Copy', row 9: 'broken' in column 'temp'"):
         read(path, ReadOptions(sheet="data copy"))

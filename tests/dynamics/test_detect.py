@@ -44,7 +44,7 @@ def test_ordinary_rows_raise_no_event_and_the_last_row_is_checked(tmp_path, capl
     for data, settings, words in (
         (rows[:15], {}, "no row with 20 before it"),
         (rows[:50], {}, "needs 100 rows"),
-        (rows, {"false_alarms": 0.5}, "--false-alarms is 0.5"),
+        (rows, {"false_alarms": 0.5}, "`false_alarms` is 0.5"),
     ):
         with pytest.raises(instep.InputError, match=words):
             run.detect(data, **settings)

@@ -154,7 +154,7 @@ def test_a_dead_channel_and_a_band_too_wide_are_told_of_and_the_rest_is_answered
         (100, {"band": "2,1"}, "the lower first"),
         (100, {"window": "1min"}, "3,000 rows, and the longest stretch has 100"),
         (100, {"window": 5}, "at least 32"),
-        (100, {"every": 5}, "needs --window"),
+        (100, {"every": 5}, "needs `window`"),
         (100, {"bands": "1,2"}, "Did you mean 'band'"),
         (100, {"report": "data.csv"}, "ends in .html"),
     ],

@@ -103,5 +103,5 @@ def test_best_has_it_for_one_more_member(bolt, tmp_path):
 
 
 def test_with_no_weights_to_be_had_it_says_how_to_give_a_folder(tmp_path):
-    with pytest.raises(instep.InputError, match=r"cannot be loaded.*--local-dir FOLDER.*--pretrained FOLDER"):
+    with pytest.raises(instep.InputError, match=r"cannot be loaded.*--local-dir FOLDER.*pretrained='FOLDER'"):
         instep.train(DATA, model="best", pretrained=tmp_path, out=tmp_path / "run", **QUICK)

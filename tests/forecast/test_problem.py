@@ -81,7 +81,7 @@ def test_the_future_may_be_rows_whose_targets_are_empty(linear, tmp_path):
 @pytest.mark.parametrize(
     ("future", "message"),
     [
-        (None, r"no value of 'price' in series 'kiosk' at 2024-01-17 13:00:00\. Give them with --future"),
+        (None, r"no value of 'price' in series 'kiosk' at 2024-01-17 13:00:00\. Give them with `future"),
         (FUTURE[:-1], "no value of 'price' in series 'mall' at 2024-01-17 15:00"),
         (FUTURE[:3], "no value of 'price' in series 'mall' at 2024-01-17 13:00"),
         (FUTURE.assign(price=[1, np.nan, 1, 1, 1, 1]), "'price' in series 'kiosk' at 2024-01-17 14:00"),
@@ -105,11 +105,11 @@ def test_a_category_that_training_never_saw_counts_as_the_usual_one(linear, capl
     ("settings", "message"),
     [
         ({"known": ["prize"]}, "no column 'prize'.*Did you mean 'price'"),
-        ({"target": ["sales"], "past": ["Sales"]}, "'Sales' is in --target and --past"),
+        ({"target": ["sales"], "past": ["Sales"]}, "'Sales' is in `target` and `past`"),
         ({"static": ["price"]}, "static input 'price' changes in series 'kiosk' at 2024-01-01 01:00"),
         ({"model": "cnn", "known": ["price"]}, "cnn cannot take.*choose one of auto"),
         ({"model": "tests.forecast.nets:Dense", "known": ["price"]}, "forward has no argument 'known'"),
-        ({"holidays": "XX"}, "--holidays XX.*ISO 3166"),
+        ({"holidays": "XX"}, "holidays='XX'.*ISO 3166"),
         ({"quantiles": [0, 0.5]}, "levels from 0.005"),
         ({"horizon": 10**6}, "at most 100,000"),
         ({"horizon": "10min"}, "0.167 rows"),
@@ -211,7 +211,7 @@ def test_no_other_name_in_a_stored_run_is_imported(tmp_path, monkeypatch):
     result["tested"][0]["name"] = "theirs.py:Net"
     stored.write_text(json.dumps(result))
     for run in (instep.load("run"), instep.train(out="run", resume=True, model="linear")):
-        with pytest.raises(instep.InputError, match="--trust-code"):
+        with pytest.raises(instep.InputError, match="trust_code=True"):
             run.evaluate()
     assert not (tmp_path / "imported").exists()
 

@@ -42,7 +42,7 @@ def fault(tmp_path, monkeypatch):
 def stopped(waves_csv, tmp_path, fault):
     """A run that Ctrl-C stopped in its second epoch."""
     fault.write_text("0 11 SIGINT")
-    with pytest.raises(KeyboardInterrupt, match=r"--resume --threads 1 --trust-code$"):
+    with pytest.raises(KeyboardInterrupt, match=r"resume=True, threads=1, trust_code=True\)$"):
         instep.train(waves_csv, out=tmp_path / "run", **JOB)
     return tmp_path / "run"
 
@@ -115,13 +115,13 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(stopped, uninterrupte
 
 def test_other_settings_or_data_are_refused_with_the_difference(stopped, waves_csv):
     before = {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
-    with pytest.raises(instep.InputError, match=r"--lr was 0.003 and is now 0.1; --seed was 0 and is now 4"):
+    with pytest.raises(instep.InputError, match=r"`lr` was 0.003 and is now 0.1; `seed` was 0 and is now 4"):
         instep.train(waves_csv, out=stopped, resume=True, lr=0.1, seed=4)
     with pytest.raises(instep.InputError, match="it had 600 rows and now has 599"):
         instep.train(waves()[1:], out=stopped, resume=True)
     with pytest.raises(instep.InputError, match="values or the graph differ"):
         instep.train(waves(seed=1), out=stopped, resume=True)
-    with pytest.raises(instep.InputError, match=r"no finished model.*--resume"):
+    with pytest.raises(instep.InputError, match=r"no finished model.*resume=True"):
         instep.load(stopped).predict(waves_csv)
     assert {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()} == before
 

@@ -120,7 +120,7 @@ def test_a_diverging_run_names_its_step_and_goes_on_with_a_lower_learning_rate(t
     ):
         instep.train(waves(), out=tmp_path / "run", **settings)
     assert instep.load(tmp_path / "run").result["status"] == "failed"
-    with pytest.raises(instep.InputError, match=r"--lr was 50.* and is now 60"):
+    with pytest.raises(instep.InputError, match=r"`lr` was 50.* and is now 60"):
         instep.train(waves(), out=tmp_path / "run", resume=True, lr=60)
     result = instep.train(waves(), out=tmp_path / "run", resume=True, lr=0.01).result
     assert (result["status"], result["config"]["lr"]) == ("done", 0.01)

@@ -77,7 +77,7 @@ def train_unlike_the_others(what, out):
 
 @slow
 @pytest.mark.parametrize(
-    ("what", "words"), [("settings", "--seed is 0 on ranks 0 and 1, 1 on rank 2"), ("data", "599 on rank 2")]
+    ("what", "words"), [("settings", "`seed` is 0 on ranks 0 and 1, 1 on rank 2"), ("data", "599 on rank 2")]
 )
 def test_ranks_that_train_on_different_things_are_told_which_differ(ranks, tmp_path, what, words):
     with pytest.raises(instep.InputError, match=words):

@@ -73,11 +73,11 @@ def test_rates_bytes_memory_and_energy():
 @pytest.mark.parametrize(
     ("seconds", "config", "advice"),
     [
-        ({"communicate": 30.0}, {}, "--batch-size or use fewer ranks"),
-        ({"checkpoint": 30.0}, {}, "--checkpoint-every"),
-        ({"startup": 30.0}, {}, "paid once. After it comes compute: raise --batch-size"),
-        ({}, {"engine": "reference"}, "--engine fast"),
-        ({}, {"precision": "fp64"}, "--precision fp32"),
+        ({"communicate": 30.0}, {}, "`batch_size` or use fewer ranks"),
+        ({"checkpoint": 30.0}, {}, "`checkpoint_every`"),
+        ({"startup": 30.0}, {}, "paid once. After it comes compute: raise `batch_size`"),
+        ({}, {"engine": "reference"}, "engine='fast'"),
+        ({}, {"precision": "fp64"}, "precision='fp32'"),
     ],
 )
 def test_the_advice_follows_the_bottleneck(seconds, config, advice):
@@ -94,7 +94,7 @@ def test_a_busy_machine_is_not_blamed_on_the_job():
     text = words(diagnose(document))
     assert "a rank spent 4.5 s ready to run" in text
     assert "stop other programs" in text
-    assert "--batch-size" not in text
+    assert "`batch_size`" not in text
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -102,7 +102,7 @@ def test_a_busy_machine_is_not_blamed_on_the_job():
 def test_one_rank_is_never_told_to_use_fewer(own, threads):
     advice = diagnose(result() | {"ranks": [account(0) | own | {"threads": threads}]})["sentences"][-1]
     assert "fewer ranks" not in advice
-    assert ("--threads" in advice) == (threads > 1 and "seconds" not in own)
+    assert ("`threads`" in advice) == (threads > 1 and "seconds" not in own)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_a_stalled_rank_is_named_with_its_stack_and_ended(spark, tmp_path):
 
     with pytest.raises(RankError, match=r'(?s)rank 1 .* has not reached "together".* in held_up') as caught:
         instep.spark.run(held_up, num_proc=2)
-    assert "--stall-timeout" not in str(caught.value)
+    assert "`stall_timeout`" in str(caught.value)
     stalled = [path.name for path in tmp_path.iterdir() if f"pid {path.name})" in str(caught.value)]
     deadline = time.monotonic() + 30
     while psutil.pid_exists(int(stalled[0])):

@@ -6,6 +6,7 @@ import pytest
 
 import instep
 from instep import InputError, RankError
+from instep._base.spelling import setting
 from instep._ranks.watchdog.failure import describe
 from instep._ranks.watchdog.judge import Verdict
 from instep.spark._failures import REWORDED, as_error, failure_in, failure_of, marked, reworded
@@ -15,19 +16,26 @@ REPORT = "Stage failed because barrier task ResultTask(3, 1) from barrier stage 
 
 
 def shared_wording():
-    """The strings that the loop and the world can put in a message. Spark never chooses a backend."""
+    """The strings that the loop and the world can put in a message, with the settings that they name."""
     for package in ("_training", "_ranks/world", "_ranks/watchdog"):
         for path in (Path(instep.__file__).parent / package).rglob("*.py"):
             nodes = list(ast.walk(ast.parse(path.read_text())))
             docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
             for node in set(nodes) - docstrings:
-                if isinstance(node, ast.Constant) and isinstance(text := node.value, str):
-                    yield from [text] * (" " in text and "--backend" not in text)
+                if isinstance(node, ast.Constant | ast.JoinedStr):
+                    yield "".join(map(spelled, getattr(node, "values", [node])))
 
 
-def test_no_shared_message_reaches_the_driver_with_a_command_line_flag():
-    texts = list(shared_wording())
-    assert [text for text in texts if re.search(r"--[a-z]", reworded(text))] == []
+def spelled(part):
+    if isinstance(part, ast.Constant):
+        return str(part.value)
+    is_setting = ast.unparse(part.value).startswith("setting(")
+    return setting(*map(ast.literal_eval, part.value.args)) if is_setting else ""
+
+
+def test_no_shared_message_reaches_the_driver_with_a_setting_that_estimators_lack():
+    texts = [text for text in shared_wording() if "`backend" not in text]  # Spark never chooses one.
+    assert [text for text in texts if re.search(r"`(out|ranks|threads|device)\b", reworded(text))] == []
     assert [phrase for phrase in REWORDED if not any(phrase in text for text in texts)] == []
 
 
@@ -42,7 +50,7 @@ def test_a_rank_that_is_alone_is_described_as_the_watchdog_would():
 
 
 def test_bad_input_stays_one_sentence():
-    error = as_error(failure_of(InputError("Choose another --out."), 0), "logs")
+    error = as_error(failure_of(InputError("Choose another `out`."), 0), "logs")
     assert (type(error), str(error)) == (InputError, "Choose another store.")
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from instep._base.spelling import as_flags
 from instep._ranks.watchdog.judge import Judge
 from instep._ranks.watchdog.places import frames_in, place_in
 from instep._ranks.watchdog.status import Status
@@ -137,4 +138,6 @@ Current thread 0x01 (most recent call first):
 
 def test_a_script_that_lacks_horovod_is_told_of_the_flag():
     lacking = working(0, error=error("ModuleNotFoundError", "No module named 'horovod'", 1.0))
-    assert "--horovod" in watch(lambda now: [lacking, working(1)])[0].advice
+    assert "instep.compat.horovod" in watch(lambda now: [lacking, working(1)])[0].advice
+    with as_flags():
+        assert "--horovod" in watch(lambda now: [lacking, working(1)])[0].advice

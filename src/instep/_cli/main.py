@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from instep import InputError, InstepError, __version__
+from instep._base.spelling import as_flags
 from instep._cli.display import showing_logs
 
 # A command is named after its module, which has `configure(parser)` and `main(args)`.
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         args = build_parser(words[:1]).parse_args(words)
-        with showing_logs():
+        with as_flags(), showing_logs():
             return args.entry(args) or 0
     except InstepError as error:
         # Under another launcher every rank has this error, and the watchdog has shown it once.

@@ -5,9 +5,10 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from instep._base.spelling import flag
 from instep._cli.data_flags import add_data_flags
 from instep._forecast.config.forms import Levels, Span
-from instep._forecast.config.settings import READING, RULES, Rule, Settings, flag
+from instep._forecast.config.settings import READING, RULES, Rule, Settings
 
 # The setting at which each group of `--help-all` begins.
 _GROUPS = {

@@ -27,7 +27,7 @@ __all__ = [
     "write_table",
 ]
 
-# Imported on first use: `instep --help` needs the options without NumPy, and a rank needs no reader.
+# Imported on first use: parsing a command needs the options without NumPy, and a rank needs no reader.
 _HOMES = {
     "Dataset": "dataset",
     "Layout": "layout",

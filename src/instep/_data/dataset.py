@@ -129,7 +129,7 @@ class Dataset:
         return self.calendar.labels(self.times(row_numbers))
 
     def describe(self) -> dict[str, Any]:
-        """What `instep inspect --json` prints. The figures leave out filled values."""
+        """What `instep inspect` prints as JSON. The figures leave out filled values."""
         rows, width = self.values.shape
         total, count = np.zeros(width), np.zeros(width, np.int64)
         low, high = np.full(width, np.inf), np.full(width, -np.inf)

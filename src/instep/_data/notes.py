@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from instep._base.errors import listing
+from instep._base.spelling import setting
 
 NOT_ASKED_FOR = "not among the columns asked for"
 
-# The keys are those of `repairs` in `instep inspect --json`.
+# The keys are those of `repairs` in `Dataset.describe`.
 REPAIRS = {
     "rows_not_data": "Dropped {rows} of totals, notes or repeated headers.",
     "rows_blank": "Dropped {rows} left blank. With no time column, write NA in a row that is missing.",
@@ -24,7 +25,7 @@ REPAIRS = {
     "times_moved": "Moved {rows} to the nearest step.",
     "rows_filled": "Filled {rows} in short gaps.",
     "values_filled": "Filled {values} in all with the last one before. Filled values are never scored.",
-    "long_gaps": "Split the series at {gaps} longer than --max-gap. No window crosses one.",
+    "long_gaps": "Split the series at {gaps} longer than {max_gap}. No window crosses one.",
 }
 
 
@@ -36,5 +37,5 @@ def sentences(repairs: Mapping[str, int], ignored: Mapping[str, str]) -> list[st
     for key, sentence in REPAIRS.items():
         if count := repairs.get(key):
             nouns = {f"{noun}s": f"{count:,} {noun}{'s' * (count > 1)}" for noun in ("row", "value", "gap")}
-            said.append(sentence.format(**nouns))
+            said.append(sentence.format(**nouns, max_gap=setting("max_gap")))
     return said

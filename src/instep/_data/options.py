@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 from instep._base.errors import InputError, suggest
+from instep._base.spelling import setting
 from instep._data.calendars.spellings import parse_period
 from instep._data.names import plain
 
@@ -48,11 +49,15 @@ class ReadOptions:
             given = getattr(self, name)
             if given is not None and given not in choices:
                 remedy = suggest(str(given), choices)
-                raise InputError(f"--{name.replace('_', '-')} cannot be {given!r}. {remedy}")
+                raise InputError(f"{setting(name)} cannot be {given!r}. {remedy}")
         if self.columns is not None and not (self.columns and len(set(self.columns)) == len(self.columns)):
-            raise InputError(f"--columns is {','.join(self.columns)!r}. Name one or more columns, once each.")
+            raise InputError(
+                f"{setting('columns')} is {','.join(self.columns)!r}. Name one or more columns, once each."
+            )
         if self.max_gap is not None and not (isinstance(self.max_gap, int) and self.max_gap >= 0):
-            raise InputError(f"--max-gap is {self.max_gap!r}. Give a whole number of rows, 0 or more.")
+            raise InputError(
+                f"{setting('max_gap')} is {self.max_gap!r}. Give a whole number of rows, 0 or more."
+            )
         if self.resample is not None:
             parse_period(self.resample)
 

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._base.urls import without_secrets
 from instep._data.dataset import Dataset
 from instep._data.fields.conventions import with_cells
@@ -125,8 +126,9 @@ def _assemble(parts: Iterable[Part], kind: str, name: str, options: ReadOptions,
         part.adjacency, graph = graph if in_order else graphs.among(graph, part.nodes), None
     if options.graph == graphs.NEAREST and part.adjacency is None:
         raise InputError(
-            f"--graph nearest needs the stations' positions, which {name} does not give. NOAA files have "
-            "them, and climate folders take them from stations.csv. For other data, pass --graph FILE."
+            f"{setting('graph', 'nearest')} needs the stations' positions, which {name} does not give. NOAA "
+            "files have them, and climate folders take them from stations.csv. For other data, pass "
+            f"{setting('graph', 'FILE')}."
         )
     dataset = regularise(observations, kind, options, store)
     return dataset if graph is None else _with_graph(dataset, graph, options)
@@ -144,7 +146,8 @@ def _stations_as_nodes(
         positions = observations.part.positions
         if unplaced := [station for station in stations if station not in positions]:
             raise InputError(
-                f"{dataset.source} gives no position for {listing(unplaced)}. Pass --graph FILE."
+                f"{dataset.source} gives no position for {listing(unplaced)}. "
+                f"Pass {setting('graph', 'FILE')}."
             )
         graph = graphs.nearest_neighbours(np.array([positions[station] for station in stations]))
     dataset = dataset if graph is None else _with_graph(dataset, graph, options)
@@ -162,6 +165,6 @@ def _with_graph(dataset: Dataset, graph: np.ndarray, options: ReadOptions) -> Da
 
 def _misfit(options: ReadOptions, graph: np.ndarray, name: str, has: str) -> InputError:
     return InputError(
-        f"--graph {options.graph} has {len(graph)} nodes, and {name} has {has}. "
+        f"{setting('graph', options.graph)} has {len(graph)} nodes, and {name} has {has}. "
         "Give this data's graph, with its nodes numbered from 0."
     )

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.ndimage import grey_opening
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data import Dataset
 from instep._data.notes import sentences
 from instep._models.modal.record import FEWEST_ROWS, Piece
@@ -35,7 +36,7 @@ def usable_stretches(
     if not long:
         raise InputError(
             f"{dataset.source} has at most {max(stop - start for start, stop in bounds):,} rows in one "
-            f"stretch, and modes needs {FEWEST_ROWS}. Give a longer record, or raise --max-gap."
+            f"stretch, and modes needs {FEWEST_ROWS}. Give a longer record, or raise {setting('max_gap')}."
         )
     notes = []
     if short := len(bounds) - len(long):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data import Dataset
 from instep._data.calendars.spellings import parse_period
 from instep._models.modal.estimate import FEWEST_CYCLES
@@ -19,7 +20,8 @@ def check_size(dataset: Dataset) -> None:
     if columns > MOST_COLUMNS or rows * columns > MOST_VALUES:
         raise InputError(
             f"{dataset.source} has {rows:,} rows of {columns:,} columns, and modes takes {MOST_COLUMNS:,} "
-            f"columns and {MOST_VALUES:,} values. Choose fewer --columns, or --resample."
+            f"columns and {MOST_VALUES:,} values. Choose fewer {setting('columns')}, or "
+            f"{setting('resample')}."
         )
 
 
@@ -43,25 +45,28 @@ class Band:
         except (TypeError, ValueError):
             low = high = 0
         if not 0 <= low < high:
-            raise InputError(f"--band is {asked!r}. Give two frequencies in hertz, the lower first: 0.1,2.")
+            raise InputError(
+                f"{setting('band')} is {asked!r}. Give two frequencies in hertz, the lower first: 0.1,2."
+            )
         rate = f"{source} has {1 / step:.6g} rows a second, which show nothing above {fastest:.6g} Hz"
         length = (
             f"{source} lasts {rows * step:.6g} s, too short for {FEWEST_CYCLES} cycles below {slowest:.3g} Hz"
         )
         if low >= fastest:
-            raise InputError(f"--band starts at {low:g} Hz, but {rate}. Lower the band.")
+            raise InputError(f"{setting('band')} starts at {low:g} Hz, but {rate}. Lower the band.")
         if high <= slowest:
             raise InputError(
-                f"--band ends at {high:g} Hz, but {length}. Give over {FEWEST_CYCLES / high:.6g} s of data."
+                f"{setting('band')} ends at {high:g} Hz, but {length}. "
+                f"Give over {FEWEST_CYCLES / high:.6g} s of data."
             )
         if high > fastest:
-            notes.append(f"--band ends at {high:g} Hz, but {rate}. It ends there.")
+            notes.append(f"{setting('band')} ends at {high:g} Hz, but {rate}. It ends there.")
         if 0 < low < slowest:
-            notes.append(f"--band starts at {low:g} Hz, but {length}. It starts there.")
+            notes.append(f"{setting('band')} starts at {low:g} Hz, but {length}. It starts there.")
         return cls(max(low, slowest), min(high, fastest))
 
 
-def span_in_rows(flag: str, span: str | int, step: float | None, least: int) -> int:
+def span_in_rows(name: str, span: str | int, step: float | None, least: int) -> int:
     text = str(span).strip()
     if text.isdecimal():
         rows = int(text)
@@ -69,12 +74,16 @@ def span_in_rows(flag: str, span: str | int, step: float | None, least: int) -> 
         try:
             seconds, months = parse_period(text)
         except InputError:
-            raise InputError(f"--{flag} is {span!r}. Give rows, or a span such as 30s or 5min.") from None
+            raise InputError(
+                f"{setting(name)} is {span!r}. Give rows, or a span such as 30s or 5min."
+            ) from None
         if not step:
-            raise InputError(f"--{flag} is {span!r}, but the rows have no times. Give a number of rows.")
+            raise InputError(
+                f"{setting(name)} is {span!r}, but the rows have no times. Give a number of rows."
+            )
         rows = round((seconds or months * 2_629_746) / step)
     if rows < least:
-        raise InputError(f"--{flag} {span} is {rows:,} rows. Give at least {least}.")
+        raise InputError(f"{setting(name, span)} is {rows:,} rows. Give at least {least}.")
     return rows
 
 
@@ -83,7 +92,11 @@ def sliding_starts(stretches: Sequence[Piece], rows: int, hop: int) -> list[tupl
     starts = [(stretch, range(len(stretch) - rows, -1, -hop)[::-1]) for stretch in stretches]
     if not (count := sum(len(own) for _, own in starts)):
         longest = max(map(len, stretches))
-        raise InputError(f"--window is {rows:,} rows, and the longest stretch has {longest:,}. Shorten it.")
+        raise InputError(
+            f"{setting('window')} is {rows:,} rows, and the longest stretch has {longest:,}. Shorten it."
+        )
     if count > MOST_WINDOWS:
-        raise InputError(f"That makes {count:,} windows, and modes takes {MOST_WINDOWS:,}. Raise --every.")
+        raise InputError(
+            f"That makes {count:,} windows, and modes takes {MOST_WINDOWS:,}. Raise {setting('every')}."
+        )
     return [(stretch, start) for stretch, own in starts for start in own]

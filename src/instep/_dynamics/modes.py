@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError, suggest
+from instep._base.spelling import setting
 from instep._data import Dataset, ReadOptions, read
 from instep._dynamics.channels import reading_notes, usable_stretches
 from instep._dynamics.limits import Band, check_size, sliding_starts, span_in_rows
@@ -36,7 +37,7 @@ def modes(
     report: str | os.PathLike[str] | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
-    """The oscillations in `data`, strongest first, as `instep modes --json` gives them.
+    """The oscillations in `data`, strongest first, as `instep modes` gives them in JSON.
 
     `band` is the lowest and highest frequency to list, in hertz. With `window` (rows, or a span such as
     "5min") they are also estimated in a window that slides on by `every`. `report` names an HTML file to
@@ -49,7 +50,7 @@ def modes(
             f"modes has no setting {name!r}. {suggest(name, [*known, 'band', 'window', 'every'])}"
         )
     if every is not None and window is None:
-        raise InputError("--every says how far a window slides, and needs --window.")
+        raise InputError(f"{setting('every')} says how far a window slides, and needs {setting('window')}.")
     if report is not None:
         from instep._report.modes import check_place
 

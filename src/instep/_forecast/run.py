@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._forecast.config.request import Request
 from instep._forecast.config.settings import checked, decides_result
 from instep._forecast.config.trust import check_trusted
@@ -159,7 +160,9 @@ class Run:
         if refused := [name for name in checked(settings) if decides_result(name)]:
             raise InputError(f"an update keeps the run's own {refused[0]}. To change it, train a new run.")
         if self.result["status"] != "done":
-            raise InputError(f"{self.folder} has no finished model to update. Finish it with --resume.")
+            raise InputError(
+                f"{self.folder} has no finished model to update. Finish it with {setting('resume', True)}."
+            )
         for member in self.result["model"]["members"]:
             check_trusted(self.folder, member["name"], self._trust_code)
         check_trusted(self.folder, self.result["config"]["model"], self._trust_code)

@@ -13,6 +13,7 @@ import torch
 
 from instep._base.errors import InputError
 from instep._base.extras import require
+from instep._base.spelling import setting
 from instep._models.arrays import joined
 from instep._models.blend import level_shares
 from instep._models.contract import ModelSpec
@@ -103,7 +104,7 @@ def _load(name: str) -> Any:
         raise InputError(
             f"the pretrained model {name} cannot be loaded: {cause} ({str(error).splitlines()[0]}). "
             f"On a machine with a network, run `hf download {DEFAULT} --local-dir FOLDER`. Then copy that "
-            'folder here, and train with --pretrained FOLDER, or in Python with pretrained="FOLDER".'
+            f"folder here, and train with {setting('pretrained', 'FOLDER')}."
         ) from error
     pipeline.model.eval().requires_grad_(False)
     return pipeline

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
+from instep._base.spelling import setting
 from instep._report.record import dig, figure
 from instep._report.units import count, duration, percent, prefixed
 
@@ -27,22 +28,6 @@ WORDS = {
     "checkpoint": "checkpoints",
     "other": "time outside any phase",
 }
-REMEDIES = {
-    "startup": "Time a longer run, since start-up is paid once.",
-    "read": "Move the data to faster or local storage.",
-    "compute": "Put a few steps inside world.profile_operators() to see their time by operator.",
-    "communicate": "Send fewer, larger messages, or use a faster network.",
-    "wait": "Give each rank cores of its own and an equal share of the work; --profile shows each wait.",
-    "other": 'Put that code inside world.phase("name") to see what it is.',
-}
-TRAINING_REMEDIES = {
-    "read": "Convert the data to Parquet, or move it to local storage.",
-    "batch": "Raise --batch-size or --run-length, so that fewer rows are copied for each window.",
-    "communicate": "Raise --batch-size or use fewer ranks: a step sends the same bytes at any batch size.",
-    "evaluate": "Give validation a smaller share of --split.",
-    "checkpoint": "Raise --checkpoint-every, or put --out on faster storage.",
-    "other": "Run with --profile to see what happens between the phases.",
-}
 ALONE = {"communicate": "Send fewer messages: with one rank, a collective only copies its data."}
 STRAGGLER_REMEDIES = {
     "startup": "Check what rank {rank} imports and loads before it joins, and from which file system.",
@@ -64,7 +49,7 @@ class Straggler:
 
 def diagnose(result: Mapping[str, Any]) -> dict[str, Any]:
     """The diagnosis of a training run, from its result.json."""
-    remedies = TRAINING_REMEDIES | {"compute": _compute_remedy(result)} if result.get("config") else {}
+    remedies = _training_remedies() | {"compute": _compute_remedy(result)} if result.get("config") else {}
     return _diagnosis(result.get("ranks") or [], remedies, list(_arithmetic(result)))
 
 
@@ -119,7 +104,7 @@ def _diagnosis(accounts: Sequence[Account], remedies: Mapping[str, str], extra: 
         sentences.append(f"No one rank holds the others up; waiting is {waiting} of the time.")
     crowding = _crowding(accounts)
     sentences += [*crowding, *extra, *_resources(accounts, means)]
-    advice = _advice(ranked, straggler, REMEDIES | dict(remedies) | (ALONE if len(accounts) == 1 else {}))
+    advice = _advice(ranked, straggler, _remedies() | dict(remedies) | (ALONE if len(accounts) == 1 else {}))
     if crowding and not straggler:
         advice = _crowding_advice(accounts)
     sentences.append(f"To try next: {_lowered(advice)}")
@@ -194,7 +179,7 @@ def _crowding(accounts: Sequence[Account]) -> list[str]:
 def _crowding_advice(accounts: Sequence[Account]) -> str:
     hosts = {account.get("host") for account in accounts}
     spare = ["ranks"] * (len(accounts) > len(hosts))
-    spare += ["--threads"] * any((figure(account, "threads") or 1) > 1 for account in accounts)
+    spare += [setting("threads")] * any((figure(account, "threads") or 1) > 1 for account in accounts)
     fewer = f", or use fewer {' or '.join(spare)}" if spare else ""
     return f"Stop other programs{fewer}, so that each thread has a core."
 
@@ -255,9 +240,36 @@ def _arithmetic(result: Mapping[str, Any]) -> Iterator[str]:
 def _compute_remedy(result: Mapping[str, Any]) -> str:
     achieved, peak = _flop_rates(result)
     if dig(result, "config", "engine") == "reference":
-        return "Use --engine fast, which shares work between neighbouring windows."
+        return f"Use {setting('engine', 'fast')}, which shares work between neighbouring windows."
     if dig(result, "config", "precision") == "fp64":
-        return "Use --precision fp32, which does twice the arithmetic in each instruction."
+        return f"Use {setting('precision', 'fp32')}, which does twice the arithmetic in each instruction."
     if achieved and peak and achieved < 0.3 * peak:
-        return "Raise --batch-size, because each rank's matrices are too small to keep its cores busy."
-    return "Add ranks on more cores. A sweep over --ranks shows how far that will scale."
+        return (
+            f"Raise {setting('batch_size')}, because each rank's matrices are too small to keep its cores "
+            "busy."
+        )
+    return f"Add ranks on more cores. A sweep over {setting('ranks')} shows how far that will scale."
+
+
+def _remedies() -> dict[str, str]:
+    return {
+        "startup": "Time a longer run, since start-up is paid once.",
+        "read": "Move the data to faster or local storage.",
+        "compute": "Put a few steps inside world.profile_operators() to see their time by operator.",
+        "communicate": "Send fewer, larger messages, or use a faster network.",
+        "wait": f"Give each rank cores of its own and an equal share of the work; {setting('profile', True)} "
+        "shows each wait.",
+        "other": 'Put that code inside world.phase("name") to see what it is.',
+    }
+
+
+def _training_remedies() -> dict[str, str]:
+    return {
+        "read": "Convert the data to Parquet, or move it to local storage.",
+        "batch": f"Raise {setting('batch_size')} or {setting('run_length')}, to copy fewer rows a window.",
+        "communicate": f"Raise {setting('batch_size')} or use fewer ranks: "
+        "a step sends the same bytes at any batch size.",
+        "evaluate": f"Give validation a smaller share of {setting('split')}.",
+        "checkpoint": f"Raise {setting('checkpoint_every')}, or put {setting('out')} on faster storage.",
+        "other": f"Run with {setting('profile', True)} to see what happens between the phases.",
+    }

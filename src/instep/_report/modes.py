@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._report.page import Cell, Line, Page, Tile, Tone
 
 WEAK_DAMPING = 0.05  # grid operators commonly ask for more than this
@@ -16,13 +17,15 @@ Mode = Mapping[str, Any]
 def check_place(path: Path) -> None:
     """An earlier page may be replaced, and nothing else."""
     if path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--report is {path}. Give a name that ends in .html.")
+        raise InputError(f"{setting('report')} is {path}. Give a name that ends in .html.")
     if path.is_file():
         with path.open("rb") as file:
             if b'<meta name="generator" content="instep">' in file.read(1024):
                 return
     if path.exists():
-        raise InputError(f"--report {path} exists, and instep did not write it. Choose another name.")
+        raise InputError(
+            f"{setting('report', path)} exists, and instep did not write it. Choose another name."
+        )
 
 
 def verdict(mode: Mode) -> str:

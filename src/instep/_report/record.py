@@ -10,6 +10,7 @@ from typing import Any
 
 from instep._base.errors import InputError, listing
 from instep._base.files import read_json
+from instep._base.spelling import command, setting
 from instep._report.traces import trace_summary
 from instep._report.units import is_number
 from instep._runs.result import FORMAT, Result
@@ -116,11 +117,14 @@ def _not_a_run(path: Path) -> str:
     if not path.is_dir():
         return f"{path} is a file, not a run's folder. {remedy}"
     if (path / "sweep.json").is_file():
-        return f"{path} is a sweep. To write its report: instep sweep --out {path} --collect"
+        return f"{path} is a sweep. To write its report: {command('sweep', out=path, collect=True)}"
     if (path / "backtest.json").is_file():
         return f"{path} is a backtest. Its report is {path / 'report.html'}."
     if (path / "logs").is_dir():
-        return f"{path} has only logs. Its job is still starting, or was `instep run` without --profile."
+        return (
+            f"{path} has only logs. "
+            f"Its job is still starting, or was `instep run` without {setting('profile', True)}."
+        )
     if inside := sorted(found.parent.name for found in path.glob("*/result.json")):
         return f"{path} is not a run, but holds some: {listing(inside)}. To compare them all, give {path}/*"
     return f"{path} is not a run: it has no result.json. {remedy}"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from instep._base.errors import InputError
 from instep._base.extras import require
+from instep._base.spelling import setting
 from instep._report.record import RunRecord, figure, read_run
 
 CURVES = {"train_loss": "loss/train", "val_mse": "loss/validation", "lr": "lr", "seconds": "seconds/epoch"}
@@ -23,7 +24,7 @@ FINALS = {
 def write_tensorboard(run_folder: Path) -> Path:
     """Write the run's scalars into its `tensorboard` folder, in place of those from an earlier call."""
     run = read_run(Path(run_folder))
-    needs = {"extra": "tensorboard", "purpose": "--tensorboard"}
+    needs = {"extra": "tensorboard", "purpose": setting("tensorboard")}
     events = require("tensorboard.compat.proto.event_pb2", **needs)
     records = require("tensorboard.summary.writer.record_writer", **needs)
     folder = run.folder / "tensorboard"

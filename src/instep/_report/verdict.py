@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from instep._base.spelling import setting
 from instep._report.page import Tile, Tone
 from instep._report.record import RunRecord, dig, figure
 from instep._report.units import count, number, percent
@@ -131,7 +132,7 @@ def verdict_on(run: RunRecord) -> Verdict | None:
     if parent := dig(run.result, "config", "start_from"):
         sentence = f"It has learnt every row. Its bands are those of {parent}, whose report has the errors."
         return Verdict("This run is an update, so it has no test.", [sentence], "info")
-    remedy = "To learn how far it misses, give --split a test part, or run instep backtest."
+    remedy = f"To learn how far it misses, give {setting('split')} a test part, or run instep backtest."
     return Verdict("This run has no test, so nothing says whether to trust it.", [remedy], "warn")
 
 

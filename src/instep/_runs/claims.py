@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._runs.ownership import RECORDS, check_replaceable, foreign, holds_logs, is_own, vouches_for_logs
 
 if TYPE_CHECKING:
@@ -44,39 +45,39 @@ class Claim:
 
 
 @contextmanager
-def claim(folder: str | os.PathLike[str], writes: Collection[str], flag: str = "--out") -> Iterator[Claim]:
+def claim(folder: str | os.PathLike[str], writes: Collection[str], given_as: str = "out") -> Iterator[Claim]:
     """Make `folder` and hold it. The system drops the lock however the process ends.
 
     Args:
         writes: The names of the files and subfolders that the job may write or delete. A file must be
             absent, empty or instep's own (see `ownership`), and a subfolder empty or beside instep's own
             record of the job. In `logs`, other files than ranks' logs may stay.
-        flag: What the user gave `folder` with, for messages.
+        given_as: The setting that `folder` came from, for messages.
     """
     path = Path(folder)
     with ExitStack() as undo:
         try:
-            _check(path, writes, flag)
+            _check(path, writes, given_as)
             path.mkdir(parents=True, exist_ok=True)
-            scratch = undo.enter_context(_locked(path.absolute(), flag))
+            scratch = undo.enter_context(_locked(path.absolute(), given_as))
             scratch.mkdir(mode=0o700)
             undo.callback(shutil.rmtree, scratch, ignore_errors=True)
-            _check(path, writes, flag)  # Another job may have ended since the first look.
+            _check(path, writes, given_as)  # Another job may have ended since the first look.
         except OSError as error:
-            raise _unwritable(path, error, flag) from error
+            raise _unwritable(path, error, setting(given_as)) from error
         yield Claim(path, scratch)
 
 
 @contextmanager
 def claim_on_rank_0(
-    world: "World", folder: Path, writes: Collection[str], flag: str = "--out"
+    world: "World", folder: Path, writes: Collection[str], given_as: str = "out"
 ) -> Iterator[Claim]:
     """Every rank gets rank 0's claim, or its refusal, before any of them has written a log."""
     with ExitStack() as stack:
         answer: dict[str, Any] = {}
         if world.rank == 0:
             try:
-                answer["scratch"] = str(stack.enter_context(claim(folder, writes, flag)).scratch)
+                answer["scratch"] = str(stack.enter_context(claim(folder, writes, given_as)).scratch)
             except InputError as error:
                 answer["refusal"] = str(error)
         answer = world.gather_values(answer, name="folder")[0]
@@ -101,49 +102,51 @@ def new_folder(parent: str | os.PathLike[str], label: str, *, date_first: bool =
     return folder
 
 
-def _unwritable(path: Path, error: OSError, flag: str) -> InputError:
-    return InputError(f"{path} cannot be written: {error.strerror}. Choose another {flag}.")
+def _unwritable(path: Path, error: OSError, what: str) -> InputError:
+    return InputError(f"{path} cannot be written: {error.strerror}. Choose another {what}.")
 
 
-def _check(folder: Path, writes: Collection[str], flag: str) -> None:
+def _check(folder: Path, writes: Collection[str], given_as: str) -> None:
     if os.path.lexists(folder) and not folder.is_dir():
-        raise InputError(f"{flag} {folder} is a file. Give a new folder.")
-    was_held = _was_held(folder / _LOCK, flag)
+        raise InputError(f"{setting(given_as, folder)} is a file. Give a new folder.")
+    was_held = _was_held(folder / _LOCK, given_as)
     records = [name for name in RECORDS if is_own(folder / name)]
     others = [name for name in records if name not in writes]
     if not records and is_own(folder / "trace.json"):
-        others = ["trace.json"]  # All that `instep run --profile` has for a record.
+        others = ["trace.json"]  # All that a profiled `instep run` has for a record.
     if others:
-        raise InputError(f"{folder} already holds a run ({others[0]}), which is kept. Choose another {flag}.")
+        raise InputError(
+            f"{folder} already holds a run ({others[0]}), which is kept. Choose another {setting(given_as)}."
+        )
     for name in writes:
         path = folder / name
         if Path(name).suffix:
-            check_replaceable(path, flag)
+            check_replaceable(path, given_as)
         elif not path.is_dir():
             if os.path.lexists(path):
-                raise foreign(path, flag)
+                raise foreign(path, given_as)
         elif name == "logs":
             if holds_logs(folder) and not (was_held or vouches_for_logs(folder)):
-                raise foreign(min(path.glob("rank-*.log")), flag)
+                raise foreign(min(path.glob("rank-*.log")), given_as)
         elif not records and any(path.iterdir()):
-            raise foreign(path, flag)
+            raise foreign(path, given_as)
 
 
-def _was_held(lock: Path, flag: str) -> bool:
+def _was_held(lock: Path, given_as: str) -> bool:
     if not os.path.lexists(lock):
         return False
     with suppress(FileNotFoundError):  # Its job has just ended.
         if lock.is_symlink() or lock.is_dir():
-            raise foreign(lock, flag)
+            raise foreign(lock, given_as)
         with lock.open(errors="replace") as file:
             if (text := file.read(1024)) and not _LOCK_TEXT.fullmatch(text):
-                raise foreign(lock, flag)
+                raise foreign(lock, given_as)
         return bool(text)
     return False
 
 
 @contextmanager
-def _locked(folder: Path, flag: str) -> Iterator[Path]:
+def _locked(folder: Path, given_as: str) -> Iterator[Path]:
     """Yields the place for this job's scratch folder."""
     scratch = f".{secrets.token_hex(8)}.scratch"
     with (folder / _LOCK).open("a+", errors="replace") as lock:
@@ -157,7 +160,7 @@ def _locked(folder: Path, flag: str) -> Iterator[Path]:
                 return
             raise InputError(
                 f"another job ({holder or 'just started'}) is writing to {folder}. "
-                f"Wait for it, or choose another {flag}."
+                f"Wait for it, or choose another {setting(given_as)}."
             )
         if alone and its_scratch:
             shutil.rmtree(folder / its_scratch, ignore_errors=True)

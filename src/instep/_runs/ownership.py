@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 
 # A folder holds one job, and one of these says which.
 RECORDS = ("result.json", "summary.json", "sweep.json", "backtest.json")
@@ -61,15 +62,16 @@ def _is_own_json(name: str, content: bytes) -> bool:
     return has_keys or document.get("generator") == "instep"
 
 
-def check_replaceable(path: Path, flag: str = "--out") -> None:
+def check_replaceable(path: Path, given_as: str = "out") -> None:
     """Refuse a path at which writing would lose something that instep did not write."""
     if os.path.lexists(path) and not _is_empty(path) and not is_own(path):
-        raise foreign(path, flag)
+        raise foreign(path, given_as)
 
 
-def foreign(path: Path, flag: str) -> InputError:
+def foreign(path: Path, given_as: str = "out") -> InputError:
     return InputError(
-        f"{path} exists, and instep did not write it, so it is left alone. Move it, or choose another {flag}."
+        f"{path} exists, and instep did not write it, so it is left alone. "
+        f"Move it, or choose another {setting(given_as)}."
     )
 
 

@@ -84,10 +84,10 @@ def read_result(folder: Path) -> Result:
     path = folder / names.RESULT
     if not path.is_file():
         cause = f"it holds no {names.RESULT}" if folder.exists() else "there is no such folder"
-        raise InputError(f"{folder} is not a run: {cause}. Give the --out folder of `instep train`.")
+        raise InputError(f"{folder} is not a run: {cause}. Give the folder that training wrote.")
     result = read_json(path, newest_format=FORMAT)
     if "status" not in result or not all(isinstance(result.get(key), dict) for key in ("config", "data")):
-        raise InputError(f"{path} is not a training run's. Give the --out folder of `instep train`.")
+        raise InputError(f"{path} is not a training run's. Give the folder that training wrote.")
     try:
         return cast(Result, _from_format_1(result) if result["format"] == 1 else result)
     except KeyError as error:

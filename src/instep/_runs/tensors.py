@@ -16,7 +16,7 @@ FORMAT = 1
 
 def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
     """Of torch tensors or NumPy arrays."""
-    # One metadata entry only: several are written in a random order, and --exact promises the same bytes.
+    # One metadata entry only: several are written in a random order, and `exact` promises the same bytes.
     metadata = {"instep_format": str(FORMAT)}
     if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
         content = safetensors.numpy.save({n: np.array(a, order="C") for n, a in tensors.items()}, metadata)

@@ -33,8 +33,8 @@ class Cluster:
         """The folder for the ranks' logs, a failure's report and `writes`."""
         names = ["logs", "failure.json", *writes]
         if placement().size == 1:
-            return claim(folder, names, "--results-dir")
-        return claim_on_rank_0(init(stall_timeout=self.stall_timeout), folder, names, "--results-dir")
+            return claim(folder, names, "results_dir")
+        return claim_on_rank_0(init(stall_timeout=self.stall_timeout), folder, names, "results_dir")
 
     def run(self, function: Callable[[Any], Any], job: Any, ranks: int, folder: Path) -> list[Any] | None:
         """`function(job)` on every rank, and its results. Under a launcher, only rank 0 gets them."""

@@ -9,7 +9,8 @@ from itertools import product
 from typing import Any
 
 from instep._base.errors import InputError
-from instep._forecast.config.settings import Settings, checked, flag
+from instep._base.spelling import flag
+from instep._forecast.config.settings import Settings, checked
 from instep._sweep.tuning import OPTION, Tuning, applied
 
 AXES = ("model", "framework", "precision", "engine", "batch_size", "ranks")

@@ -10,7 +10,8 @@ from typing import Any
 
 from instep._base.errors import InputError, listing
 from instep._base.files import read_json, write_json
-from instep._forecast.config.settings import Settings, flag
+from instep._base.spelling import flag
+from instep._forecast.config.settings import Settings
 from instep._runs import claim
 from instep._sweep.grid import Cell, check_size
 from instep._sweep.projection import Network

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from instep._base.errors import InputError
-from instep._forecast.config.settings import checked, flag
+from instep._base.spelling import flag
+from instep._forecast.config.settings import checked
 
 TUNED = ("lookback", "lr")
 OPTION = "model_options."  # and then the option's name

@@ -14,16 +14,14 @@ from instep._ranks.watchdog.status import Status
 
 _MARK = "instep stops the stage: "
 _FAILED_TASK = re.compile(r"ResultTask\(\d+, (\d+)\) (?:from barrier stage|finished unsucc).*\n((?s:.*))")
-# The shared loop and watchdog speak of the command line's flags. A test holds these to their wording.
+# The shared loop and watchdog speak of a training run's settings. A test holds these to their wording.
 REWORDED = {
-    "raise --stall-timeout": "raise stall_timeout",
     "Resume it with": "Fit again with",
     "resume the run": "fit again with the same run_id",
-    ", or start it with `instep run --horovod`": "",
-    "another --out": "another store",
-    "choose --device cpu": "set use_gpu=False",
-    "lower --ranks or --threads": "lower num_proc or spark.task.cpus",
-    "or lower --threads": "or lower spark.task.cpus",
+    "another `out`": "another store",
+    "choose `device='cpu'`": "set use_gpu=False",
+    "lower `ranks` or `threads`": "lower num_proc or spark.task.cpus",
+    "or lower `threads`": "or lower spark.task.cpus",
 }
 
 

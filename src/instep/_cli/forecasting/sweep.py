@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
+from instep._base.spelling import flag
 from instep._cli.train_flags import add_train_flags, given_settings
 from instep._forecast.config.request import Request
-from instep._forecast.config.settings import flag
 from instep._ranks.world import placement, thread_budget
 from instep._report.units import number
 from instep._runs import is_own

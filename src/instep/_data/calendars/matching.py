@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.calendars.calendar import DAY, SECOND, Calendar
 from instep._data.calendars.steps import Steps
 from instep._data.calendars.years import month_of
@@ -37,7 +38,7 @@ def other_step(found: Steps | None, trained: Calendar, source: str) -> InputErro
     remedy = "Give data with the training step"
     if seconds and trained.unit in ("fixed", "month") and (not given or given < seconds):
         period = f"{trained.step:g}mo" if trained.unit == "month" else f"{seconds:.12g}s"
-        remedy = f"Add --resample {period}"
+        remedy = f"Add {setting('resample', period)}"
     return InputError(
         f"{source} has {has}, and the model learned from one every {trained.describe()}. {remedy}."
     )

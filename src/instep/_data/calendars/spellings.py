@@ -5,6 +5,7 @@ from datetime import datetime, tzinfo
 from zoneinfo import ZoneInfo
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 
 _SECONDS = {
     "us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "t": 60,
@@ -23,7 +24,9 @@ def parse_period(text: str) -> tuple[float, int]:
                 return count * _SECONDS[unit], 0
             if unit in _MONTHS and count.is_integer() and 1 <= count <= 1200:
                 return 0, int(count) * _MONTHS[unit]
-    raise InputError(f"--resample cannot be {text!r}. Give a period such as 20ms, 30s, 15min, 1h, 1d or 1mo.")
+    raise InputError(
+        f"{setting('resample')} cannot be {text!r}. Give a period such as 20ms, 30s, 15min, 1h, 1d or 1mo."
+    )
 
 
 def zone_named(name: str) -> tzinfo:

@@ -6,6 +6,7 @@ import numpy as np
 
 from instep._base.errors import InputError
 from instep._base.row_blocks import row_blocks
+from instep._base.spelling import setting
 from instep._data.calendars.calendar import DAY, MONDAY, SECOND, WEEK, Calendar
 from instep._data.calendars.monthly import by_month
 from instep._data.calendars.spellings import parse_period
@@ -76,14 +77,14 @@ def resample_steps(
     seconds, months = parse_period(period)
     if months:
         if calendar.scale is not None:
-            raise InputError(f"--resample {period} needs dates, and the times are plain numbers.")
+            raise InputError(f"{setting('resample', period)} needs dates, and the times are plain numbers.")
         ticks = month_of(times // DAY, calendar.years) // months
         firsts = first_day(ticks * months, calendar.years) * DAY
         return Steps(replace(calendar, unit="month", step=months), _gaps(ticks, starts), firsts)
     per_second = SECOND if calendar.scale is None else calendar.scale / (calendar.seconds or 1)
     step = round(seconds * per_second)
     if step < 1:
-        raise InputError(f"--resample {period} is finer than the times are. Give a longer period.")
+        raise InputError(f"{setting('resample', period)} is finer than the times are. Give a longer period.")
     origin = MONDAY if calendar.has_dates and step % WEEK == 0 else -ahead
     ticks = (times - origin) // step
     calendar = replace(calendar, step=step, spelling="" if calendar.spelling == "year" else calendar.spelling)
@@ -110,7 +111,8 @@ def irregular(times: np.ndarray, starts: np.ndarray, calendar: Calendar, source:
     period = next((period for period in _PERIODS if parse_period(period)[0] >= seconds), _PERIODS[-1])
     return InputError(
         f"{source} has irregular times: rows are from {least} to {most} apart, and typically {usual}. Pass "
-        f"--resample {period} to average them in even periods, or --series-column if it holds several series."
+        f"{setting('resample', period)} to average them in even periods, or {setting('series_column')} if "
+        "it holds several series."
     )
 
 

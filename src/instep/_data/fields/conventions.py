@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from instep._base.errors import InputError, listing
 from instep._base.machine import usable_memory
+from instep._base.spelling import setting
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.field import Field, Variable
 from instep._data.fields.times import ZONE, find_time, read_times
@@ -79,12 +80,14 @@ def field_part(data: Any, where: str, name: str, options: ReadOptions) -> Part:
     names = field.coordinates[series_column].values if series_column else []
     for twice in [name for name, count in Counter(names).items() if count > 1][:1]:
         raise InputError(
-            f"{where} has two series with the {series_column} {twice!r}. Name another --series-column."
+            f"{where} has two series with the {series_column} {twice!r}. "
+            f"Name another {setting('series_column')}."
         )
     if width > MAX_COLUMNS:
         raise InputError(
             f"{where} has {width:,} cells in {listing(signals)}, and the limit is {MAX_COLUMNS:,}. Name "
-            "fewer variables with --columns, or take a region or a coarser grid with xarray's sel or coarsen."
+            f"fewer variables with {setting('columns')}, or take a region or a coarser grid with xarray's "
+            "sel or coarsen."
         )
     shape = [data.sizes[dim] for dim in dims]
     check_shape(where, math.prod(shape), width)
@@ -155,7 +158,9 @@ def _series_of(
         lines = [str(name) for name in {**data.sizes, **data.variables} if data[name].ndim == 1]
         named = require_names([options.series_column], lines, "to name the series", where)[0]
         if list(data[named].dims) == time_dims:
-            raise InputError(f"{where}: {named} runs along the time. Give --series-column another dimension.")
+            raise InputError(
+                f"{where}: {named} runs along the time. Give {setting('series_column')} another dimension."
+            )
         return data[named].dims[0], named, None
     is_stations = "timeseries" in str(data.attrs.get("featureType")).lower()
     for dim in data.dims:
@@ -239,7 +244,8 @@ def _check_one_value_a_time(stamps: Stamps, time: str, dims: list[str], where: s
     if len(np.unique(times)) < len(times):
         raise InputError(
             f"{where} has several values for one {time}, as forecasts from several starts have. Pass "
-            f"--series-column {dims[0]} to take each for a series, or select one {dims[-1]} with xarray."
+            f"{setting('series_column', dims[0])} to take each for a series, or select one {dims[-1]} with "
+            "xarray."
         )
 
 

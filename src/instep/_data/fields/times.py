@@ -8,6 +8,7 @@ import numpy as np
 
 from instep._base.errors import InputError, listing
 from instep._base.extras import require
+from instep._base.spelling import setting
 from instep._data.calendars.calendar import DAY, HOUR, SECOND
 from instep._data.calendars.spellings import parse_period
 from instep._data.calendars.years import REAL, first_day, month_length, year_length
@@ -40,7 +41,7 @@ def find_time(data: Any, named: str | None, bounds: set[str], where: str) -> str
         return str(dated[0])
     if marked or (named == "none" and data.dims):
         return str([*marked, *data.dims][0])
-    has = f"Its dimensions are {listing(data.dims)}. Name one with --time-column"
+    has = f"Its dimensions are {listing(data.dims)}. Name one with {setting('time_column')}"
     if not data.dims or all(str(dim).startswith("phony_dim") for dim in data.dims):
         has = (
             "If it has groups, or is HDF5 with no named dimensions, open it in Python and pass what it holds"
@@ -78,7 +79,7 @@ def read_times(variable: Any, where: str) -> Stamps:
     except (ValueError, TypeError, OverflowError, IndexError) as error:
         raise InputError(
             f"{where} has times that cannot be read ({error}). Correct their units and calendar, or pass "
-            "--time-column none to take the rows in their order."
+            f"{setting('time_column', 'none')} to take the rows in their order."
         ) from error
     return Stamps({DATE: times}, years=_YEARS.get(calendar, calendar))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from instep._base.errors import InputError, listing
 from instep._base.extras import require
+from instep._base.spelling import setting
 from instep._data.limits import check_shape
 from instep._data.names import plain
 from instep._data.options import ReadOptions
@@ -47,15 +48,18 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
         if number <= record.analog_count or plain(name) in options.asked_for:
             channels[name] = values
         else:
-            ignored[name] = "status channels (name them in --columns to keep them)"
+            ignored[name] = f"status channels (name them in {setting('columns')} to keep them)"
     if not channels:
-        raise InputError(f"{source} has only the status channels {listing(ignored)}. Name some in --columns.")
+        raise InputError(
+            f"{source} has only the status channels {listing(ignored)}. Name some in {setting('columns')}."
+        )
     rates = list(dict.fromkeys(f"{rate:g}" for rate, _ in record.cfg.sample_rates))
     if len(rates) > 1 and not options.resample:
         slowest = min(rate for rate, _ in record.cfg.sample_rates if rate)
+        period = f"{math.ceil(1e6 / slowest)}us"
         raise InputError(
             f"{source} was sampled at {listing(rates)} Hz by turns. "
-            f"Pass --resample {math.ceil(1e6 / slowest)}us to average it at the slowest."
+            f"Pass {setting('resample', period)} to average it at the slowest."
         )
     notes = [f"Times are seconds from the record's start. The trigger is at {record.trigger_time:g} s."]
     rows = Rows(np.column_stack(list(channels.values())), Stamps({NUMBER: record.time}))

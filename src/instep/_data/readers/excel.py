@@ -9,6 +9,7 @@ from typing import Any
 
 from instep._base.errors import InputError, listing, suggest
 from instep._base.extras import require
+from instep._base.spelling import setting
 from instep._data.arrow_numpy import from_texts
 from instep._data.limits import MAX_SHEET_CELLS
 from instep._data.names import find_name
@@ -99,7 +100,9 @@ def _choose_sheet(book: Any, source: Source, wanted: str | None) -> Any:
     tables = [sheet for sheet, size in zip(sheets, sizes, strict=True) if size >= max(sizes) / 5]
     if len(tables) > 1:
         names = listing(repr(sheet.title) for sheet in tables)
-        raise InputError(f"{source} could have its data on the sheets {names}. Name one with --sheet.")
+        raise InputError(
+            f"{source} could have its data on the sheets {names}. Name one with {setting('sheet')}."
+        )
     return tables[0]
 
 

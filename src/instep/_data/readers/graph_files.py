@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data.names import plain
 from instep._data.readers import arrays, matlab
 from instep._data.series.graphs import check_nodes, undirected
@@ -19,7 +20,7 @@ from instep._data.tables.text import find_separator, whole_text
 def read_graph(path: str | Path) -> np.ndarray:
     """An undirected adjacency matrix with self loops."""
     if not Path(path).is_file():
-        raise InputError(f"--graph {path} does not exist, or is not a file. Check the path.")
+        raise InputError(f"{setting('graph', path)} does not exist, or is not a file. Check the path.")
     source = Source(Path(path)).peek()
     if matlab.is_mat(source):
         found = matlab.load(source, ["A"])

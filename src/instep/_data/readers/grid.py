@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data.limits import MAX_NODES, check_shape
 from instep._data.options import ReadOptions
 from instep._data.parts import NUMBER, Part, Rows, Stamps
@@ -36,8 +37,9 @@ def parts(source: Source, options: ReadOptions) -> Iterator[Part]:
     pmu = found.get("PMU")
     if not isinstance(pmu, dict):
         raise InputError(
-            f"{source} has no struct PMU: it holds {listing(matlab.variable_names(source))}. "
-            f"Give a scenario's {FILE}, or the folder of scenarios. A file with a graph goes after --graph."
+            f"{source} has no struct PMU: it holds {listing(matlab.variable_names(source))}. Give a "
+            f"scenario's {FILE}, or the folder of scenarios. A file with a graph goes after "
+            f"{setting('graph')}."
         )
     frequency, voltage = (_matrix(pmu, name, source) for name in _FEATURES)
     if frequency.shape != voltage.shape:

@@ -10,6 +10,7 @@ import numpy as np
 
 from instep._base.errors import InputError
 from instep._base.extras import require
+from instep._base.spelling import setting
 from instep._data.fields.conventions import decoded, field_part, time_of
 from instep._data.fields.times import read_times
 from instep._data.limits import check_expansion
@@ -159,7 +160,8 @@ def _check_alike(first: Part, part: Part) -> None:
         )
         raise InputError(
             f"{first.where} has {one}, and {part.where} has {other}. Files that are read together need the "
-            "same variables and units at every time: name the files, or the variables with --columns."
+            "same variables and units at every time: name the files, or the variables with "
+            f"{setting('columns')}."
         )
     if first.gridded.columns != part.gridded.columns:
         raise InputError(f"{first.where} and {part.where} have different grids. Give files of one grid.")

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data.limits import check_shape
 from instep._data.names import UNNAMED, plain, require_names
 from instep._data.options import ReadOptions
@@ -65,21 +66,25 @@ def _documents(text: str, source: Source) -> Iterator[Any]:
 
 
 def _chosen(document: Any, source: Source, options: ReadOptions, notes: list[str]) -> Columns:
-    """The table in a document that may hold other things too. --sheet names one of several."""
+    """The table in a document that may hold other things too. `sheet` names one of several."""
     tables = {path or "top": columns for path, columns in _tables(document, "")}
     if not tables:
         raise InputError(
             f"{source} is JSON with no table in it. Give a list of rows, or one for each column."
         )
     if options.sheet and len(tables) > 1:
-        return tables[require_names([options.sheet], list(tables), "for --sheet", str(source))[0]]
+        return tables[require_names([options.sheet], list(tables), f"for {setting('sheet')}", str(source))[0]]
     longest = max(_length(columns) for columns in tables.values())
     timed = [path for path, columns in tables.items() if any(TIME_NAME.fullmatch(plain(c)) for c in columns)]
     likely = timed or [path for path, columns in tables.items() if _length(columns) == longest]
     if len(likely) > 1:
-        raise InputError(f"{source} holds several tables: {listing(likely)}. Name one with --sheet.")
+        raise InputError(
+            f"{source} holds several tables: {listing(likely)}. Name one with {setting('sheet')}."
+        )
     if len(tables) > 1:
-        notes.append(f"Read the table at {likely[0]}, of {listing(tables)}. --sheet names another.")
+        notes.append(
+            f"Read the table at {likely[0]}, of {listing(tables)}. {setting('sheet')} names another."
+        )
     return tables[likely[0]]
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from instep._base.errors import InputError
 from instep._base.files import natural_key
+from instep._base.spelling import setting
 from instep._data.names import plain
 from instep._data.numbers import MISSING, Style, parse_number
 from instep._data.series.labels import unified
@@ -47,7 +48,8 @@ def encode(column: np.ndarray, texts: Texts, place: str, trained: list[str] | No
         code = truths.index(None)
         raise InputError(
             f"{place} holds numbers{'' if guess else ' in training'}, and {words[code][:80]!r} in data row "
-            f"{rows[np.argmax(labels.codes == code)] + 1:,}. Correct it, or name it with --missing-values."
+            f"{rows[np.argmax(labels.codes == code)] + 1:,}. Correct it, or name it with "
+            f"{setting('missing_values')}."
         )
 
     # Another file may have had only numbers in this column.

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from instep._base.errors import InputError, listing
 from instep._base.row_blocks import row_blocks
+from instep._base.spelling import setting
 from instep._data.names import plain, present, taken
 from instep._data.options import ReadOptions
 from instep._data.parts import Part
@@ -56,7 +57,8 @@ def find_series(
         chosen = _found(labels, within, values, times, part, options)
         if chosen:
             part.notes.append(
-                f"Took {listing(chosen)} to name the series. If that is wrong, pass --series-column none."
+                f"Took {listing(chosen)} to name the series. "
+                f"If that is wrong, pass {setting('series_column', 'none')}."
             )
     for name in chosen:
         part.ignored.pop(name, None)
@@ -64,7 +66,7 @@ def find_series(
             row = int(np.argmax(labels[name].codes == labels[name].names.index("")))
             raise InputError(
                 f"{source}: column {name!r} names the series, and is empty in data row {row + 1:,}. "
-                "Fill it in, or name another with --series-column."
+                f"Fill it in, or name another with {setting('series_column')}."
             )
     keys = {name: _respelled(labels[name], times, part) for name in chosen}
     if len(files.names) > 1:
@@ -81,7 +83,7 @@ def find_series(
     if lost and times is not None and len(times) > 1.4 * _count_distinct([], times):
         raise InputError(
             f"{source} has several rows for each time, and no column {lost!r}, which named the series in "
-            "training. Add it, or name another with --series-column."
+            f"training. Add it, or name another with {setting('series_column')}."
         )
     if not keys:
         return SeriesKeys(np.zeros(len(values), np.uint8), files.names[:1], {}, None)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data.layout import Layout
 from instep._data.limits import check_shape
 from instep._data.names import find_name, matching, plain
@@ -77,7 +78,8 @@ def collect(parts: Iterable[Part], source: str, options: ReadOptions, store: Sto
     if trained and trained.calendar.has_dates and not (stamps or first.unnamed or options.time_column):
         raise InputError(
             f"{source} has no time column, and training had {trained.time_column!r}. Name it with "
-            "--time-column, or pass --time-column none to take the rows in their order."
+            f"{setting('time_column')}, or pass {setting('time_column', 'none')} to take the rows in their "
+            "order."
         )
     values = matrix.finish()
     if not (stamps or texts or labels or first.unnamed) and len(sizes) == 1 and _ends_with_total(values):
@@ -144,7 +146,8 @@ def _match_columns(first: Part, part: Part) -> list[int | None] | None:
             why = [f"{name} ({lacks.ignored[name]})" if name in lacks.ignored else name for name in differing]
             raise InputError(
                 f"{lacks.where} has no numeric column {listing(why)}, which {has.where} has. Files that are "
-                "read together need the same columns: name the files, or the shared columns with --columns."
+                "read together need the same columns: name the files, or the shared columns with "
+                f"{setting('columns')}."
             )
     part.ignored |= dict.fromkeys(extra, f"not in {first.where}")
     return places

@@ -6,6 +6,7 @@ import numpy as np
 
 from instep._base.errors import InputError, listing
 from instep._base.row_blocks import row_blocks
+from instep._base.spelling import setting
 from instep._data.calendars.calendar import DAY, HOUR, Calendar
 from instep._data.calendars.matching import on_calendar, other_step
 from instep._data.calendars.spellings import parse_period, zone_named
@@ -162,7 +163,8 @@ def _place_in_time(
     if timeline is None:
         if period and not (layout and period == layout.resample):
             raise InputError(
-                f"{source} has no time column, which --resample needs. Name it with --time-column."
+                f"{source} has no time column, which {setting('resample')} needs. "
+                f"Name it with {setting('time_column')}."
             )
         times = np.arange(len(codes))
         times -= np.repeat(starts, np.diff(starts, append=len(codes)))
@@ -230,7 +232,7 @@ def _check_one_step(observations: Observations, steps: Steps, codes: np.ndarray,
         raise InputError(
             f"{observations.source} has rows every {steps.calendar.describe()}, but no two rows of the "
             f"series {observations.series.names[codes[starts[series]]]!r} are so close. "
-            "Pass --resample with the longest step, or train on the series apart."
+            f"Pass {setting('resample')} with the longest step, or train on the series apart."
         )
 
 
@@ -245,7 +247,7 @@ def _check_inputs_agree(
         if not (one % 1).any() and np.mean(one != other) > 0.9:
             raise InputError(
                 f"{observations.source} has rows of one time that differ in the input {name!r}. "
-                "If that tells series apart, name it with --series-column too."
+                f"If that tells series apart, name it with {setting('series_column')} too."
             )
 
 
@@ -260,5 +262,5 @@ def _explain_repeats(observations: Observations, calendar: Calendar, repeated: n
     ):
         observations.part.notes.append(
             "The repeated times fall early on a Sunday, as when daylight saving ends. "
-            "Pass --timezone, such as Europe/Berlin, to keep both hours."
+            f"Pass {setting('timezone')}, such as Europe/Berlin, to keep both hours."
         )

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data.dataset import Dataset, make_segments
 from instep._data.series.filling import fill
 from instep._data.storing.store import Store
@@ -27,7 +28,8 @@ def side_by_side(dataset: Dataset, named: set[str], max_gap: int, store: Store) 
     if not len(kept) or dataset.calendar.unit != "fixed":
         raise InputError(
             f"No station in {dataset.source} reports in more than 80% of the hours, so they cannot be the "
-            "nodes of a graph. Give stations that cover the same time, or --resample them by the day."
+            f"nodes of a graph. Give stations that cover the same time, or {setting('resample')} them by "
+            "the day."
         )
     hours = np.unique(times[np.repeat(chosen, np.diff(bounds))])
     counts = np.diff(hours) // int(dataset.calendar.step)

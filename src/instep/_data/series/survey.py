@@ -6,6 +6,7 @@ import numpy as np
 
 from instep._base.errors import InputError, listing
 from instep._base.row_blocks import row_blocks
+from instep._base.spelling import setting
 from instep._data.layout import Layout
 from instep._data.limits import MAX_MAGNITUDE
 from instep._data.names import UNNAMED, find_name, matching, require_names
@@ -71,7 +72,7 @@ def survey(observations: Observations, options: ReadOptions, keep_sparse: bool) 
             if not count[place]:
                 part.ignored.setdefault(names[place], "no values")
             elif count[place] < least:
-                part.ignored[names[place]] = "mostly missing (name it in --columns to keep it)"
+                part.ignored[names[place]] = f"mostly missing (name it in {setting('columns')} to keep it)"
             else:
                 kept.append(place)
         if not kept:
@@ -85,7 +86,7 @@ def survey(observations: Observations, options: ReadOptions, keep_sparse: bool) 
     if huge := [names[place] for place in kept if max(-low[place], high[place]) > MAX_MAGNITUDE]:
         raise InputError(
             f"{source} has values beyond {MAX_MAGNITUDE:g} in {listing(huge)}. "
-            "Rescale them, or name them with --missing-values if they stand for missing."
+            f"Rescale them, or name them with {setting('missing_values')} if they stand for missing."
         )
     constant = [names[place] for place in kept if low[place] == high[place] and place not in inputs]
     if rows > 1 and constant and not options.layout:

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfoNotFoundError
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.calendars.calendar import DAY, SECOND, Calendar, civil_days, from_serial_days
 from instep._data.calendars.spellings import zone_named
 from instep._data.calendars.steps import is_regular
@@ -67,7 +68,9 @@ class Timeline:
         try:
             zone_named(zone)
         except (ZoneInfoNotFoundError, ValueError, OSError, IndexError) as error:
-            raise InputError(f"--timezone {zone!r} is unknown. Give a name such as Europe/Berlin.") from error
+            raise InputError(
+                f"{setting('timezone')} {zone!r} is unknown. Give a name such as Europe/Berlin."
+            ) from error
         if self.calendar.scale is not None or self.calendar.years != REAL:
             return self
         times = self.times
@@ -141,12 +144,14 @@ def _choose_order(
         ways = []
         for order, times in readings.items():
             first, last = np.array([times.min(), times.max()]).astype("M8[us]").astype("M8[D]")
-            ways.append(f"{_ORDER_NAMES[order]} (--date-order {order}), from {first} to {last}")
+            ways.append(f"{_ORDER_NAMES[order]} ({setting('date_order', order)}), from {first} to {last}")
         raise InputError(
             f"{place} has dates such as {example!r}, which are ambiguous. They can be read "
             f"{', or '.join(ways)}. Pass the flag that fits."
         )
-    part.notes.append(f"Read dates such as {example} {_ORDER_NAMES[order]}: {why}. --date-order settles it.")
+    part.notes.append(
+        f"Read dates such as {example} {_ORDER_NAMES[order]}: {why}. {setting('date_order')} settles it."
+    )
     return readings[order], order
 
 
@@ -175,7 +180,9 @@ def _from_numbers(
     name = plain(part.time_column or "")
     low, high = numbers.min().item(), numbers.max().item()
     if max(-low, high) >= 2**62:
-        raise InputError(f"{place} holds {max(-low, high):g}, too large for a time. Check --time-column.")
+        raise InputError(
+            f"{place} holds {max(-low, high):g}, too large for a time. Check {setting('time_column')}."
+        )
     whole = numbers.dtype.kind == "i" or not (numbers % 1).any()
     if whole:
         numbers = numbers.astype(np.int64, copy=False)

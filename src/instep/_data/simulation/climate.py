@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.arrow_numpy import from_numpy
 from instep._data.limits import MAX_NODES
 from instep._data.readers.climate import FILES, POSITIONS
@@ -30,7 +31,7 @@ def simulate_climate(
     check_range("stations", stations, 1, MAX_NODES)
     check_range("seed", seed, 0, 2**63 - 1)
     if not re.fullmatch(r"[1-8][0-9]{3}-(0[1-9]|1[0-2])", start):
-        raise InputError(f"--start cannot be {start!r}. Give a month such as 2020-01.")
+        raise InputError(f"{setting('start')} cannot be {start!r}. Give a month such as 2020-01.")
     rng = np.random.default_rng(seed)
     north, east = rng.uniform(30, 49, stations), rng.uniform(-124, -70, stations)
     names = [f"synthetic{number + 1}" for number in range(stations)]

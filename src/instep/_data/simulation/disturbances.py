@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.simulation.output import check_range
 from instep._data.simulation.swing import RATE, Network
 
@@ -28,13 +29,13 @@ class Disturbances:
 
     def check(self, rows: int, buses: int) -> None:
         check_range("events", self.events or 0, 0, rows)
-        check_range("forced-bus", self.forced_bus, 1, buses)
+        check_range("forced_bus", self.forced_bus, 1, buses)
         check_range("ambient", self.ambient, 0, 1)
         check_range("noise", self.noise, 0, 100)
         check_range("dropouts", self.dropouts, 0, 0.5)
         if self.forced is not None and not 0 < self.forced < RATE / 2:
             raise InputError(
-                f"--forced is {self.forced}. Give a frequency above 0 and below {RATE / 2:g} Hz, "
+                f"{setting('forced')} is {self.forced}. Give a frequency above 0 and below {RATE / 2:g} Hz, "
                 f"half of the {RATE} rows a second."
             )
 

@@ -8,6 +8,7 @@ from scipy.io import savemat
 
 from instep._base.errors import InputError
 from instep._base.files import write_json
+from instep._base.spelling import setting
 from instep._data.limits import MAX_NODES
 from instep._data.readers.graph_files import read_graph
 from instep._data.simulation.disturbances import Disturbances
@@ -39,7 +40,7 @@ def simulate_grid(
     buses = len(adjacency)
     check_range("rows", rows, 2, _MOST_CELLS // buses)
     if not np.triu(adjacency, 1).any():
-        raise InputError(f"--graph {graph} has no lines between buses. Give a graph that has.")
+        raise InputError(f"{setting('graph', graph)} has no lines between buses. Give a graph that has.")
     disturbances = disturbances or Disturbances()
     disturbances.check(rows, buses)
     network = Network.on(adjacency, np.random.default_rng([seed, 0]))

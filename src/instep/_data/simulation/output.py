@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 
 
-def check_range(flag: str, value: float, least: float, most: float) -> None:
+def check_range(name: str, value: float, least: float, most: float) -> None:
     if not least <= value <= most:
-        raise InputError(f"--{flag} is {value}. Give a number from {least:,} to {most:,}.")
+        raise InputError(f"{setting(name)} is {value}. Give a number from {least:,} to {most:,}.")
 
 
 @contextmanager
@@ -21,7 +22,9 @@ def new_folder(out: str | Path, size: int, readme: str) -> Iterator[Path]:
     scratch = out.with_name(f".{secrets.token_hex(4)}.partial.{out.name}")
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise InputError(f"{out} is in use, and is never overwritten. Give --out a new or empty folder.")
+            raise InputError(
+                f"{out} is in use, and is never overwritten. Give {setting('out')} a new or empty folder."
+            )
         scratch.mkdir(parents=True)
         if size > (free := shutil.disk_usage(scratch).free):
             raise InputError(
@@ -35,6 +38,8 @@ def new_folder(out: str | Path, size: int, readme: str) -> Iterator[Path]:
         else:
             scratch.rename(out)
     except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from error
+        raise InputError(
+            f"{out} cannot be written: {error.strerror}. Choose another {setting('out')}."
+        ) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 from instep._base.errors import InputError
 from instep._base.machine import cache_root, usable_memory
+from instep._base.spelling import setting
 from instep._data.dataset import FORMAT, Dataset
 from instep._data.options import ReadOptions
 from instep._data.sources.files import Source
@@ -83,7 +84,7 @@ def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store
 def unwritable(folder: Path, error: OSError) -> InputError:
     return InputError(
         f"The cache {folder} cannot be written: {error.strerror}. "
-        "Set INSTEP_CACHE to a folder with room, or pass --cache never."
+        f"Set INSTEP_CACHE to a folder with room, or pass {setting('cache', 'never')}."
     )
 
 

@@ -12,6 +12,7 @@ from numpy.lib import format as npy
 
 from instep._base.errors import InputError
 from instep._base.machine import usable_memory
+from instep._base.spelling import setting
 
 
 class BelongsOnDisk(Exception):
@@ -31,13 +32,13 @@ class Store:
         room = usable_memory() if self._folder is None else shutil.disk_usage(self._folder).free
         if size > room:
             place, remedy = (
-                ("memory", "Pass --cache always")
+                ("memory", f"Pass {setting('cache', 'always')}")
                 if self._folder is None
                 else (self._folder, "Set INSTEP_CACHE")
             )
             raise InputError(
                 f"The data needs {size / 1e9:,.1f} GB, and {place} has room for {room / 1e9:,.1f}. "
-                f"{remedy} to use a larger disk, or lower --max-gap if you raised it."
+                f"{remedy} to use a larger disk, or lower {setting('max_gap')} if you raised it."
             )
 
     def empty(self, shape: tuple[int, int], dtype: Any) -> np.ndarray:

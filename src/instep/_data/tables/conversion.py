@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from instep._base.errors import InputError, listing
 from instep._base.pools import GeneratorPool
+from instep._base.spelling import setting
 from instep._data import numbers
 from instep._data.arrow_numpy import from_numpy
 from instep._data.limits import check_shape
@@ -65,7 +66,7 @@ def table_part(
         roles.ignored |= dict.fromkeys(unfolding.summaries, "of a whole row, and not of one time")
         roles.notes.append(
             f"Took the columns {listing(unfolding.folded, most=3)} for times of one signal, {VALUE}. "
-            "To keep them as signals, pass --time-column."
+            f"To keep them as signals, pass {setting('time_column')}."
         )
     tasks = (partial(_convert, roles, separator is not None, chunk) for chunk in pieces)
     return Part(
@@ -167,9 +168,9 @@ def _not_a_number(column: str, cell: str) -> str:
     if numbers.looks_numeric(cell.strip()) and re.fullmatch(r"[-+\d.,\s]+", cell):
         return (
             f"{cell[:80]!r} in column {column!r} is not written as the numbers before it are. "
-            "Correct it, or pass --decimal."
+            f"Correct it, or pass {setting('decimal')}."
         )
     return (
-        f"{cell[:80]!r} in column {column!r} is not a number. Correct it, name it with --missing-values, "
-        "or leave the column out with --columns."
+        f"{cell[:80]!r} in column {column!r} is not a number. Correct it, name it with "
+        f"{setting('missing_values')}, or leave the column out with {setting('columns')}."
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data import numbers
 from instep._data.layout import Layout
 from instep._data.names import matching, present, require_names, split_names
@@ -47,7 +48,9 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
     inputs = require_names(options.inputs or (), names, use, where)
     wanted = require_names(options.columns or (), names, use if trained else "to forecast", where)
     wanted = [name for name in wanted if name not in inputs]
-    keys = require_names(split_names(options.series_column, names), names, "for --series-column", where)
+    keys = require_names(
+        split_names(options.series_column, names), names, f"for {setting('series_column')}", where
+    )
     time = None
     if trained:
         keys = keys if options.series_column else present(trained.series_column, names)
@@ -57,7 +60,7 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
     taken = {*keys, *(time.names if time else ())}
     for name in taken.intersection(wanted):
         raise InputError(
-            f"{where}: {name!r} is in --columns, and is also the time or the series. Choose one."
+            f"{where}: {name!r} is in {setting('columns')}, and is also the time or the series. Choose one."
         )
 
     fields = repeated_parts(cells, kinds, time, options) if time else set()
@@ -91,7 +94,8 @@ def find_roles(cells: dict[str, pa.Array], where: str, options: ReadOptions, sep
     for name in wanted:
         if kinds[name] not in ("number", "empty", "truth") and not pa.types.is_string(cells[name].type):
             raise InputError(
-                f"{where}: column {name!r} holds {cells[name].type}, not numbers. Change --columns."
+                f"{where}: column {name!r} holds {cells[name].type}, not numbers. "
+                f"Change {setting('columns')}."
             )
 
     for name in inputs:
@@ -194,7 +198,9 @@ def _styles(
         except AmbiguousMark as error:
             raise ambiguous_mark(where, name, error.args[0]) from None
     if with_commas and not shown and usual and not known:
-        notes.append(f"Took {usual!r} for the decimal mark, by the file's separator. --decimal settles it.")
+        notes.append(
+            f"Took {usual!r} for the decimal mark, by the file's separator. {setting('decimal')} settles it."
+        )
     return {name: Style(marks.get(name) or usual, units[name]) for name in cells}
 
 
@@ -202,6 +208,6 @@ def ambiguous_mark(where: str, column: str, cell: str) -> InputError:
     mark, other = ",." if "," in cell else ".,"
     return InputError(
         f"{where}: column {column!r} has numbers such as {cell!r}, which are ambiguous: "
-        f"{cell.replace(mark, '.')} with --decimal '{mark}', or {cell.replace(mark, '')} with "
-        f"--decimal '{other}'. Pass the one that fits."
+        f"{cell.replace(mark, '.')} with {setting('decimal')} '{mark}', or {cell.replace(mark, '')} with "
+        f"{setting('decimal')} '{other}'. Pass the one that fits."
     )

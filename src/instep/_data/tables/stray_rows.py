@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from instep._base.spelling import setting
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
 from instep._data.names import UNNAMED
 from instep._data.numbers import MISSING, looks_numeric, parse_number
@@ -118,11 +119,12 @@ def _row(place: int, row: dict[str, str], roles: Roles, stamps: Stamps | None) -
     if any(row[name].lower() in MISSING for name in roles.time.names):
         return "rows_without_time"
     like = "that instep can read" if stamps.offsets is None else "with a UTC offset, as the others have"
+    like = f"in {setting('date_order', roles.order)}" if roles.order else like
     raise BadRow(
         place,
         f"{time[:80]!r} in column {','.join(roles.time.names)!r} is not a time "
-        f"{f'in --date-order {roles.order}' if roles.order else like}. Write it as 2024-03-31 14:00, or pass "
-        "--time-column with another column, or with none to take the rows in their order.",
+        f"{like}. Write it as 2024-03-31 14:00, or pass "
+        f"{setting('time_column')} with another column, or with none to take the rows in their order.",
     )
 
 

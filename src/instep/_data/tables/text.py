@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import chain
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.limits import MAX_LINE_BYTES
 from instep._data.numbers import looks_numeric
 from instep._data.sources.files import Source
@@ -97,9 +98,13 @@ def utf8_blocks(source: Source, encoding: str | None) -> Iterator[bytes]:
         for text in chain([next(texts, "").removeprefix("\ufeff")], texts):
             yield text.encode()
     except LookupError as error:
-        raise InputError(f"--encoding {encoding!r} is unknown. Give a name such as cp1251.") from error
+        raise InputError(
+            f"{setting('encoding')} {encoding!r} is unknown. Give a name such as cp1251."
+        ) from error
     except UnicodeError as error:
-        raise InputError(f"{source} is truncated, or is not {encoding} text. Name its --encoding.") from error
+        raise InputError(
+            f"{source} is truncated, or is not {encoding} text. Name its {setting('encoding')}."
+        ) from error
 
 
 def row_chunks(source: Source, encoding: str | None) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data.arrow_numpy import from_texts, to_numpy
 from instep._data.calendars.calendar import DAY, HOUR, SECOND
 from instep._data.layout import Layout
@@ -130,14 +131,16 @@ def find_time_columns(
 ) -> TimeColumns | None:
     """`cells` are the table's first rows, and `signals` the columns that the user said are something else."""
     if wanted is not None:
-        names = require_names(split_names(wanted, list(cells)), list(cells), "for --time-column", where)
+        names = require_names(
+            split_names(wanted, list(cells)), list(cells), f"for {setting('time_column')}", where
+        )
         if len(names) == 1 and kinds[names[0]] != "clock":
             return TimeColumns(number=names[0]) if kinds[names[0]] == "number" else TimeColumns(names)
         found = _search({name: cells[name] for name in names}, kinds, where)
         if names and (found is None or len(found.names) < len(names)):
             raise InputError(
-                f"{where}: the columns {listing(names)} do not make a time. Give --time-column a date and a "
-                "time of day, or columns called year, month, day, hour and so on."
+                f"{where}: the columns {listing(names)} do not make a time. Give {setting('time_column')} a "
+                "date and a time of day, or columns called year, month, day, hour and so on."
             )
         return found
     taken = set(signals)
@@ -347,7 +350,9 @@ def _main_date(names: list[str], cells: Cells, where: str) -> tuple[str, bool]:
     rivals = [n for n in names if merit(n) == merit(best) and np.ptp(times[n] - times[best]) > HOUR]
     if rivals and not TIME_NAME.fullmatch(plain(best)):
         if len(named := [name for name in rivals if TIME_NAME.fullmatch(plain(name))]) != 1:
-            raise InputError(f"{where} has times in {listing([best, *rivals])}. Name one with --time-column.")
+            raise InputError(
+                f"{where} has times in {listing([best, *rivals])}. Name one with {setting('time_column')}."
+            )
         best = named[0]
     return best, has_clock(best)
 

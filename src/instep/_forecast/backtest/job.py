@@ -11,6 +11,7 @@ from typing import Any
 
 from instep._base.errors import InputError
 from instep._base.files import to_json, write_json
+from instep._base.spelling import setting
 from instep._base.urls import without_secrets
 from instep._forecast.config.forms import span
 from instep._forecast.config.request import Request, as_paths
@@ -88,7 +89,7 @@ def backtest(
     try:
         step = None if step is None else span(step)
     except ValueError as wanted:
-        raise InputError(f"step (--step) is {step!r}. {wanted}") from None
+        raise InputError(f"{setting('step')} is {step!r}. {wanted}") from None
     how = {"afresh": afresh, "keep_readings": keep_readings}
     with ExitStack() as stack:
         held = replace(request, data=stack.enter_context(on_disk(request.data, out)))
@@ -117,19 +118,25 @@ def backtest(
 
 def _check(request: Request, folds: int, out: str | os.PathLike[str] | None) -> None:
     if isinstance(folds, bool) or not isinstance(folds, int) or not 1 <= folds <= MOST_FOLDS:
-        raise InputError(f"folds (--folds) is {folds!r}. It must be a whole number from 1 to {MOST_FOLDS:,}.")
+        raise InputError(
+            f"{setting('folds')} is {folds!r}. It must be a whole number from 1 to {MOST_FOLDS:,}."
+        )
     if request.data is None:
-        raise InputError("no data was named. Give files or folders, or `data` in a --config file.")
+        raise InputError(
+            f"no data was named. Give files or folders, or `data` in a {setting('config')} file."
+        )
     if placement().size > 1:
-        raise InputError("a backtest starts its own ranks. Run it without a launcher, and give --ranks.")
+        raise InputError(
+            f"a backtest starts its own ranks. Run it without a launcher, and give {setting('ranks')}."
+        )
     for name in {"resume", "start_from", "leave_last"} & {k for k, value in request.given.items() if value}:
         raise InputError(
             f"a backtest learns from each origin's own past, so it takes no {name}. Leave it out."
         )
     if out is not None and Path(out).suffix.lower() in (".csv", ".tsv", ".parquet", ".html", ".json"):
-        raise InputError(f"--out {out} names a file, and a backtest writes three. Give a folder.")
+        raise InputError(f"{setting('out', out)} names a file, and a backtest writes three. Give a folder.")
     if out is not None and (Path(out) / RECORD).exists():
-        raise InputError(f"{out} already holds a backtest, which is kept. Choose another --out.")
+        raise InputError(f"{out} already holds a backtest, which is kept. Choose another {setting('out')}.")
 
 
 @contextmanager

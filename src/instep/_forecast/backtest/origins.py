@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.dataset import Dataset
 from instep._data.shares.whole import Whole
 from instep._forecast.problem.folds import history_ends
@@ -56,7 +57,7 @@ def origins_of(targets: Dataset, whole: Whole, folds: int, horizon: int, step: i
             f"{targets.source} has {rows:,} rows, and {folds:,} folds with a horizon of {horizon:,} and a "
             "step "
             f"of {step:,} take {horizon + (folds - 1) * step:,}, which leaves too few to learn from. "
-            "Lower --folds, --horizon or --step."
+            f"Lower {setting('folds')}, {setting('horizon')} or {setting('step')}."
         )
     read = np.arange(1, len(times) + 1) * (True if targets.observed is None else targets.observed.any(axis=1))
     origins = []
@@ -74,7 +75,10 @@ def origins_of(targets: Dataset, whole: Whole, folds: int, horizon: int, step: i
                 "The origin %s is left out: no series has a reading in the horizon before it.", label
             )
     if not origins:
-        raise InputError(f"every origin lies in a gap of {targets.source}. Raise --folds, or change --step.")
+        raise InputError(
+            f"every origin lies in a gap of {targets.source}. "
+            f"Raise {setting('folds')}, or change {setting('step')}."
+        )
     if never := whole.total((~np.any([origin.due for origin in origins], axis=0)).sum(), "never due"):
         logger.warning(
             "%d of %d series end before the origins or begin after them, so they are not forecast.",

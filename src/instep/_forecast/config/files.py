@@ -1,4 +1,4 @@
-"""`--config`: a TOML file with the flags' names, or a ProxyTSPRD JSON file."""
+"""A config file: TOML with the settings' names, or ProxyTSPRD's JSON."""
 
 import codecs
 import json

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._forecast.config.files import read_config
-from instep._forecast.config.settings import RULES, Settings, checked, decides_result, flag
+from instep._forecast.config.settings import RULES, Settings, checked, decides_result
 from instep._forecast.config.trust import check_trusted
 
 
@@ -26,7 +27,9 @@ class Request:
             given.pop("batch_size", None)
         given |= checked(flags)
         if given.get("resume") and "out" not in given:
-            raise InputError("--resume continues the run in --out. Give that run's folder: --out DIR.")
+            raise InputError(
+                f"{setting('resume', True)} continues a run. Give its folder as {setting('out')}."
+            )
         named = as_paths(data)
         return cls(data if named is None else named or paths or None, given)
 
@@ -41,14 +44,14 @@ class Request:
         earlier = result["config"]
         stored = checked({name: value for name, value in earlier.items() if decides_result(name)})
         differences = [
-            f"{flag(name)} was {_shown(stored.get(name))} and is now {_shown(value)}"
+            f"{setting(name)} was {_shown(stored.get(name))} and is now {_shown(value)}"
             for name, value in self.given.items()
             if decides_result(name) and value != stored.get(name) and not _may_differ(name, value, result)
         ]
         if differences:
             raise InputError(
                 f"{self.given['out']} cannot be resumed with other settings: {'; '.join(differences)}. "
-                "Leave them out to keep the run's own, or start a new run with another --out."
+                f"Leave them out to keep the run's own, or start a new run with another {setting('out')}."
             )
         if "model" not in self.given and result["status"] != "done":
             check_trusted(Path(self.given["out"]), stored["model"], self.settings.trust_code)

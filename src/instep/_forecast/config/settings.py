@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from instep._base.errors import InputError, suggest
+from instep._base.spelling import setting
 from instep._data.options import ReadOptions
 from instep._forecast.config.forms import Levels, Span, levels, names, parts, span
 from instep._models.catalog import BLENDS, MODELS
@@ -99,9 +100,9 @@ class Settings:
     ranks: int | None = _setting(None, int, "processes (default: 1, or the launcher's)", local=True)
     threads: int | None = _setting(None, int, "for each rank", auto=True, local=True)
     backend: str = _choice("of the reductions", "auto", "gloo", "nccl", "mpi", local=True)
-    device: str = _choice("auto is cpu, or the --device of `instep run`", "auto", "cpu", "cuda", local=True)
+    device: str = _choice("auto is cpu, or the device of `instep run`", "auto", "cpu", "cuda", local=True)
     out: str | None = _setting(None, os.PathLike, "the run's folder (default: new, under runs/)", local=True)
-    resume: bool = _setting(False, bool, "continue the run in --out, at any rank count", local=True)
+    resume: bool = _setting(False, bool, "continue the run in its folder, at any rank count", local=True)
     checkpoint_every: int | None = _setting(None, int, "steps (default: each epoch)", local=True)
     max_restarts: int = _setting(0, int, "restarts from the last checkpoint", least=0, local=True)
     min_ranks: int | None = _setting(None, int, "go on without lost ranks, down to this many", local=True)
@@ -154,10 +155,6 @@ def _is_set(name: str, value: Any) -> bool:
     return value is not None and value != getattr(Settings, name)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def decides_result(name: str) -> bool:
     return name not in ("data", "cache") and not (name in RULES and RULES[name].local)
 
@@ -171,7 +168,7 @@ def checked(given: Mapping[str, Any], source: str = "") -> dict[str, Any]:
         try:
             value = _check(name, RULES[name], value) if name in RULES else _check_reading(name, value)
         except ValueError as wanted:
-            raise InputError(f"{source}{name} ({flag(name)}) is {value!r}. {wanted}") from None
+            raise InputError(f"{source}{name if source else setting(name)} is {value!r}. {wanted}") from None
         if value is not None:
             values[name] = value
     return values

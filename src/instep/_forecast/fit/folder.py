@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._forecast.config.settings import Settings
 from instep._runs import Claim, claim, names, new_folder
 from instep._runs.ownership import foreign, is_own
@@ -14,24 +15,25 @@ _RESULTS = (names.RESULT, names.REPORT, names.WEIGHTS, names.INTERVALS, names.FO
 
 
 def earlier_result(settings: Settings) -> Result | None:
-    """The result.json that `--resume` continues from, if any. Refuses a used folder without `--resume`."""
+    """The result.json that `resume` continues from, if any. Refuses a used folder without `resume`."""
     if settings.out is None:
         return None
     folder = Path(settings.out)
     if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is a file. Give a new folder.")
+        raise InputError(f"{setting('out', folder)} is a file. Give a new folder.")
     held = [name for name in (*_RESULTS, names.CHECKPOINTS) if (folder / name).exists()]
     if not held:
         return None
     if not settings.resume:
         if names.CHECKPOINTS not in held and not any(is_own(folder / name) for name in held):
-            raise foreign(folder / held[0], "--out")
+            raise foreign(folder / held[0])
         raise InputError(
-            f"{folder} already holds a run ({held[0]}). Choose another --out, or continue it with --resume."
+            f"{folder} already holds a run ({held[0]}). "
+            f"Choose another {setting('out')}, or continue it with {setting('resume', True)}."
         )
     if names.RESULT not in held:
         raise InputError(
-            f"{folder} has no {names.RESULT}, so its settings are unknown. Choose another --out."
+            f"{folder} has no {names.RESULT}, so its settings are unknown. Choose another {setting('out')}."
         )
     return read_result(folder)
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from instep._base.errors import InputError, InstepError
+from instep._base.spelling import command, setting
 from instep._forecast.config.request import Request, as_paths
-from instep._forecast.config.settings import Settings, decides_result, flag
+from instep._forecast.config.settings import Settings, decides_result
 from instep._forecast.config.trust import note_trained
 from instep._forecast.fit.folder import claimed, earlier_result
 from instep._ranks.launch import Ranks, run_here
@@ -115,14 +115,14 @@ def _join(request: Request) -> World:
     settings = request.settings
     if settings.ranks not in (None, placement().size):
         raise InputError(
-            f"--ranks is {settings.ranks}, and {placement().launcher} started {placement().size}. "
-            "Leave --ranks out under a launcher."
+            f"{setting('ranks')} is {settings.ranks}, and {placement().launcher} started {placement().size}. "
+            f"Leave {setting('ranks')} out under a launcher."
         )
     if settings.max_restarts or settings.min_ranks:
         raise InputError(
-            f"{flag('max_restarts' if settings.max_restarts else 'min_ranks')} cannot restart ranks that "
+            f"{setting('max_restarts' if settings.max_restarts else 'min_ranks')} cannot restart ranks that "
             f"{placement().launcher} started. Use the launcher's own restarts, "
-            "and give instep --out DIR --resume."
+            f"and give {setting('out')} and {setting('resume', True)}."
         )
     world = init(**_runtime(settings))
     for name, held in {"device": world.device.partition(":")[0], "backend": world.backend}.items():
@@ -152,7 +152,7 @@ def _train_as_one_of_many(request: Request, world: World) -> Finished:
 
     settings = request.settings
     shared = {name: value for name, value in settings.to_mapping().items() if _ranks_must_share(name)}
-    world.agree({flag(name): value for name, value in shared.items()}, name="settings")
+    world.agree({setting(name): value for name, value in shared.items()}, name="settings")
     earlier = _from_rank_0(world, lambda: earlier_result(settings), name="earlier run")
     asked, request = request, request.continuing(earlier)
     with ExitStack() as stack:
@@ -256,15 +256,13 @@ def _record(outcome: Outcome, task: "Task", prepared: "Prepared") -> None:
 
 
 def _resume_command(folder: Path, settings: Settings) -> str:
-    """With the flags that a resumed run does not take from its folder."""
+    """With the settings that a resumed run does not take from its folder."""
     kept = ["threads", "backend", "device", "checkpoint_every", "max_restarts", "min_ranks", "stall_timeout"]
     if placement().size == 1 and settings.ranks != 1:
         kept.insert(0, "ranks")
-    words = ["instep", "train", "--out", str(folder), "--resume"]
-    for name in kept:
-        if (value := getattr(settings, name)) != getattr(Settings, name):
-            words += [flag(name), str(value)]
-    return shlex.join(words + ["--trust-code"] * (":" in settings.model))
+    given = {name: value for name in kept if (value := getattr(settings, name)) != getattr(Settings, name)}
+    trust = {"trust_code": True} if ":" in settings.model else {}
+    return command("train", out=folder, resume=True, **given, **trust)
 
 
 def _train_rank(task: "Task") -> Outcome:

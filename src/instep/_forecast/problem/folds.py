@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.calendars.calendar import DAY
 from instep._data.calendars.zones import to_wall
 from instep._data.dataset import Dataset
@@ -145,12 +146,14 @@ def _cut_dates(dataset: Dataset, dates: list[str], lengths: np.ndarray) -> np.nd
 
     calendar, given = dataset.calendar, ",".join(dates)
     if not calendar.has_dates:
-        raise InputError(f"--split {given} needs dates, and {dataset.source} has none. Give three shares.")
+        raise InputError(
+            f"{setting('split', given)} needs dates, and {dataset.source} has none. Give three shares."
+        )
     try:
         stamps = [pd.Timestamp(date) for date in dates]
     except ValueError as error:
         raise InputError(
-            f"--split {given}: {error}. Write dates as 2024-03-31 or 2024-03-31T14:00."
+            f"{setting('split', given)}: {error}. Write dates as 2024-03-31 or 2024-03-31T14:00."
         ) from None
     moments = np.array([stamp.as_unit("us").asm8.astype(np.int64) for stamp in stamps])
     if calendar.zone:
@@ -167,7 +170,7 @@ def _cut_dates(dataset: Dataset, dates: list[str], lengths: np.ndarray) -> np.nd
     if not (dataset.is_share or times.min() < moments[0] <= moments[1] <= times.max()):
         first, last = (np.array([times.min(), times.max()]) // DAY).astype("M8[D]")
         raise InputError(
-            f"--split {given} must be two dates in order within {dataset.source}, "
+            f"{setting('split', given)} must be two dates in order within {dataset.source}, "
             f"which runs from {first} to {last}."
         )
     earlier = dataset.by_series(rows_before)
@@ -179,8 +182,9 @@ def _cut_times(dataset: Dataset, sizes: list[float], counted: bool, lengths: np.
     if counted:
         if sum(sizes) > lengths.max() and not dataset.is_share:
             raise InputError(
-                f"--split asks for {int(sum(sizes))} rows, and the longest series in {dataset.source} has "
-                f"{lengths.max()}. Give smaller numbers, or fractions such as 0.7,0.1,0.2."
+                f"{setting('split')} asks for {int(sum(sizes))} rows, and the longest series in "
+                f"{dataset.source} has {lengths.max()}. Give smaller numbers, or fractions such as "
+                "0.7,0.1,0.2."
             )
         return np.minimum(np.cumsum([0, *map(int, sizes)]), lengths[:, None])
     # As the forecasting literature does: training and test round down, and validation gets the rest.
@@ -203,7 +207,7 @@ def _cut_series(dataset: Dataset, sizes: list[float], counted: bool) -> np.ndarr
         taken = [max(1, math.floor(count * sum(sizes) + 1e-6) - val - test) if sizes[0] else 0, val, test]
     if sum(taken) > count:
         raise InputError(
-            f"--split needs {sum(taken)} series, and {dataset.source} has {count}. "
-            "Give smaller numbers, or --split-by time."
+            f"{setting('split')} needs {sum(taken)} series, and {dataset.source} has {count}. "
+            f"Give smaller numbers, or {setting('split_by', 'time')}."
         )
     return np.cumsum(taken)

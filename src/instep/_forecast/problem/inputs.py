@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.dataset import Dataset
 from instep._forecast.problem.scaling import sampled
 
@@ -87,9 +88,9 @@ def check_roles(roles: Mapping[str, Sequence[str]]) -> None:
         for name in names:
             if plain(name) in seen:
                 twice = (
-                    f"twice in --{role}"
+                    f"twice in {setting(role)}"
                     if seen[plain(name)] == role
-                    else f"in --{seen[plain(name)]} and --{role}"
+                    else f"in {setting(seen[plain(name)])} and {setting(role)}"
                 )
                 raise InputError(f"the column {name!r} is {twice}. A column has one role: choose it.")
             seen[plain(name)] = role
@@ -108,7 +109,7 @@ def _static_values(dataset: Dataset, columns: Sequence[str]) -> np.ndarray:
     for row, place in np.argwhere(values != values[bounds[:-1]].repeat(np.diff(bounds), axis=0))[:1].tolist():
         raise InputError(
             f"{dataset.source}: the static input {columns[place]!r} changes {at(dataset, row)}. "
-            "Give it as --known or --past, or correct it."
+            f"Give it as {setting('known')} or {setting('past')}, or correct it."
         )
     return values[bounds[:-1]]
 
@@ -137,6 +138,6 @@ def holiday_flags(code: str, days: np.ndarray) -> np.ndarray:
         )
     except NotImplementedError as error:
         raise InputError(
-            f"--holidays {code}: {error}. Give an ISO 3166 code, such as US, DE or AU-VIC."
+            f"{setting('holidays', code)}: {error}. Give an ISO 3166 code, such as US, DE or AU-VIC."
         ) from None
     return np.isin(dates, np.array(list(calendar), "M8[D]")).astype(np.float64)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from instep._base.errors import InputError, suggest
+from instep._base.spelling import setting
 from instep._data.calendars.spellings import parse_period
 from instep._data.dataset import Dataset
 from instep._forecast.config.forms import MOST_ROWS
@@ -44,7 +45,9 @@ def in_rows(span: int | str, name: str, dataset: Dataset) -> int:
     seconds, months = parse_period(span)
     seconds, calendar, step = seconds or months * _MONTH_SECONDS, dataset.calendar, dataset.step_seconds
     if not step:
-        raise InputError(f"--{name} {span} is a span of time, and {dataset.source} has no times. Give rows.")
+        raise InputError(
+            f"{setting(name, span)} is a span of time, and {dataset.source} has no times. Give rows."
+        )
     rows = seconds / step
     if (
         calendar.has_dates and 1 < rows <= MOST_ROWS and calendar.unit != "fixed"
@@ -53,7 +56,7 @@ def in_rows(span: int | str, name: str, dataset: Dataset) -> int:
         rows = seconds / (float(ahead[1] - ahead[0]) / 1e6 / 10_080)
     if not 0.9 <= rows <= MOST_ROWS:
         raise InputError(
-            f"--{name} {span} is {rows:.3g} rows of {dataset.source}, "
+            f"{setting(name, span)} is {rows:.3g} rows of {dataset.source}, "
             f"which has one every {calendar.describe()}. "
             f"It must be from 1 to {MOST_ROWS:,} rows."
         )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data import Dataset, Layout, ReadOptions, read
 from instep._data.names import require_names
 from instep._data.shares.agreement import read_share
@@ -105,14 +106,16 @@ class Prepared:
             raise InputError(
                 f"{self.settings.out} cannot be resumed with other data: "
                 f"{'; '.join(differences) or 'its shape is the same, but values or the graph differ'}. "
-                "Give the data that it trained on, or start a new run with another --out."
+                f"Give the data that it trained on, or start a new run with another {setting('out')}."
             )
 
 
 def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
     started = perf_counter()
     if data is None:
-        raise InputError("no data was named. Give files or folders, or `data` in a --config file.")
+        raise InputError(
+            f"no data was named. Give files or folders, or `data` in a {setting('config')} file."
+        )
     parent = read_result(Path(settings.start_from)) if settings.start_from else None
     dataset, roles = read_with_roles(data, settings, parent)
     dataset, whole = sampled_from(dataset, settings)
@@ -174,10 +177,14 @@ def _options(settings: Settings, parent: Result | None) -> ReadOptions:
     roles, reading = settings.roles, settings.reading
     check_roles(roles)
     if roles["target"] and reading.columns:
-        raise InputError("--target and --columns both say what to forecast. Give one of them.")
+        raise InputError(
+            f"{setting('target')} and {setting('columns')} both say what to forecast. Give one of them."
+        )
     inputs = tuple(name for role in ROLES for name in roles[role])
     if inputs and settings.repeat_columns > 1:
-        raise InputError("--repeat-columns widens a job that has no inputs. Leave it out, or them.")
+        raise InputError(
+            f"{setting('repeat_columns')} widens a job that has no inputs. Leave it out, or them."
+        )
     wanted = roles["target"] or tuple(name for name in reading.columns or () if name not in inputs)
     options = replace(reading, columns=wanted or None, inputs=inputs or None)
     return options.under(Layout.from_json(parent["layout"])) if parent and parent["layout"] else options
@@ -212,7 +219,7 @@ def read_with_roles(
     )
     roles = {
         role: require_names(
-            dataset.expand(settings.roles[role]), dataset.columns, f"for --{role}", dataset.source
+            dataset.expand(settings.roles[role]), dataset.columns, f"for {setting(role)}", dataset.source
         )
         for role in ROLES
     }
@@ -222,7 +229,8 @@ def read_with_roles(
     )
     if not roles["target"]:
         raise InputError(
-            f"every signal of {dataset.source} is an input, so none is left to forecast. Name a --target."
+            f"every signal of {dataset.source} is an input, so none is left to forecast. "
+            f"Name a {setting('target')}."
         )
     return dataset.with_columns([*roles["target"], *inputs]), roles
 
@@ -243,12 +251,18 @@ def _state(
     targets, ranges = targets_of(dataset, len(roles["target"])), folds.ranges("train")
     rows, dated = ranges[:, 1] - ranges[:, 0], dataset.calendar.has_dates
     if not rows.any():
-        raise InputError(f"--split gives no training window from {dataset.source}. Raise its first number.")
+        raise InputError(
+            f"{setting('split')} gives no training window from {dataset.source}. Raise its first number."
+        )
     if settings.holidays and not dated:
-        raise InputError(f"--holidays needs dates, and {dataset.source} has none. Name its --time-column.")
+        raise InputError(
+            f"{setting('holidays')} needs dates, and {dataset.source} has none. "
+            f"Name its {setting('time_column')}."
+        )
     if settings.holidays and dataset.calendar.zone == "UTC":
         logger.warning(
-            "The times are in UTC, so holidays begin at its midnight. For local days, give --timezone."
+            "The times are in UTC, so holidays begin at its midnight. For local days, give %s.",
+            setting("timezone"),
         )
     seasons = find_seasons(targets, ranges)
     future = int((dataset.series_bounds()[1:] - folds.ends - settings.leave_last).min()) + dataset.empty_tail
@@ -285,32 +299,35 @@ def _state(
 def _check_windows(prepared: Prepared) -> None:
     dataset, problem, folds = prepared.dataset, prepared.problem, prepared.folds
     windows, size = prepared.description()["windows"], problem.lookback + problem.horizon
-    wanted = f"one window of {size} rows (--lookback {problem.lookback} and --horizon {problem.horizon})"
+    lookback, horizon = setting("lookback", problem.lookback), setting("horizon", problem.horizon)
+    wanted = f"one window of {size} rows ({lookback} and {horizon})"
+    lower = f"Lower {setting('lookback')} or {setting('horizon')}"
     if prepared.members[0].masked:
         return
     segments = dataset.segments
     sizes = np.minimum(segments.stop, folds.ends[segments.series]) - segments.start
     if sizes.max() < size:
         gaps = len(segments) > len(dataset.series)
+        bridge = f"raise {setting('max_gap')}, " * gaps
         raise InputError(
             f"{dataset.source} is shorter than {wanted}: its longest "
             f"{'stretch between gaps' if gaps else 'series'} has {max(sizes.max(), 0)} rows. "
-            f"Lower --lookback or --horizon, {'raise --max-gap, ' if gaps else ''}or use --model auto."
+            f"{lower}, {bridge}or use {setting('model', 'auto')}."
         )
     rows = np.diff(folds.edges).max(axis=0)
     if not windows["train"]:
         counted = folds.by == "time" and all(
             isinstance(part, int) for part in prepared.settings.split or [0.7]
         )
+        hint = f"; whole numbers count rows unless {setting('split_by')} is series" * counted
         raise InputError(
             f"The training part of {dataset.source} is shorter than {wanted}: "
-            f"it has at most {rows[0]} rows a "
-            "series. Lower --lookback or --horizon, or change --split"
-            f"{'; whole numbers count rows unless --split-by is series' * counted}."
+            f"it has at most {rows[0]} rows a series. {lower}, or change {setting('split')}{hint}."
         )
     for name, part, most in zip(("validation", "test"), ("val", "test"), rows[1:], strict=True):
         if most and not windows[part]:
-            logger.warning("The %s part is too short for a window. Change --split or --horizon.", name)
+            remedy = f"Change {setting('split')} or {setting('horizon')}."
+            logger.warning("The %s part is too short for a window. %s", name, remedy)
     if short := len(dataset.series) - len(np.unique(segments.series[sizes >= size])):
         logger.warning(
             "%d of %d series are shorter than %s, and give none.", short, len(dataset.series), wanted

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data.dataset import Dataset
 from instep._forecast.problem.inputs import static_values
 from instep._forecast.problem.padding import Padding
@@ -43,7 +44,7 @@ class TableFile:
             size = count * np.prod(row) * np.dtype(dtype).itemsize / 1e6
             raise InputError(
                 f"the scaled data ({size:,.0f} MB) cannot be written to {path}: {error.strerror}. "
-                "Make room, or choose another --out."
+                f"Make room, or choose another {setting('out')}."
             ) from error
         return cls(str(path.absolute()), (count, *row), dtype)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._data import Dataset, forecast_table
 from instep._dynamics import alarms
 from instep._forecast.problem.folds import Folds, history_ends
@@ -46,7 +47,9 @@ def detect(
     model: TrainedModel, data: Any, rate: float, report: Path | None, reading: Mapping[str, Any]
 ) -> pa.Table:
     if not isinstance(rate, Real) or not 1e-12 <= rate <= 0.01:
-        raise InputError(f"--false-alarms is {rate!r}. Give a share of the rows from 1e-12 to 0.01.")
+        raise InputError(
+            f"{setting('false_alarms')} is {rate!r}. Give a share of the rows from 1e-12 to 0.01."
+        )
     if report:
         check_place(report)
     model.checked_bands()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._engines.build import plain_module
 from instep._engines.onnx.export import OnnxForecaster, export_onnx
 from instep._forecast.bands import Bands
@@ -131,7 +132,7 @@ def export(
         if entry(member.name).pretrained:
             raise InputError(
                 f"{model.folder} uses the pretrained {member.name}, which has no ONNX form here. "
-                "Export a run of --model auto."
+                f"Export a run of {setting('model', 'auto')}."
             )
     problem, layout = model.problem, model.result["layout"] or {}
     bands = None if raw else model.checked_bands() if levels else model.bands

@@ -1,4 +1,4 @@
-"""`run.plot` and `--plot`: which forecast is drawn, and where the picture may go."""
+"""A plot: which forecast is drawn, and where the picture may go."""
 
 import os
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import replacing
+from instep._base.spelling import setting
 from instep._forecast.serve.output import check_apart
 from instep._runs.ownership import foreign
 
@@ -39,12 +40,14 @@ def plot(model: "TrainedModel", data: Any, panels: int = 8, **asked: Any) -> "Fi
 def check_picture(file: str | os.PathLike[str], sources: Iterable[Any]) -> None:
     """Before any work: the package is there, and nothing of the user's would be lost."""
     path = Path(file)
-    check_apart(path, sources, "--plot")
+    check_apart(path, sources, "plot")
     if path.suffix.lower() not in _MARK_KEYS:
-        raise InputError(f"--plot {path} does not say which format to write. End it in .png, .svg or .pdf.")
+        raise InputError(
+            f"{setting('plot', path)} does not say which format to write. End it in .png, .svg or .pdf."
+        )
     if os.path.lexists(path) and not _is_own(path):
-        raise foreign(path, "--plot")
-    require("matplotlib", extra="plot", purpose="--plot")
+        raise foreign(path, "plot")
+    require("matplotlib", extra="plot", purpose=setting("plot"))
 
 
 def write_picture(model: "TrainedModel", data: Any, path: Path, **asked: Any) -> None:
@@ -54,7 +57,9 @@ def write_picture(model: "TrainedModel", data: Any, path: Path, **asked: Any) ->
         with replacing(path) as scratch:
             figure.savefig(scratch, metadata={_MARK_KEYS[path.suffix.lower()]: _MARK})
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --plot.") from error
+        raise InputError(
+            f"{path} cannot be written: {error.strerror}. Choose another {setting('plot')}."
+        ) from error
 
 
 def _is_own(path: Path) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data import Dataset, forecast_table
 from instep._data.options import DEFAULT_MAX_GAP
 from instep._forecast.config.settings import checked
@@ -31,7 +32,6 @@ _CELLS_AT_ONCE = 1 << 18  # for the model
 _PIECES_SCREENED = 4  # together, since each row back costs a call of the model for a few series
 _LEAST_COVERAGE = 0.8
 _MOST_NAMED = 5
-_WILD = "Far outside their own forecast, so taken as absent (--keep-readings keeps them)"
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _levels(
             logger.warning(
                 "This run's 90%% intervals held only %.0f%% of its test values, "
                 "so these are likely too narrow. "
-                "Train with a larger or more varied validation part (--split).",
+                f"Train with a larger or more varied validation part ({setting('split')}).",
                 100 * held,
             )
     return levels
@@ -158,7 +158,9 @@ class _Forecasting:
                     f"{problem.targets[column]} = {reading + 0:.6g} {self._at(series.start + one, 1 - back)}"
                     for one, column, reading in zip(own, columns, readings, strict=True)
                 )
-                self._note(_WILD, len(own), places)
+                keep = setting("keep_readings", True)
+                finding = f"Far outside their own forecast, so taken as absent ({keep} keeps them)"
+                self._note(finding, len(own), places)
         history = recent.arrays["rows"][:, : recent.before].copy()
         pieces = (recent.only(slice(first, first + at_once)) for first in range(0, len(history), at_once))
         curves = np.concatenate(list(map(self._roll, pieces)))

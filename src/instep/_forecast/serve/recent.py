@@ -6,6 +6,7 @@ from itertools import count, repeat
 import numpy as np
 
 from instep._base.errors import InputError, listing
+from instep._base.spelling import setting
 from instep._data.dataset import Dataset
 from instep._forecast.problem.folds import history_ends
 from instep._forecast.problem.inputs import at, static_values
@@ -108,7 +109,8 @@ class Histories:
                 + (
                     "Add it."
                     if future
-                    else "Give them with --future FILE, or in rows at the end whose targets are empty."
+                    else f"Give them with {setting('future', 'FILE')}, or in rows at the end whose targets "
+                    "are empty."
                 )
             )
         return values

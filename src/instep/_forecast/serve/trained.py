@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from instep._base.errors import InputError, suggest
+from instep._base.spelling import command, setting
 from instep._data import Dataset, Layout, ReadOptions, read
 from instep._forecast.bands import Bands
 from instep._forecast.config.request import as_paths
@@ -33,7 +34,7 @@ class TrainedModel:
         if result["status"] != "done":
             raise InputError(
                 f"{folder} has no finished model: its status is {result['status']}. "
-                f"Finish it with: instep train --out {folder} --resume"
+                f"Finish it with: {command('train', out=folder, resume=True)}"
             )
         self.folder, self.result, self._trust_code = folder, result, trust_code
         try:
@@ -113,7 +114,7 @@ class TrainedModel:
         if not self.bands.exist:
             raise InputError(
                 f"a band needs validation residuals, and {self.folder} has none. "
-                "Train with a validation part in --split, or with --model auto."
+                f"Train with a validation part in {setting('split')}, or with {setting('model', 'auto')}."
             )
         return self.bands
 
@@ -145,7 +146,11 @@ class TrainedModel:
         dataset = read(data, options.with_means(means)).with_columns(columns)
         trained, given = self.result["data"]["step_seconds"], dataset.step_seconds
         if trained and given and abs(given / trained - 1) > 0.01:
-            remedy = f"Add --resample {trained:g}s" if given < trained else "Give data with the training step"
+            remedy = (
+                "Add " + setting("resample", f"{trained:g}s")
+                if given < trained
+                else "Give data with the training step"
+            )
             raise InputError(
                 f"{dataset.source} has a row every {given:g} s, and the model learned from one every "
                 f"{trained:g} s. {remedy}."

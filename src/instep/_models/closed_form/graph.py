@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 from instep._models.closed_form.noise import AcrossColumns
 from instep._models.contract import ModelSpec
 from instep._models.formulas.graph import GraphMap
@@ -18,7 +19,9 @@ class GraphFilter(AcrossColumns):
 
     def __init__(self, spec: ModelSpec) -> None:
         if spec.adjacency is None:
-            raise InputError("The model graph needs a graph of the columns. Pass --graph FILE.")
+            raise InputError(
+                f"The model graph needs a graph of the columns. Pass {setting('graph', 'FILE')}."
+            )
         nodes = len(spec.adjacency)
         if nodes > MOST_NODES or spec.columns % nodes or spec.columns > 16 * nodes:
             raise InputError(

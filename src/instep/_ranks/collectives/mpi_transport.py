@@ -4,6 +4,7 @@ from typing import Any
 
 from instep._base.errors import InputError
 from instep._base.extras import require
+from instep._base.spelling import setting
 
 
 def mpi_world(rank: int, size: int, purpose: str) -> Any:
@@ -19,7 +20,7 @@ def mpi_world(rank: int, size: int, purpose: str) -> Any:
         raise InputError(
             f"{purpose} needs ranks that MPI started, but MPI sees {world.size} of the {size}. "
             "Use the mpiexec of the library that mpi4py loads (python -m mpi4py --mpi-lib-version), "
-            "or `srun --mpi=pmi2`, or choose --backend gloo."
+            f"or `srun --mpi=pmi2`, or choose {setting('backend', 'gloo')}."
         )
     return world
 

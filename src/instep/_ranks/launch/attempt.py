@@ -14,6 +14,7 @@ from typing import Any
 
 from instep._base.errors import InputError, listing
 from instep._base.signals import catching
+from instep._base.spelling import setting
 from instep._ranks.launch.forked import RESULT_STREAM
 from instep._ranks.launch.output import Output
 from instep._ranks.watchdog import failure
@@ -181,7 +182,7 @@ class Attempt:
             headline = f"no rank has started on {hosts} after {waited:.0f} s."
             advice = (
                 "Check its login scripts, and the file system that Python's packages are on. "
-                "If start-up is meant to be slow, raise --stall-timeout."
+                f"If start-up is meant to be slow, raise {setting('stall_timeout')}."
             )
             ranks = [rank for link in silent for rank in self._ranks_of[link]]
             report = failure.describe(Verdict("stall", "host", ranks, headline, advice=advice), {}, None)

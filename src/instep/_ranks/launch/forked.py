@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from instep._base.errors import InputError
+from instep._base.spelling import as_flags, uses_flags
 from instep._ranks.watchdog.client import exit_now, file_error, offer_stacks
 from instep._ranks.world import current
 from instep._ranks.world.progress_log import PROGRESS_LOGGER
@@ -55,7 +56,7 @@ def _rebuild_code(build: Any, fields: tuple[Any, ...], file: str) -> CodeType:
 
 def pack(function: Any, args: tuple[Any, ...]) -> bytes:
     job = io.BytesIO()
-    _Pickler(job).dump((function, args))
+    _Pickler(job).dump((function, args, uses_flags()))
     return job.getvalue()
 
 
@@ -101,8 +102,9 @@ def _is_pool(thread: threading.Thread) -> bool:
 
 
 def _call(job: bytes) -> bytes:
-    function, args = pickle.loads(job)
-    result = function(*args)
+    function, args, flags = pickle.loads(job)
+    with as_flags(flags):
+        result = function(*args)
     try:
         return cloudpickle.dumps(result)
     except Exception as error:

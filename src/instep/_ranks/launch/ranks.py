@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from instep._base.errors import InputError, RankError
+from instep._base.spelling import setting
 from instep._ranks.launch.agent_process import AgentProcess
 from instep._ranks.launch.attempt import Attempt, HostAgentLost
 from instep._ranks.launch.forked import pack
@@ -84,7 +85,7 @@ class Ranks:
         if backend == "mpi" and self.size > 1:
             raise InputError(
                 f"The mpi backend needs ranks that MPI started. Run `mpiexec -n {self.size} instep ...` "
-                "without --ranks, or choose --backend gloo."
+                f"without {setting('ranks')}, or choose {setting('backend', 'gloo')}."
             )
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InputError(f"threads is {threads!r}. Give a whole number from 1.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from instep._base.spelling import command, setting, uses_flags
 from instep._ranks.watchdog.named import deadlocked, waits_in
 from instep._ranks.watchdog.status import Status
 from instep._ranks.watchdog.wording import identify, name_ranks, signal_name
@@ -19,8 +20,6 @@ CAUSE_SECONDS = 3.0  # How long the cause of a lost connection gets to show itse
 MAJORITY_SECONDS = 1.5  # How long other ranks get to take sides in a mismatch.
 SILENT_SECONDS = 3.0
 _STALE_SECONDS = 1.5  # A rank posts its named operations with its heartbeat, so a silent one's are old news.
-_ADD_HOROVOD = "Import instep.compat.horovod in its place, or start it with `instep run --horovod`."
-_RAISE_TIMEOUT = "If this step is meant to be slow, raise --stall-timeout, or call world.beat() as it goes."
 
 
 @dataclass(frozen=True)
@@ -183,7 +182,10 @@ def raised(rank: Status, collective: str | None = None) -> Verdict:
     text = rank.error["text"].strip()
     text = f": {text[:1000]}{'...' * (len(text) > 1000)}" if text else "."
     headline = f"{identify([rank])}{_at_step(rank)} raised {rank.error['type']}{text}"
-    advice = _ADD_HOROVOD if rank.error["text"] == "No module named 'horovod'" else ""
+    advice = ""
+    if rank.error["text"] == "No module named 'horovod'":
+        other_way = f", or start it with `{command('run', horovod=True)}`" * uses_flags()
+        advice = f"Import instep.compat.horovod in its place{other_way}."
     return Verdict("error", "raised", [rank.rank], headline, collective, advice, rank.error)
 
 
@@ -240,8 +242,10 @@ def stalled(
     frozen: bool,
     headline: str,
     collective: str | None,
-    advice: str = _RAISE_TIMEOUT,
+    sign_of_life: str = "call world.beat()",
 ) -> Verdict:
+    remedy = f"raise {setting('stall_timeout')}, or {sign_of_life} as it goes"
+    advice = f"If this step is meant to be slow, {remedy}." if sign_of_life else ""
     first, numbers = culprits[0], [rank.rank for rank in culprits]
     if first.stopped:
         state = f" Rank {first.rank} is frozen: it was stopped by SIGSTOP or a debugger."

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import RankError
+from instep._base.spelling import as_flags
 from instep._ranks.watchdog import failure
 from instep._ranks.watchdog.judge import Verdict
 from instep._ranks.watchdog.link import Link, python_command, readable
@@ -39,6 +40,7 @@ class SidecarSettings:
     folder: str | None
     announce: bool  # Print the failure, as no driver will.
     head: tuple[str, int] | None  # The supervisor's address, unless this host has it.
+    flags: bool  # How its messages spell a setting.
 
 
 def check_reachable(head: tuple[str, int], rank: int, stall_timeout: float) -> None:
@@ -71,11 +73,16 @@ def start(settings: SidecarSettings, listener: socket.socket | None) -> None:
 
 
 def main() -> None:
-    from instep._ranks.watchdog.exits import Exits
-
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)  # It ends when its ranks have.
     settings = SidecarSettings(**json.loads(sys.stdin.readline()))
+    with as_flags(settings.flags):
+        _watch(settings)
+
+
+def _watch(settings: SidecarSettings) -> None:
+    from instep._ranks.watchdog.exits import Exits
+
     exits = Exits(dict(settings.pids))
     supervisor = None
     try:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
+from instep._base.spelling import uses_flags
 from instep._ranks.accounting.clock import PhaseClock
 from instep._ranks.collectives.mpi_transport import MpiTransport
 from instep._ranks.collectives.sequencer import Sequencer
@@ -137,6 +138,7 @@ def _meet(place: Placement, request: Request, exchange: Exchange, announce: bool
             folder=str(request.folder) if request.folder else None,
             announce=announce,
             head=head,
+            flags=uses_flags(),
         )
         sidecar.start(settings, listener)
     return _Meeting(place, page, address, store)
@@ -153,7 +155,7 @@ def _open(calls: Sequencer, meeting: _Meeting, watchdog: WatchdogClient, backend
         if not calls.spans_hosts:
             store = dist.FileStore(str(meeting.page.folder / f"store-{calls.sequence}"), -1)
             store.set_timeout(NEVER)
-        elif store is None:  # `instep run --hosts`, whose agents serve the store and vouch for ranks.
+        elif store is None:  # `instep run` over hosts, whose agents serve the store and vouch for ranks.
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             store = dist.PrefixStore(
                 f"instep/{calls.sequence}", dist.TCPStore(host, port, None, False, NEVER)

@@ -5,6 +5,7 @@ import socket
 from typing import Any
 
 from instep._base.errors import InputError, suggest
+from instep._base.spelling import setting
 from instep._ranks.accounting.meters import gpu_name
 from instep._ranks.collectives.transport import BACKENDS
 from instep._ranks.world.environment import Placement
@@ -22,7 +23,10 @@ def choose(backend: str, device: str, place: Placement) -> tuple[str, str]:
     check_names(backend, device)
     if device == "cpu":
         if backend == "nccl":
-            raise InputError("The nccl backend needs GPUs. Add --device cuda, or choose --backend gloo.")
+            raise InputError(
+                "The nccl backend needs GPUs. "
+                f"Add {setting('device', 'cuda')}, or choose {setting('backend', 'gloo')}."
+            )
         return backend, device
     import torch
 
@@ -31,7 +35,7 @@ def choose(backend: str, device: str, place: Placement) -> tuple[str, str]:
             return choose(backend, "cpu", place)
         raise InputError(
             f"The device is {device}, but torch {torch.__version__} finds no CUDA device here. "
-            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or choose --device cpu."
+            f"Check nvidia-smi and CUDA_VISIBLE_DEVICES, or choose {setting('device', 'cpu')}."
         )
     count = torch.cuda.device_count()
     index = int(device[5:]) if device.startswith("cuda:") else place.local_rank % count
@@ -49,7 +53,7 @@ def choose_gpu_backend(backend: str, gpus: list[bytes]) -> str:
     if backend == "nccl" and not usable:
         raise InputError(
             f"The nccl backend needs a torch built with NCCL and a GPU for each rank, and {len(gpus)} ranks "
-            f"have {len(set(gpus))}. Start fewer ranks, or choose --backend gloo."
+            f"have {len(set(gpus))}. Start fewer ranks, or choose {setting('backend', 'gloo')}."
         )
     return "nccl" if usable else "gloo"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from instep._base.errors import InputError
+from instep._base.spelling import setting
 
 LINE = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
 
@@ -33,7 +34,7 @@ def open_log(path: Path) -> TextIO:
         return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise InputError(
-            f"The log {path} cannot be written: {error.strerror}. Choose another --out."
+            f"The log {path} cannot be written: {error.strerror}. Choose another {setting('out')}."
         ) from error
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from instep._base.errors import InputError, RankError
 from instep._base.machine import start_ticks
+from instep._base.spelling import setting
 from instep._ranks.collectives.mpi_transport import mpi_world
 from instep._ranks.collectives.transport import NEVER
 from instep._ranks.watchdog.status_page import scratch_root
@@ -208,7 +209,7 @@ def _absent(ranks: list[int], seconds: float, detail: str = "") -> RankError:
     verb = "has" if len(ranks) == 1 else "have"
     message = (
         f'{name_ranks(ranks)} {verb} not reached "init" after {seconds:.0f} s.'
-        f"{detail} If start-up is meant to be slow, raise --stall-timeout."
+        f"{detail} If start-up is meant to be slow, raise {setting('stall_timeout')}."
     )
     failure = {"format": 1, "kind": "stall", "cause": "absent", "ranks": ranks, "collective": "init"}
     return RankError(message, failure | {"message": message, "stacks": {}})

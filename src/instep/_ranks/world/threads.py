@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from instep._base.errors import InputError
 from instep._base.machine import affinity, cgroup_folders, cpu_quota
 from instep._base.openmp import yielding_when_crowded
+from instep._base.spelling import setting
 from instep._ranks.world.environment import VARIABLES, placement
 
 _POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
@@ -110,7 +111,11 @@ def check_thread_limit(ranks: int, threads: int, *, tensorflow: bool = False) ->
     each = 5 + 2 * (threads - 1) + (8 + 2 * threads) * tensorflow
     spare, limit = spare_threads()
     if ranks * each > spare:
-        remedy = "or lower --ranks or --threads" if ranks > 1 else "or lower --threads"
+        remedy = (
+            f"or lower {setting('ranks')} or {setting('threads')}"
+            if ranks > 1
+            else f"or lower {setting('threads')}"
+        )
         raise InputError(
             f"{ranks} ranks here need about {ranks * each} threads, and only {max(spare, 0):.0f} more "
             f"may start, because {limit}. Raise that limit, {remedy}."

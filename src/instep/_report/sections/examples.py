@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from instep._base.spelling import setting
 from instep._report.page import Page
 from instep._report.record import RunRecord, dig
 from instep._report.units import count, is_number
@@ -69,8 +70,8 @@ def remarks_on_next(run: RunRecord) -> list[str]:
     learnt = ", and the model has learnt those" * bool(run.result.get("refitted"))
     return [
         f"The data lacks the known inputs of its future, so this starts from the latest origin that has "
-        f"them, {count(early, 'row')} before its end{learnt}. For what comes next: "
-        "instep predict --future FILE",
+        f"them, {count(early, 'row')} before its end{learnt}. For what comes next, "
+        f"predict with {setting('future')}.",
         *upcoming["notes"],
     ]
 

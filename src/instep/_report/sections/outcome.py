@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from instep._base.errors import listing
+from instep._base.spelling import setting
 from instep._report.diagnosis import diagnose
 from instep._report.page import Page
 from instep._report.record import RunRecord
@@ -36,7 +37,10 @@ def add_failure(page: Page, run: RunRecord, subject: str = "This run") -> None:
     if run.history:
         facts.append(f"It had finished {count(len(run.history), 'epoch')}.")
     if (run.folder / "checkpoint").exists():
-        facts.append("To go on from its last checkpoint, give the same command with --resume and this --out.")
+        facts.append(
+            f"To go on from its last checkpoint, train again with {setting('resume', True)} and this "
+            f"{setting('out')}."
+        )
     if run.status == "failed":
         cause = KINDS.get(str(failure.get("kind")))
         page.notice(f"{subject} failed{f': {cause}' if cause else ''}.", facts, "bad")

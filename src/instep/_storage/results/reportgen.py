@@ -81,7 +81,7 @@ def reportgen(folder: Path) -> dict[str, Any]:
         "runs": runs,
     }
     for suffix in ("json", "html"):
-        check_replaceable(folder / f"{REPORT_NAME}.{suffix}", "--results-dir")
+        check_replaceable(folder / f"{REPORT_NAME}.{suffix}", "results_dir")
     try:
         write_json(folder / f"{REPORT_NAME}.json", report)
     except OSError as error:

@@ -24,7 +24,7 @@ _SAME_CALLS = (
     "Every rank must call the same collectives in the same order, with the same dtype and size: "
     "look for uneven numbers of batches, or a branch that only some ranks take."
 )
-_RAISE_TIMEOUT = "If this is meant to be slow, raise --stall-timeout, or print a line as it goes."
+
 _MOST_LINES = 8
 _STORE_SECONDS = 120.0  # The store imports torch when the first rank connects, which can be slow.
 
@@ -127,7 +127,7 @@ class TorchJudge:
                 )
                 beating = (culprits[0].torch or {}).get("beats")
                 frozen = bool(beating) and silent[culprits[0].rank] > min(SILENT_SECONDS, 0.75 * timeout)
-                return stalled(culprits, frozen, headline, wait.call.name, _RAISE_TIMEOUT)
+                return stalled(culprits, frozen, headline, wait.call.name, "print a line")
             if missing and waited(n, wait) > timeout + SILENT_SECONDS and wait[:2] not in self._noticed:
                 self._noticed.add(wait[:2])
                 slow = name_ranks(rank.rank for rank in missing)
