@@ -1,6 +1,7 @@
 """Which rows train, validate and test, and the windows of each part. A window is only its origin: the number
 of the first row that it forecasts."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from instep._forecast.problem.padding import Padding
 
 if TYPE_CHECKING:
     from instep._ranks.world import World
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_PARTS = (0.7, 0.1, 0.2)
 # Each part, as the two edges between which it lies.
@@ -211,3 +214,22 @@ def _cut_series(dataset: Dataset, sizes: list[float], counted: bool) -> np.ndarr
             f"Give smaller numbers, or {setting('split_by', 'time')}."
         )
     return np.cumsum(taken)
+
+
+def fitted_counts(counts: tuple[float, ...], have: int, source: str) -> tuple[float, ...]:
+    """Counts of series, shrunk in proportion where the data has fewer."""
+    wanted = int(sum(counts))
+    if have >= wanted:
+        return counts
+    val, test = (max(1, round(count * have / wanted)) if count else 0 for count in counts[1:])
+    if val + test >= have:
+        raise InputError(
+            f"the config divides {wanted} series, and {source} has {have}. Give more data, "
+            f"or {setting('split_by', 'time')}."
+        )
+    fitted = have - val - test, val, test
+    logger.warning(
+        "The config divides %d series, and %s has %d: taking %d to train, %d to validate and %d to test.",
+        *(wanted, source, have, *fitted),
+    )
+    return fitted

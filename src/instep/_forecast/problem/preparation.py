@@ -17,19 +17,18 @@ from instep._data.shares.division import Division, divide
 from instep._data.shares.whole import Whole
 from instep._forecast.config.settings import Settings
 from instep._forecast.config.trust import check_trusted
-from instep._forecast.problem.folds import DEFAULT_PARTS, Folds, Origins
+from instep._forecast.problem.folds import DEFAULT_PARTS, Folds, Origins, fitted_counts
 from instep._forecast.problem.inputs import Encoding, check_roles
 from instep._forecast.problem.members import members_of, window_sizes
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.problem import Member, Problem, targets_of
 from instep._forecast.problem.sample import Population, is_many, may_sample, sampled_from
-from instep._forecast.problem.scaling import Scaling, series_moments
+from instep._forecast.problem.scaling import FIXED, Scaling, series_moments
 from instep._forecast.problem.seasons import find_seasons
 from instep._models.catalog import BLENDS, auto_run_length, entry
 from instep._models.transform import ROLES
 from instep._ranks.world import init
 from instep._runs.result import Data, Result, read_result
-from instep.compat.proxytsprd.constants import fitted_counts, fixed_scaling
 
 logger = logging.getLogger(__name__)
 
@@ -270,13 +269,8 @@ def _state(
         settings, dataset, rows, seasons, future if roles["known"] or dataset.empty_tail else 0
     )
     members = members_of(settings, targets, rows, lookback, horizon, seasons)
-    standard = scaling = Scaling.fit(targets, ranges)
-    if settings.scaling in ("grid", "climate"):
-        scaling = Scaling(
-            *fixed_scaling(
-                settings.scaling, dataset.kind, dataset.features, len(targets.columns), dataset.source
-            )
-        )
+    standard = Scaling.fit(targets, ranges)
+    scaling = Scaling.fixed(targets, settings.scaling) if settings.scaling in FIXED else standard
     quiet = np.ones(len(targets.columns))
     if len(dataset.series) > 1 and any(member.scaling == "window" for member in members):
         quiet = (

@@ -8,8 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from instep._base.errors import InputError
 from instep._base.row_blocks import row_blocks
+from instep._base.spelling import setting
 from instep._data.dataset import Dataset, spans
+
+# (centre, spread) of each half of the columns: frequency and voltage; temperature and pressure.
+FIXED = {"grid": ((60, 1 / (2 * np.pi)), (1, 0.1)), "climate": ((10, 12), (1015, 8))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,17 @@ class Scaling:
             whole = cls.fit(dataset, sliding_window_view(dataset.series_bounds(), 2))
             mean, spread = np.where(late, whole.mean, mean), np.where(late, whole.scale, spread)
         return cls(mean, np.where(spread > 1e-14 * np.abs(mean), spread, 1.0))
+
+    @classmethod
+    def fixed(cls, dataset: Dataset, kind: str) -> "Scaling":
+        width = len(dataset.columns)
+        if dataset.kind != kind or dataset.features != 2:
+            raise InputError(
+                f"{setting('scaling', kind)} holds constants for all columns of {kind} data, and "
+                f"{dataset.source} is {dataset.kind} data with {width} columns. Use "
+                f"{setting('scaling', 'standard')}."
+            )
+        return cls(*np.repeat(np.array(FIXED[kind], np.float64), width // 2, 0).T)
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         scaled = values - self.mean
