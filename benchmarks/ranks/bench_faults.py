@@ -2,7 +2,8 @@
 
 There are 1,000 trials, or as many as `FAULT_TRIALS` says, on 2 to 4 ranks with a stall timeout of 4 s. One
 rank raises, is killed, crashes, exits early, is stopped, holds the GIL, sleeps, spins, or reduces under
-another name, dtype or shape. Ranks are forked from a process that has already imported torch.
+another name, dtype or shape. Ranks are forked from a process that has already imported torch. Two trials
+run at a time.
 
 A third of the trials are in unedited DistributedDataParallel, Lightning and Horovod scripts, at a line drawn
 at random. The rest are in `instep.train` of an LSTM with `--exact` and a checkpoint every third step, at a
@@ -27,10 +28,12 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import chain, product
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -53,6 +56,7 @@ from instep._ranks.launch import Ranks
 from instep._ranks.launch.ranks import call_watched
 
 SEED, TRIALS = 0, int(os.environ.get("FAULT_TRIALS", 1000))
+AT_ONCE = 2  # campaigns, since much of a trial is waiting
 LIGHTNING = ("lightning==2.6.6", "lightning-utilities==0.15.3", "torchmetrics==1.9.0")
 STALL_TIMEOUT, HANG_SECONDS = 4, 60
 SIZES = (1, 2, 3, 4)
@@ -87,10 +91,17 @@ class Hang(Exception):
 
 
 def run() -> Iterator[Figure]:
+    extra_packages("lightning", *LIGHTNING)
+    with ProcessPoolExecutor(AT_ONCE, get_context("spawn")) as pool:
+        trials = list(chain(*pool.map(strike, [range(first, TRIALS, AT_ONCE) for first in range(AT_ONCE)])))
+    yield from figures(trials)
+
+
+def strike(numbers: range) -> list[Trial]:
     with TemporaryDirectory() as folder, ExitStack() as stack:
         campaign, trials = Campaign(Path(folder), stack), []
         kinds = [*DEATHS, *STALLS, *DEATHS, *MISMATCHES]
-        for number in range(TRIALS):
+        for number in numbers:
             draw, turn = random.Random(f"{SEED} {number}"), number // 3
             if number % 3 == 0:
                 # 11 kinds and 3 scripts: every 33 turns have each pair once.
@@ -101,7 +112,7 @@ def run() -> Iterator[Figure]:
             else:
                 trials.append(campaign.strike_rank(kinds[(number - turn) % len(kinds)], draw))
             print(number, trials[-1], file=sys.stderr)
-    yield from figures(trials)
+    return trials
 
 
 def figures(trials: list[Trial]) -> Iterator[Figure]:
@@ -190,6 +201,9 @@ class Campaign:
                 trial.named &= bool(
                     failure["collective"] and re.search(f"(Rank {rank} is|  rank {rank}: .*) at ", said)
                 )
+        if not fault.record.exists():
+            print(f"{fault} on {size} ranks never struck:\n{said}", file=sys.stderr)
+            return trial
         ended, struck = time.time(), json.loads(fault.record.read_text())
         trial.seconds = ended - struck["time"]
         if not (trial.named and trial.explained):

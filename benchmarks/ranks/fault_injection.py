@@ -18,7 +18,7 @@ import instep
 from instep._ranks.world import current
 
 PACKAGE = str(Path(instep.__file__).parent)
-WORLD = str(Path(PACKAGE, "_ranks"))
+WORLD, LAUNCHER = str(Path(PACKAGE, "_ranks")), str(Path(PACKAGE, "_ranks/launch"))
 SCRIPTS = {
     name: Path(__file__).parent / f"unedited/{name}_script.py" for name in ("ddp", "lightning", "horovod")
 }
@@ -115,8 +115,8 @@ def run_script(name: str, fault: Fault | None) -> int:
 
 
 def _inside_world(frame: FrameType) -> bool:
-    while frame and frame.f_code.co_filename.startswith(PACKAGE):
-        if frame.f_code.co_filename.startswith(WORLD):
+    while frame and (file := frame.f_code.co_filename).startswith(PACKAGE):
+        if file.startswith(WORLD) and not file.startswith(LAUNCHER):  # The launcher calls the whole job.
             return True
         frame = frame.f_back
     return False
