@@ -216,6 +216,32 @@ def test_no_other_name_in_a_stored_run_is_imported(tmp_path, monkeypatch):
     assert not (tmp_path / "imported").exists()
 
 
+@pytest.mark.parametrize("in_python", [True, False])
+def test_a_kept_runs_report_opens_with_the_forecast_for_its_future(tmp_path, monkeypatch, in_python):
+    monkeypatch.chdir(tmp_path)
+    HISTORY.to_csv("data.csv", index=False)
+    FUTURE.to_csv("future.csv", index=False)
+    if in_python:
+        instep.forecast("data.csv", future="future.csv", run="run", out="next.csv", model="linear", **ROLES)
+    else:
+        words = [
+            "forecast",
+            "data.csv",
+            "--future=future.csv",
+            "--run=run",
+            "--out=next.csv",
+            "--model=linear",
+        ]
+        assert main([*words, *(f"--{role}={','.join(names)}" for role, names in ROLES.items())]) == 0
+    shown = json.loads((tmp_path / "run/forecasts.json").read_text())["next"]["examples"]
+    for example, (shop, made) in zip(shown, pd.read_csv("next.csv").groupby("shop"), strict=True):
+        assert (example["series"], example["times"][-3:]) == (shop, made["time"].tolist())
+        assert example["forecast"][0] == pytest.approx(made["sales"].tolist())
+        assert example["truth"][0][-4] == pytest.approx(HISTORY["sales"][HISTORY["shop"] == shop].iloc[-1])
+    page = (tmp_path / "run/report.html").read_text()
+    assert "3 rows, from 2024-01-17 13:00" in page and "latest origin" not in page
+
+
 def test_a_forecast_with_no_horizon_ends_with_a_short_future():
     future = DATA[AHEAD].drop(columns=["sales", "visits", "kind"])
     made = instep.forecast(HISTORY, future=future, model="linear", threads=1, **ROLES)

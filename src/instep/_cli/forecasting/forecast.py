@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from instep._cli.forecasting.scores import print_run
-    from instep._forecast.oneshot import horizon_of, trained
+    from instep._forecast.oneshot import open_report_with, question, trained
     from instep._ranks.world import placement
 
     check_files(args, [args.data, args.future])
@@ -24,4 +24,7 @@ def main(args: argparse.Namespace) -> None:
     with trained(args.data, args.run, settings) as run:
         if placement().rank == 0:
             print_run(run, kept=args.run is not None, with_next=False)
-            write_files(args, run, horizon=horizon_of(run, args.future, settings))
+            asked = question(run, args.data, args.future, settings)
+            write_files(args, run, **asked)
+            if args.run is not None:
+                open_report_with(run, **asked, keep_readings=args.keep_readings)

@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> None:
 
     run = load(args.run, trust_code=args.trust_code)
     check_files(args, [args.data, args.future, run.result["config"].get("data")])
-    asked = {name: getattr(args, name) for name in ("quantiles", "horizon", "runtime")}
+    asked = {name: getattr(args, name) for name in ("data", "future", "quantiles", "horizon", "runtime")}
     write_files(args, run, **asked, reading=given_reading(args))
 
 
@@ -60,18 +60,18 @@ def check_files(args: argparse.Namespace, sources: list[Any]) -> None:
         check_picture(args.plot, sources)
 
 
-def write_files(args: argparse.Namespace, run: "Run", **asked: Any) -> None:
+def write_files(args: argparse.Namespace, run: "Run", data: Any, **asked: Any) -> None:
     from instep._forecast.serve import prediction
     from instep._forecast.serve.output import write_prediction
     from instep._forecast.serve.pictures import write_picture
 
-    asked |= {name: getattr(args, name) for name in ("future", "interval", "keep_readings")}
+    asked |= {name: getattr(args, name) for name in ("interval", "keep_readings")}
     if args.file:
-        rows = write_prediction(prediction.predict(run._model, args.data, **asked), args.file)
+        rows = write_prediction(prediction.predict(run._model, data, **asked), args.file)
         print(f"Wrote {rows:,} rows to {args.file}")
     if args.plot:
         with ExitStack() as said_above:
             for module in (prediction.__name__, "instep._data.reading") if args.file else ():
                 said_above.enter_context(withheld(module))
-            write_picture(run._model, args.data, args.plot, **asked)
+            write_picture(run._model, data, args.plot, **asked)
         print(f"Plot: {args.plot}")

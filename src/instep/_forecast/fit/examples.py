@@ -63,7 +63,7 @@ def write_examples(folder: Path, prepared: Prepared, outcome: Outcome) -> None:
         )
     document: dict[str, Any] = {"format": FORMAT, "columns": problem.targets[shown], "examples": examples}
     if "upcoming" in outcome:
-        document["next"] = upcoming_document(prepared, outcome.pop("upcoming"))
+        document["next"] = upcoming_document(targets, outcome.pop("upcoming"))
     if "breakdown" in outcome:
         document["breakdown"] = with_series_names(outcome.pop("breakdown"), targets.series)
         document["maps"] = maps_of(prepared, origins[-1], problem.scaling.undo(scaled[-1, -1, :, 0]))

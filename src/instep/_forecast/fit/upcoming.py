@@ -18,6 +18,7 @@ from instep._runs.result import Result
 
 if TYPE_CHECKING:
     from instep._forecast.forecaster import Forecaster
+    from instep._forecast.serve.trained import TrainedModel
 
 _MOST_SERIES = 12
 _MOST_CELLS = 20_000
@@ -42,11 +43,9 @@ class Upcoming:
         able = np.flatnonzero(stops > firsts)
         if not len(able):
             return None
-        cells = (_rows_shown(prepared) + problem.horizon) * len(problem.targets)
-        count = min(len(able), _MOST_SERIES, max(1, _MOST_CELLS // cells))
-        chosen = able[np.arange(count) * len(able) // count]
+        chosen = few_of(able, problem.horizon, len(problem.targets))
         stops = np.where(np.isin(np.arange(len(stops)), chosen), stops, 0)
-        rows = max(problem.lookback + 100, _CELLS_SENT // (count * len(dataset.columns)))
+        rows = max(problem.lookback + 100, _CELLS_SENT // (len(chosen) * len(dataset.columns)))
         whole = any(member.scaling == "series" for member in prepared.members)
         starts = firsts if whole else np.maximum(firsts, stops - rows)
         sent = awaiting(dataset, problem, stops, problem.horizon, starts)
@@ -55,33 +54,45 @@ class Upcoming:
 
     def forecast(self, folder: Path, opening: Result, forecaster: "Forecaster") -> dict[str, Any]:
         """Once the weights and bands are in `folder`."""
-        from instep._forecast.serve import prediction
         from instep._forecast.serve.trained import TrainedModel
 
         members = [asdict(member) for member in forecaster.members]
         result: Any = {**opening, "status": "done", "model": {"members": members}}
         model = TrainedModel(folder, result, trust_code=True)
         model.forecaster = forecaster
-        levels = list(_BANDS.values()) if model.bands.exist else []
-        try:
-            with withheld(prediction.__name__) as notes:
-                values = prediction.predict(model, self.dataset, quantiles=levels, runtime="torch").values
-        except InputError as error:  # which must not cost the user their run
-            return {"curves": {}, "notes": [str(error)]}
-        curves = dict(zip(["forecast", *_BANDS], values.values(), strict=False))
-        return {"curves": curves, "last_rows": self.last_rows, "notes": notes}
+        return curves_of(model, self.dataset, runtime="torch") | {"last_rows": self.last_rows}
 
 
-def upcoming_document(prepared: Prepared, made: dict[str, Any]) -> dict[str, Any]:
-    """The `next` of forecasts.json, from what `Upcoming.forecast` made."""
+def few_of(series: np.ndarray, horizon: int, targets: int) -> np.ndarray:
+    count = min(
+        len(series), _MOST_SERIES, max(1, _MOST_CELLS // ((_rows_shown(horizon) + horizon) * targets))
+    )
+    return series[np.arange(count) * len(series) // count]
+
+
+def curves_of(model: "TrainedModel", dataset: Dataset, **asked: Any) -> dict[str, Any]:
+    from instep._forecast.serve import prediction
+
+    levels = list(_BANDS.values()) if model.bands.exist else []
+    try:
+        with withheld(prediction.__name__) as notes:
+            values = prediction.predict(model, dataset, quantiles=levels, **asked).values
+    except InputError as error:  # which must not cost the user their run
+        return {"curves": {}, "notes": [str(error)]}
+    return {"curves": dict(zip(["forecast", *_BANDS], values.values(), strict=False)), "notes": notes}
+
+
+def upcoming_document(targets: Dataset, made: dict[str, Any]) -> dict[str, Any]:
+    """The `next` of forecasts.json, from `curves_of` and the `last_rows` of `targets` that they follow."""
     if not made["curves"]:
         return {"columns": [], "examples": [], "notes": made["notes"]}
-    problem, targets, before = prepared.problem, prepared.targets, _rows_shown(prepared)
-    padding = Padding.of(targets, before, problem.horizon)
-    shown = slice(max(1, _MOST_CELLS // (before + problem.horizon)))
+    horizon = made["curves"]["forecast"].shape[1]
+    before = _rows_shown(horizon)
+    padding = Padding.of(targets, before, horizon)
+    shown = slice(max(1, _MOST_CELLS // (before + horizon)))
     examples, ends = [], history_ends(targets)
     for number, last_row in enumerate(made["last_rows"]):
-        rows = padding.places(last_row) + np.arange(1 - before, 1 + problem.horizon)
+        rows = padding.places(last_row) + np.arange(1 - before, 1 + horizon)
         sources, real = padding.data_rows(rows)
         truth, first = (
             np.where(observed_at(targets, padding, rows), targets.values[sources], np.nan),
@@ -97,8 +108,8 @@ def upcoming_document(prepared: Prepared, made: dict[str, Any]) -> dict[str, Any
                 **{name: curve[number][:, shown].T.tolist() for name, curve in made["curves"].items()},
             }
         )
-    return {"columns": problem.targets[shown], "examples": examples, "notes": made["notes"]}
+    return {"columns": targets.columns[shown], "examples": examples, "notes": made["notes"]}
 
 
-def _rows_shown(prepared: Prepared) -> int:
-    return max(min(3 * prepared.problem.horizon, 1000), 40)
+def _rows_shown(horizon: int) -> int:
+    return max(min(3 * horizon, 1000), 40)
