@@ -30,6 +30,17 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def writing(path: Path, another: str = "place") -> Iterator[None]:
+    """Make the folder of a path that the user chose, and explain any failure to write there."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"{path} cannot be written: {cause}. Choose another {another}.") from error
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -14,8 +14,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
-from instep._base.errors import InputError
-from instep._base.files import write_text
+from instep._base.files import write_text, writing
 from instep._report.units import ABSENT, is_number, number
 
 Tone = Literal["", "good", "warn", "bad", "info"]
@@ -264,11 +263,8 @@ class Page:
         return filled.encode("utf-8", "replace").decode()
 
     def write(self, path: Path) -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with writing(path):
             write_text(path, self.html())
-        except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}. Choose another place.") from error
 
     def _chart(self, kind: str, title: str, **content: Any) -> None:
         self._body.append(

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from instep._base.errors import InputError
 from instep._base.extras import require
+from instep._base.files import writing
 from instep._base.spelling import setting
 from instep._report.record import RunRecord, figure, read_run
 
@@ -29,7 +29,7 @@ def write_tensorboard(run_folder: Path) -> Path:
     records = require("tensorboard.summary.writer.record_writer", **needs)
     folder = run.folder / "tensorboard"
     start = time.time() - sum(figure(epoch, "seconds") or 0 for epoch in run.history)
-    try:
+    with writing(folder):
         folder.mkdir(exist_ok=True)
         # TensorBoard would read a scratch file beside the final one as a second set of events.
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".partial", delete=False) as file:
@@ -41,8 +41,6 @@ def write_tensorboard(run_folder: Path) -> Path:
                 writer.write(event.SerializeToString())
         shutil.copymode(next(run.folder.glob("*.json")), file.name)
         Path(file.name).replace(folder / "events.out.tfevents.instep")
-    except OSError as error:
-        raise InputError(f"{folder} cannot be written: {error.strerror}.") from error
     return folder
 
 

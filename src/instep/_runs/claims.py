@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from instep._base.errors import InputError
+from instep._base.files import writing
 from instep._base.spelling import setting
 from instep._runs.ownership import RECORDS, check_replaceable, foreign, holds_logs, is_own, vouches_for_logs
 
@@ -56,15 +57,13 @@ def claim(folder: str | os.PathLike[str], writes: Collection[str], given_as: str
     """
     path = Path(folder)
     with ExitStack() as undo:
-        try:
+        with writing(path, setting(given_as)):
             _check(path, writes, given_as)
             path.mkdir(parents=True, exist_ok=True)
             scratch = undo.enter_context(_locked(path.absolute(), given_as))
             scratch.mkdir(mode=0o700)
             undo.callback(shutil.rmtree, scratch, ignore_errors=True)
             _check(path, writes, given_as)  # Another job may have ended since the first look.
-        except OSError as error:
-            raise _unwritable(path, error, setting(given_as)) from error
         yield Claim(path, scratch)
 
 
@@ -90,20 +89,14 @@ def new_folder(parent: str | os.PathLike[str], label: str, *, date_first: bool =
     """Make a dated folder that no other job can get too."""
     words = [f"{datetime.now():%Y%m%d-%H%M%S}", re.sub(r"[^A-Za-z0-9_-]+", "-", label)[-40:]]
     name = "-".join(words if date_first else reversed(words))
-    try:
+    with writing(Path(parent), "folder"):
         Path(parent).mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
             folder = Path(parent, name if number == 1 else f"{name}-{number}")
             with suppress(FileExistsError):
                 folder.mkdir()
                 break
-    except OSError as error:
-        raise _unwritable(Path(parent), error, "folder") from error
     return folder
-
-
-def _unwritable(path: Path, error: OSError, what: str) -> InputError:
-    return InputError(f"{path} cannot be written: {error.strerror}. Choose another {what}.")
 
 
 def _check(folder: Path, writes: Collection[str], given_as: str) -> None:

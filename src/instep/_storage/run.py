@@ -12,7 +12,7 @@ from typing import Literal
 import psutil
 
 from instep._base.errors import InputError
-from instep._base.files import write_json
+from instep._base.files import write_json, writing
 from instep._ranks.world import placement
 from instep._report import merge_traces
 from instep._runs import Claim, is_own
@@ -24,7 +24,6 @@ from instep._storage.formats import load_format
 from instep._storage.results.pages import write_run_page
 from instep._storage.results.summary import Summary, checkpoint_summary, training_summary
 from instep._storage.stores import Store, open_store
-from instep._storage.stores.errors import explained
 from instep._storage.stores.file_names import Names, find_files, mean_file_bytes
 from instep._storage.stores.reader import PAGE
 from instep._storage.stores.space import check_space
@@ -73,10 +72,8 @@ def results_folder(options: RunOptions) -> Iterator[Claim]:
 
 
 def store_summary(summary: Summary, folder: Path) -> None:
-    try:
+    with writing(folder / "summary.json", "--results-dir"):
         write_json(folder / "summary.json", summary)
-    except OSError as error:
-        raise explained(error, str(folder / "summary.json"), "written") from error
     write_run_page(summary, folder / "report.html")
 
 

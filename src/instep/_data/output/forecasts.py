@@ -3,8 +3,7 @@
 import csv
 import gzip
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 
 from instep._base.errors import InputError
 from instep._base.extras import require
-from instep._base.files import replacing
+from instep._base.files import replacing, writing
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
 from instep._data.calendars.calendar import DAY, SECOND, Calendar
 from instep._data.calendars.years import REAL
@@ -100,7 +99,7 @@ def write_forecast(table: pa.Table, dataset: Dataset, path: str | Path) -> None:
         return write_table(table, path)
     forecast = as_xarray(table, dataset)
     require("netCDF4", extra="netcdf", purpose=f"Writing {path}")
-    with _writing(path) as scratch:
+    with writing(path), replacing(path) as scratch:
         forecast.to_netcdf(scratch, engine="netcdf4")
 
 
@@ -113,7 +112,7 @@ def write_table(table: pa.Table, path: str | Path) -> None:
             f"{path} does not say which format to write. End its name in .csv, .tsv or .parquet, "
             "or for a field in .nc."
         )
-    with _writing(path) as scratch:
+    with writing(path), replacing(path) as scratch:
         if name.endswith((".parquet", ".pq")):
             import pyarrow.parquet as pq
 
@@ -126,16 +125,6 @@ def write_table(table: pa.Table, path: str | Path) -> None:
             writer.writerow(map(_as_text, table.column_names))
             for batch in table.to_batches(10_000):
                 writer.writerows(zip(*map(_cells, batch.columns), strict=True))
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[Path]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            yield scratch
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror or error}. Choose another.") from error
 
 
 def _cells(column: pa.Array) -> list[Any]:

@@ -3,10 +3,11 @@
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from instep._base.errors import InputError
+from instep._base.files import writing
 from instep._base.spelling import setting
 
 
@@ -20,7 +21,8 @@ def new_folder(out: str | Path, size: int, readme: str) -> Iterator[Path]:
     """Yield a scratch folder that becomes `out`, which must be new or empty, with `size` bytes of room."""
     out = Path(out).resolve()
     scratch = out.with_name(f".{secrets.token_hex(4)}.partial.{out.name}")
-    try:
+    with writing(out, setting("out")), ExitStack() as undo:
+        undo.callback(shutil.rmtree, scratch, ignore_errors=True)
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(
                 f"{out} is in use, and is never overwritten. Give {setting('out')} a new or empty folder."
@@ -37,9 +39,3 @@ def new_folder(out: str | Path, size: int, readme: str) -> Iterator[Path]:
                 shutil.move(path, out / path.name)
         else:
             scratch.rename(out)
-    except OSError as error:
-        raise InputError(
-            f"{out} cannot be written: {error.strerror}. Choose another {setting('out')}."
-        ) from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

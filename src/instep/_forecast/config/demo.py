@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
-from instep._base.files import write_text
+from instep._base.files import write_text, writing
 
 SETTINGS: dict[str, Any] = {
     "time_column": "time_hour",
@@ -35,7 +35,5 @@ def write_table(path: Path) -> None:
         raise InputError(f"{path} exists, so it is left alone. Name a new file.")
     rows = pd.read_csv(weather_file(), usecols=["origin", "time_hour", "temp", "dewp", "humid"])
     rows = rows[rows["time_hour"] < "2013-08-21"].rename(columns={"origin": "airport", "time_hour": "time"})
-    try:
+    with writing(path):
         write_text(path, rows[["airport", "time", "temp", "dewp", "humid"]].to_csv(index=False))
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from error

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from instep._base.errors import InputError
 from instep._base.extras import require
-from instep._base.files import replacing
+from instep._base.files import replacing, writing
 from instep._base.spelling import setting
 from instep._forecast.serve.output import check_apart
 from instep._runs.ownership import foreign
@@ -52,14 +52,8 @@ def check_picture(file: str | os.PathLike[str], sources: Iterable[Any]) -> None:
 
 def write_picture(model: "TrainedModel", data: Any, path: Path, **asked: Any) -> None:
     figure = plot(model, data, **asked)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            figure.savefig(scratch, metadata={_MARK_KEYS[path.suffix.lower()]: _MARK})
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror}. Choose another {setting('plot')}."
-        ) from error
+    with writing(path, setting("plot")), replacing(path) as scratch:
+        figure.savefig(scratch, metadata={_MARK_KEYS[path.suffix.lower()]: _MARK})
 
 
 def _is_own(path: Path) -> bool:

@@ -1,6 +1,5 @@
 """Several runs as one result: five of them, of one workload, that pass and agree within 5%."""
 
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,11 +7,11 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from instep._base.errors import InputError, listing
-from instep._base.files import check_format, natural_key, read_json, write_json
+from instep._base.files import check_format, natural_key, read_json, write_json, writing
+from instep._report.units import is_number
 from instep._runs import check_replaceable
 from instep._storage.results.pages import write_runs_page
 from instep._storage.results.summary import FORMAT, NOTICE
-from instep._storage.stores.errors import explained
 
 RUNS_NEEDED = 5
 MOST_SPREAD_PERCENT = 5.0
@@ -82,10 +81,8 @@ def reportgen(folder: Path) -> dict[str, Any]:
     }
     for suffix in ("json", "html"):
         check_replaceable(folder / f"{REPORT_NAME}.{suffix}", "results_dir")
-    try:
+    with writing(folder / f"{REPORT_NAME}.json", "--results-dir"):
         write_json(folder / f"{REPORT_NAME}.json", report)
-    except OSError as error:
-        raise explained(error, str(folder / f"{REPORT_NAME}.json"), "written") from error
     write_runs_page(report, [(label, key) for label, key, _ in figures], folder / f"{REPORT_NAME}.html")
     return report
 
@@ -139,7 +136,7 @@ def _settings(summary: dict[str, Any]) -> dict[str, Any]:
 
 def _figure(summary: dict[str, Any], key: str, run: Path) -> float:
     value = summary["metric"].get(key)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+    if not is_number(value):
         raise InputError(f"{run / 'summary.json'}: metric.{key} is {value!r}, where a number is expected.")
     return value
 

@@ -8,15 +8,14 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from instep import __version__
 from instep._base.errors import InputError
 from instep._base.extras import require
-from instep._base.files import replacing
+from instep._base.files import replacing, writing
 
 logger = logging.getLogger(__name__)
 Echo = Callable[[int, int, str], None]
@@ -122,7 +121,7 @@ def echo(args: argparse.Namespace, size: int, show: Echo) -> Echo:
     for rank in range(size) if args.output_filename else ():
         folder = args.output_filename / f"rank.{rank:0{len(str(size - 1))}}"
         for stream, name in enumerate(("stdout", "stderr"), 1):
-            with _writing(path := folder / name):
+            with writing(path := folder / name):
                 files[rank, stream] = path
                 path.write_bytes(b"")
 
@@ -130,7 +129,7 @@ def echo(args: argparse.Namespace, size: int, show: Echo) -> Echo:
         line = f"{time.asctime()} {line}" if args.prefix_output_with_timestamp else line
         show(rank, stream, line)
         if path := files.get((rank, stream)):
-            with _writing(path), path.open("a", encoding="utf-8") as file:
+            with writing(path), path.open("a", encoding="utf-8") as file:
                 file.write(line)
 
     return pass_on
@@ -138,17 +137,8 @@ def echo(args: argparse.Namespace, size: int, show: Echo) -> Echo:
 
 def deliver_timeline(args: argparse.Namespace, trace: Path) -> None:
     if args.timeline_filename and trace.exists():
-        with _writing(path := Path(args.timeline_filename)), replacing(path) as scratch:
+        with writing(path := Path(args.timeline_filename)), replacing(path) as scratch:
             shutil.copyfile(trace, scratch)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another place.") from error
 
 
 def _place(args: argparse.Namespace) -> None:
