@@ -8,6 +8,7 @@ from typing import Any
 from instep._base.errors import InputError, listing
 from instep._base.spelling import setting
 from instep._report.page import Cell, Line, Page, Tile, Tone
+from instep._runs import check_replaceable
 
 WEAK_DAMPING = 0.05  # grid operators commonly ask for more than this
 _MODES_DRAWN = 4
@@ -18,14 +19,7 @@ def check_place(path: Path) -> None:
     """An earlier page may be replaced, and nothing else."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{setting('report')} is {path}. Give a name that ends in .html.")
-    if path.is_file():
-        with path.open("rb") as file:
-            if b'<meta name="generator" content="instep">' in file.read(1024):
-                return
-    if path.exists():
-        raise InputError(
-            f"{setting('report', path)} exists, and instep did not write it. Choose another name."
-        )
+    check_replaceable(path, "report")
 
 
 def verdict(mode: Mode) -> str:

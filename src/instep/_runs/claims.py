@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 import socket
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -73,16 +73,23 @@ def claim_on_rank_0(
 ) -> Iterator[Claim]:
     """Every rank gets rank 0's claim, or its refusal, before any of them has written a log."""
     with ExitStack() as stack:
-        answer: dict[str, Any] = {}
-        if world.rank == 0:
-            try:
-                answer["scratch"] = str(stack.enter_context(claim(folder, writes, given_as)).scratch)
-            except InputError as error:
-                answer["refusal"] = str(error)
-        answer = world.gather_values(answer, name="folder")[0]
-        if "refusal" in answer:
-            raise InputError(answer["refusal"])
-        yield Claim(folder, Path(answer["scratch"]))
+        mine = claim(folder, writes, given_as)
+        scratch = from_rank_0(world, lambda: str(stack.enter_context(mine).scratch), name="folder")
+        yield Claim(folder, Path(scratch))
+
+
+def from_rank_0(world: "World", action: Callable[[], Any], *, name: str) -> Any:
+    """What `action` returns on rank 0, or the InputError that it raises, on every rank."""
+    answer: dict[str, Any] = {}
+    if world.rank == 0:
+        try:
+            answer["value"] = action()
+        except InputError as error:
+            answer["refusal"] = str(error)
+    answer = world.gather_values(answer, name=name)[0]
+    if "refusal" in answer:
+        raise InputError(answer["refusal"])
+    return answer["value"]
 
 
 def new_folder(parent: str | os.PathLike[str], label: str, *, date_first: bool = True) -> Path:

@@ -2,7 +2,6 @@
 
 import glob
 import io
-import json
 import lzma
 import os
 import re
@@ -21,6 +20,7 @@ from instep._base.files import natural_key
 from instep._base.urls import without_secrets
 from instep._data.limits import MAX_FILES, check_expansion
 from instep._data.sources import remote
+from instep._runs import is_own
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
 _CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
@@ -178,7 +178,7 @@ def find_sources(names: Sequence[str | os.PathLike[str]]) -> tuple[list[Source],
                 sources = [Source(path, piped=None if path.is_file() else _drain(path))]
             elif _is_store(path):
                 sources = [Source(path, is_store=True)]
-            elif glob_root and _is_run(path):
+            elif glob_root and is_own(path / "result.json"):
                 runs.append(path)
                 continue
             else:
@@ -235,20 +235,6 @@ def _is_store(folder: Path) -> bool:
     return any((folder / mark).is_file() for mark in remote.STORE_MARKS)
 
 
-def _is_run(folder: Path) -> bool:
-    """By what its result.json holds, since other programs write files of that name too."""
-    try:
-        result = json.loads((folder / "result.json").read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return False
-    return (
-        isinstance(result, dict)
-        and result.keys() >= {"format", "status", "config"}
-        and isinstance(result["config"], dict)
-        and "lookback" in result["config"]
-    )
-
-
 def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files in it, and the runs."""
 
@@ -263,7 +249,7 @@ def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         here = Path(parent)
-        is_run = here != folder and "result.json" in names and _is_run(here)
+        is_run = here != folder and "result.json" in names and is_own(here / "result.json")
         runs += [here] * is_run
         is_store = not {*names}.isdisjoint(remote.STORE_MARKS)
         files += [here] * is_store

@@ -19,6 +19,7 @@ from instep._ranks.watchdog import failure
 from instep._ranks.world import World, failing_together, init, placement
 from instep._ranks.world.threads import limited_threads
 from instep._runs import names
+from instep._runs.claims import from_rank_0
 from instep._runs.result import Outcome, Result, read_result
 
 # What needs NumPy or Arrow is imported after the ranks are started, while they import torch.
@@ -153,7 +154,7 @@ def _train_as_one_of_many(request: Request, world: World) -> Finished:
     settings = request.settings
     shared = {name: value for name, value in settings.to_mapping().items() if _ranks_must_share(name)}
     world.agree({setting(name): value for name, value in shared.items()}, name="settings")
-    earlier = _from_rank_0(world, lambda: earlier_result(settings), name="earlier run")
+    earlier = from_rank_0(world, lambda: earlier_result(settings), name="earlier run")
     asked, request = request, request.continuing(earlier)
     with ExitStack() as stack:
         with world.phase("read"), on_disk(request.data) as data:
@@ -166,14 +167,14 @@ def _train_as_one_of_many(request: Request, world: World) -> Finished:
             held = stack.enter_context(claimed(settings, earlier))
             return [str(held.path), str(held.scratch)]
 
-        folder, scratch = map(Path, _from_rank_0(world, take, name="folder"))
+        folder, scratch = map(Path, from_rank_0(world, take, name="folder"))
         if not _is_done(earlier, folder):
             with world.phase("read"):
                 tables = stack.enter_context(tables_of_host(prepared, scratch / "tables", world))
                 task = Task.of(prepared, request.data, folder, scratch, tables)
             run = partial(run_here, _train_rank, task, folder=folder, **_runtime(settings))
             _run_and_record(run, task, prepared) if world.rank == 0 else run()
-        result = _from_rank_0(world, lambda: read_result(folder), name="result")
+        result = from_rank_0(world, lambda: read_result(folder), name="result")
         return Finished(folder, result, _names_its_model(asked, result))
 
 
@@ -289,20 +290,6 @@ def _run_own(ranks: Ranks | None, task: "Task", read_seconds: float) -> Outcome:
         account["utilization"] *= account["wall_seconds"] / (account["wall_seconds"] + added)
         account["wall_seconds"] += added
     return outcome
-
-
-def _from_rank_0(world: World, action: Callable[[], Any], *, name: str) -> Any:
-    """What `action` returns on rank 0, or the InputError that it raises, on every rank."""
-    answer: dict[str, Any] = {}
-    if world.rank == 0:
-        try:
-            answer["value"] = action()
-        except InputError as error:
-            answer["refusal"] = str(error)
-    answer = world.gather_values(answer, name=name)[0]
-    if "refusal" in answer:
-        raise InputError(answer["refusal"])
-    return answer["value"]
 
 
 def _ranks_must_share(name: str) -> bool:
