@@ -2,12 +2,15 @@
 
 import os
 import resource
+import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_KEPT_SECONDS = 30 * 86400
 
 
 def usable_cores() -> int:
@@ -30,6 +33,13 @@ def start_ticks(pid: int) -> int | None:
     with suppress(OSError):
         return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
     return None
+
+
+def seconds_without_core(task: str = "self") -> float:
+    """How long a thread, by its place in /proc, has been ready to run and not running. 0 if unknown."""
+    with suppress(OSError, IndexError, ValueError):
+        return int(Path(f"/proc/{task}/schedstat").read_bytes().split()[1]) / 1e9
+    return 0.0
 
 
 def affinity(pid: int) -> set[int]:
@@ -64,3 +74,11 @@ def cache_root() -> Path:
     """Where instep keeps what it can make again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "instep"
     return Path(os.environ.get("INSTEP_CACHE") or default)
+
+
+def forget_unused(entry: Path) -> None:
+    """Delete the cache's entries beside this one that have long gone unused. Mapped files live on."""
+    for other in entry.parent.glob("[0-9a-f]" * len(entry.name)):
+        with suppress(OSError):
+            if other != entry and time.time() - other.stat().st_mtime > _KEPT_SECONDS:
+                shutil.rmtree(other)

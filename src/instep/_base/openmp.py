@@ -13,6 +13,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from instep._base.machine import seconds_without_core
+
 _LOOK_EVERY = 0.05  # seconds
 _LOOK_AGAIN = 1.0
 _CROWDED = 0.15  # seconds without a core, over all threads, in each second
@@ -82,8 +84,4 @@ def _watch(done: threading.Event) -> None:
 
 
 def _seconds_without_core() -> float:
-    nanoseconds = 0
-    for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
-        with suppress(OSError, IndexError, ValueError):
-            nanoseconds += int(Path(f"/proc/self/task/{thread}/schedstat").read_bytes().split()[1])
-    return nanoseconds / 1e9
+    return sum(seconds_without_core(f"self/task/{task.name}") for task in Path("/proc/self/task").iterdir())

@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import logging
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,6 +14,7 @@ from llvmlite import binding, ir
 
 from instep._base.errors import InputError
 from instep._base.files import replacing
+from instep._base.machine import cache_root
 from instep._jit.flow import function, repeat, source_digest
 from instep._jit.target import Target
 from instep._jit.values import (
@@ -120,23 +120,17 @@ def _cached_code(kernel: Kernel, target: Target) -> bytes:
     """
     name = f"{kernel.__name__}-{target.precision}-{_fingerprint(kernel, target)}.bin"
     with suppress(OSError, RuntimeError):
-        stored = (cache_folder() / name).read_bytes()
+        stored = (cache_root() / "kernels" / name).read_bytes()
         if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
             return stored[DIGEST_BYTES:]
     code = machine(target).emit_object(optimized(kernel, target))
     try:
-        cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        with replacing(cache_folder() / name, durable=False) as scratch:
+        (folder := cache_root() / "kernels").mkdir(parents=True, exist_ok=True, mode=0o700)
+        with replacing(folder / name, durable=False) as scratch:
             scratch.write_bytes(hashlib.sha256(code).digest() + code)
     except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home folder
         log.info("Kernels will be compiled at each start (%s). Set INSTEP_CACHE to a writable folder.", error)
     return code
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("INSTEP_CACHE"):
-        return Path(chosen) / "kernels"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "instep/kernels"
 
 
 def _fingerprint(kernel: Kernel, target: Target) -> str:

@@ -5,6 +5,7 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio. Stored hashes depend on it
 _ROUNDS = 8
 # Feistel networks on very few bits reach only some orders, and not evenly.
 _LEAST_BITS = 6
@@ -52,7 +53,7 @@ class Permutation:
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Multiply and fold, so that every input bit reaches the low 32 output bits."""
-    values *= np.uint64(0x9E3779B97F4A7C15)
+    values *= GOLDEN
     values ^= values >> np.uint64(29)
     values *= np.uint64(0xBF58476D1CE4E5B9)
     return values >> np.uint64(32)

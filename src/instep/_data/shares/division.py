@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instep._base.errors import InputError
+from instep._base.order.permutation import GOLDEN
 from instep._data.arrow_numpy import from_numpy, to_numpy
 from instep._data.options import ReadOptions
 from instep._data.readers import choose_readers, parquet
@@ -28,7 +29,6 @@ from instep._data.storing.store import Store
 from instep._data.tables.cells import Cells
 
 _FILES_TO_GUESS_FROM = 4
-_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def _runs(keys: list[str], cells: Cells) -> tuple[np.ndarray, np.ndarray]:
         words = pc.utf8_lower(pc.utf8_normalize(labels.dictionary.cast(pa.string()).fill_null(""), "NFKD"))
         words = pc.utf8_trim(pc.replace_substring_regex(words, r"[\s_\-\x00]+", "_"), "_.")
         own = hash_array(words.to_numpy(zero_copy_only=False), categorize=False)
-        hashes = hashes * _MIX + own[to_numpy(labels.indices)]
+        hashes = hashes * GOLDEN + own[to_numpy(labels.indices)]
     firsts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
     return hashes[firsts], np.diff(firsts, append=len(hashes))
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from instep._base.order.permutation import GOLDEN
 from instep._data.dataset import Dataset, make_segments, spans
 from instep._data.series.labels import natural_order
 from instep._ranks.world import World, init
-
-_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,5 +89,5 @@ def _marks(some: Dataset) -> np.ndarray:
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:
     for _ in range(2):
-        numbers = (numbers ^ (numbers >> np.uint64(32))) * _MIX
+        numbers = (numbers ^ (numbers >> np.uint64(32))) * GOLDEN
     return numbers

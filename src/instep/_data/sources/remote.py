@@ -4,22 +4,19 @@ import hashlib
 import logging
 import re
 import shutil
-import time
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import read_json, replacing, write_json
-from instep._base.machine import cache_root
+from instep._base.machine import cache_root, forget_unused
 from instep._base.urls import HIDDEN, locate, without_secrets
 from instep._data.limits import MAX_FILES
 
 logger = logging.getLogger(__name__)
 
 STORE_MARKS = (".zgroup", "zarr.json", ".zmetadata")
-_KEPT_SECONDS = 30 * 86400
 _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "Last-Modified")
 
 
@@ -105,10 +102,8 @@ def _mirror(filesystem: Any, root: str, files: dict[str, Any], entry: Path, url:
             wanted[file] = folder / name
     for name in held.keys() - versions.keys():
         (folder / name).unlink(missing_ok=True)
-    for other in entry.parent.glob("[0-9a-f]" * len(entry.name)) if wanted else ():
-        with suppress(OSError):
-            if other != entry and time.time() - other.stat().st_mtime > _KEPT_SECONDS:
-                shutil.rmtree(other)
+    if wanted:
+        forget_unused(entry)
     size, room = sum(files[file].get("size") or 0 for file in wanted), shutil.disk_usage(entry).free
     if size > room:
         raise InputError(

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from instep._base.errors import InputError
-from instep._base.machine import cache_root, usable_memory
+from instep._base.machine import cache_root, forget_unused, usable_memory
 from instep._base.spelling import setting
 from instep._data.dataset import FORMAT, Dataset
 from instep._data.options import ReadOptions
@@ -22,7 +21,6 @@ from instep._data.storing.store import BelongsOnDisk, Store
 logger = logging.getLogger(__name__)
 
 _ALWAYS_ABOVE = 2 << 30
-_KEPT_SECONDS = 30 * 86400
 _DENSE = (".csv", ".tsv", ".txt", ".npy", ".mat", "")  # about as large in memory as on disk, or less
 
 
@@ -74,7 +72,8 @@ def cached(sources: list[Source], options: ReadOptions, convert: Callable[[Store
                 entry.touch()
                 return dataset
             logger.info("Converting %s into %s, once.", named[0], entry)
-            _clear(entry)
+            shutil.rmtree(entry, ignore_errors=True)  # its old version
+            forget_unused(entry)
             _build(version, convert)
             return Dataset.open(version)
     except OSError as error:
@@ -99,14 +98,6 @@ def _build(version: Path, convert: Callable[[Store], Dataset]) -> None:
         (scratch / "whole").rename(version)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _clear(entry: Path) -> None:
-    """Delete this entry's old version, and entries long unused. A job that has them mapped keeps its data."""
-    for other in entry.parent.glob("[0-9a-f]" * len(entry.name)):
-        with suppress(OSError):
-            if other == entry or time.time() - other.stat().st_mtime > _KEPT_SECONDS:
-                shutil.rmtree(other)
 
 
 def _stat(path: Path) -> tuple[int, ...]:

@@ -8,11 +8,11 @@ from zlib import crc32
 
 import numpy as np
 
+from instep._base.order.permutation import GOLDEN
 from instep._data.dataset import Dataset, spans
 
 _ROWS = 6
 _MOST = 1 << 12
-_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 def learnt_marks(targets: Dataset, ranges: np.ndarray) -> np.ndarray:
@@ -50,10 +50,10 @@ def _marks(targets: Dataset) -> tuple[np.ndarray, np.ndarray]:
     changes, first = np.zeros(len(rows), np.int8), starts[:-1].repeat(np.diff(starts))
     for back in range(_ROWS):
         earlier = own[np.maximum(rows - back, first)]
-        marks = (marks ^ (marks >> np.uint64(29)) ^ earlier) * _MIX
+        marks = (marks ^ (marks >> np.uint64(29)) ^ earlier) * GOLDEN
         changes += earlier != own[np.maximum(rows - back - 1, first)]
     own = np.zeros(len(rows), np.uint64) if targets.calendar.has_dates else (rows - first).astype(np.uint64)
     if targets.series_column:
         names = np.fromiter(map(crc32, map(str.encode, targets.series)), np.uint64)
         own += (names << np.uint64(32)).repeat(np.diff(starts))
-    return np.where(changes >= 3, marks, (marks ^ own) * _MIX).view(np.int64), changes >= 3
+    return np.where(changes >= 3, marks, (marks ^ own) * GOLDEN).view(np.int64), changes >= 3

@@ -21,13 +21,6 @@ def peak_rss_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def seconds_without_core() -> float:
-    """How long the main thread has been ready to run and not running. 0 where the system does not tell."""
-    with suppress(OSError, IndexError, ValueError):
-        return int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
-    return 0.0
-
-
 class EnergyMeter:
     """Joules used by this host's processor packages, through RAPL. Most kernels let only root read it."""
 

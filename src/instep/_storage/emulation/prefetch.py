@@ -3,10 +3,10 @@
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, closing, nullcontext
 from time import perf_counter
 
+from instep._base.machine import seconds_without_core
 from instep._base.order import Order, share
 from instep._storage.emulation.accelerator import Accelerator
 from instep._storage.formats import load_format
@@ -133,7 +133,7 @@ class Prefetcher:
             with self._lock:
                 self._failure = self._failure or failure
                 self._has_data.notify()
-        runnable = _runnable_seconds()
+        runnable = seconds_without_core("thread-self")
         with self._lock:
             self.cpu_seconds += time.thread_time()
             self.runnable_seconds += runnable
@@ -195,10 +195,3 @@ class Prefetcher:
             self._next_due += 1
         if was_short and self.delivered >= self._needed:
             self._has_data.notify()
-
-
-def _runnable_seconds() -> float:
-    """How long this thread has waited for a core, where Linux counts it."""
-    with suppress(OSError, ValueError, IndexError):
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    return 0.0
