@@ -76,18 +76,20 @@ def test_windows_are_those_that_a_search_finds(stretches, lookback, horizon, shi
 
 @pytest.mark.parametrize(("rows", "windows"), [(1400, 1308), (672, 580)])
 def test_proxytsprd_window_counts(rows, windows):
-    dataset = read(np.random.default_rng(0).normal(size=(4, 1500, 2))).reshaped(series=3, last_rows=rows)
+    dataset = (
+        read(np.random.default_rng(0).normal(size=(4, 1500, 2))).take(np.arange(3)).reshaped(last_rows=rows)
+    )
     parted = split(dataset, "2,0,1", "series", 60, 30, leave_last=3)
     assert (len(parted.train), len(parted.val), len(parted.test)) == (2 * windows, 0, windows)
 
 
 def test_reshaping_keeps_values_and_times_together():
     array = np.arange(2 * 10 * 3.0).reshape(2, 10, 3)
-    last = read(array).reshaped(last_rows=4, first_columns=2, repeat_columns=2)
+    last = read(array[..., :2]).reshaped(last_rows=4, repeat_columns=2)
     np.testing.assert_array_equal(last.values, np.repeat(array[:, -4:, :2], 2, axis=2).reshape(8, 4))
     assert last.time_labels([0, 4, 7]) == ["6", "6", "9"] and len(set(last.columns)) == 4
-    np.testing.assert_array_equal(read(array).reshaped(series=[1], first_rows=3).values, array[1, :3])
-    np.testing.assert_array_equal(read(array).reshaped(9, 99, 9).values, array.reshape(20, 3))
+    np.testing.assert_array_equal(read(array).take(np.array([1])).reshaped(first_rows=3).values, array[1, :3])
+    np.testing.assert_array_equal(read(array).reshaped(last_rows=99).values, array.reshape(20, 3))
 
 
 @pytest.mark.parametrize(("count", "taken"), [(3, [1, 1, 1]), (10, [7, 1, 2]), (148, [103, 15, 30])])

@@ -125,6 +125,9 @@ class Dataset:
         segment = np.searchsorted(self.segments.start, rows, side="right") - 1
         return self.calendar.advance(self.first_times[segment], rows - self.segments.start[segment])
 
+    def series_of(self, rows: Any) -> Any:
+        return np.searchsorted(self.series_bounds(), rows, side="right") - 1
+
     def time_labels(self, row_numbers: Any) -> list[str]:
         return self.calendar.labels(self.times(row_numbers))
 
@@ -202,39 +205,25 @@ class Dataset:
         return replace(self._take_columns(np.array(places)), columns=list(names))
 
     def reshaped(
-        self,
-        series: int | Sequence[int] | None = None,
-        last_rows: int | None = None,
-        first_columns: int | None = None,
-        repeat_columns: int = 1,
-        first_rows: int | None = None,
+        self, *, first_rows: int | None = None, last_rows: int | None = None, repeat_columns: int = 1
     ) -> "Dataset":
-        """Some series (a count, or their numbers), the last or first rows of each, and columns, repeated.
-
-        Asking for more than there is gives all that there is.
-        """
-        dataset = self
-        if series is not None or last_rows or first_rows:
-            count = len(self.series)
-            chosen = range(min(series, count)) if isinstance(series, int) else series
-            dataset = self._take_rows(
-                np.array(range(count) if chosen is None else chosen), first_rows, last_rows
-            )
-        places = np.repeat(np.arange(len(self.columns))[:first_columns], repeat_columns)
-        if np.array_equal(places, np.arange(len(self.columns))):
+        """At most so many of the first or last rows of each series, and each column repeated."""
+        dataset, bounds, rows = self, self.series_bounds(), len(self.values)
+        if first_rows or last_rows:
+            starts = np.maximum(bounds[:-1], bounds[1:] - min(last_rows or rows, rows))
+            dataset = self.take(np.arange(len(starts)), starts, bounds[:-1] + min(first_rows or rows, rows))
+        if repeat_columns == 1:
             return dataset
-        dataset = dataset._take_columns(places)
+        dataset = dataset._take_columns(np.arange(len(self.columns)).repeat(repeat_columns))
         copies = [f"#{copy + 1}" if copy else "" for copy in range(repeat_columns)]
-        return replace(
-            dataset, columns=[name + copy for name in self.columns[:first_columns] for copy in copies]
-        )
+        return replace(dataset, columns=[name + copy for name in self.columns for copy in copies])
 
-    def _take_rows(self, chosen: np.ndarray, first_rows: int | None, last_rows: int | None) -> "Dataset":
-        bounds, rows = self.series_bounds(), len(self.values)
+    def take(self, chosen: np.ndarray, starts: Any = None, stops: Any = None) -> "Dataset":
+        """The series with these numbers, cut at any `starts` and `stops` (by series). It may be a view."""
         low, high = (np.searchsorted(self.segments.series, chosen, side) for side in ("left", "right"))
         numbers, own = np.arange(len(chosen)).repeat(high - low), self.segments[spans(low, high - low)]
-        starts = np.maximum(own.start, bounds[own.series + 1] - min(last_rows or rows, rows))
-        stops = np.minimum(own.stop, bounds[own.series] + min(first_rows or rows, rows))
+        starts = own.start if starts is None else np.maximum(own.start, starts[own.series])
+        stops = own.stop if stops is None else np.minimum(own.stop, stops[own.series])
         numbers, starts, stops = (part[starts < stops] for part in (numbers, starts, stops))
         ends = np.cumsum(stops - starts)
 

@@ -162,8 +162,7 @@ class _Meter:
         return found
 
     def place(self, start: int, rows: int) -> dict[str, Any]:
-        bounds = self.dataset.series_bounds()
-        series = self.dataset.series[np.searchsorted(bounds, start, side="right") - 1]
+        series = self.dataset.series[self.dataset.series_of(start)]
         first, last = self.dataset.time_labels([start, start + rows - 1])
         return {"series": series, "start": first, "end": last}
 

@@ -76,7 +76,7 @@ def open_report_with(run: Run, data: Any, future: Any, horizon: int, keep_readin
     problem = run._model.problem
     if future is None or not problem.given:
         return
-    few = data.reshaped(series=few_of(np.arange(len(data.series)), horizon, len(problem.targets)))
+    few = data.take(few_of(np.arange(len(data.series)), horizon, len(problem.targets)))
     targets = few.with_columns(problem.targets)
     made = curves_of(run._model, few, future=future, horizon=horizon, keep_readings=keep_readings)
     shown = upcoming_document(targets, made | {"last_rows": history_ends(targets) - 1})

@@ -26,22 +26,13 @@ _EPOCH_UNITS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 1e-3}
 
 
 def forecast_table(
-    dataset: Dataset,
-    columns: Mapping[str, np.ndarray],
-    last_rows: np.ndarray | None = None,
-    series: np.ndarray | None = None,
+    dataset: Dataset, columns: Mapping[str, np.ndarray], last_rows: np.ndarray | None = None
 ) -> pa.Table:
     """The series and time columns, then `columns`, each of which is (forecasts, horizon). NaN becomes null.
 
-    Forecast i is of series number `series[i]`, and follows the dataset's row `last_rows[i]`. Either follows
-    from the other, and with neither there is one forecast after the end of each series.
+    Forecast i follows the dataset's row `last_rows[i]`, or else the end of series i.
     """
-    bounds = dataset.series_bounds()
-    if series is None:
-        every = np.arange(len(dataset.series))
-        series = every if last_rows is None else np.searchsorted(bounds, last_rows, side="right") - 1
-    if last_rows is None:
-        last_rows = bounds[1:][series] - 1
+    last_rows = dataset.series_bounds()[1:] - 1 if last_rows is None else last_rows
     horizon = next(iter(columns.values())).shape[1]
     times = dataset.calendar.advance(dataset.times(last_rows)[:, None], np.arange(1, horizon + 1)).ravel()
     table: dict[str, pa.Array] = {}
@@ -51,7 +42,7 @@ def forecast_table(
             name += "_"
         table[name] = column
 
-    each = from_numpy(np.repeat(np.asarray(series, np.int64), horizon))
+    each = from_numpy(dataset.series_of(last_rows).repeat(horizon))
     several = {"series": dataset.series} if len(dataset.series) > 1 else {}
     for name, labels in (dataset.series_keys or several).items():
         numbers = set(map(type, labels)) == {int} and np.array(labels).dtype == np.int64

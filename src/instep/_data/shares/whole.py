@@ -66,7 +66,7 @@ class Whole:
             first_times=times,
             is_share=False,
         )
-        return by_rank.reshaped(series=series[begins].argsort().tolist())
+        return by_rank.take(series[begins].argsort())
 
     def fingerprint(self) -> str:
         """As `Dataset.fingerprint`, but from a sum, to which each rank adds its own."""

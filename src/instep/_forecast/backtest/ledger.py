@@ -22,7 +22,7 @@ from instep._forecast.problem.folds import Folds, Origins, history_ends
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.parts import Part, Table
 from instep._forecast.problem.problem import targets_of
-from instep._forecast.problem.table import observed_at, write_table
+from instep._forecast.problem.table import truth_at, write_table
 from instep._forecast.serve.prediction import predict
 from instep._forecast.serve.rewinding import awaiting
 from instep._forecast.serve.trained import TrainedModel
@@ -123,13 +123,9 @@ class Ledger:
                 curves.setdefault(suffix, np.empty(shape))[these[origin.due]] = values[:, stale:]
         return curves
 
-    def _truth(self, rows: np.ndarray) -> np.ndarray:
-        values = self._targets.values[self._padding.data_rows(rows)[0]]
-        return np.where(observed_at(self._targets, self._padding, rows), values, np.nan)
-
     def _table(self, origin: Origin, rows: np.ndarray, curves: dict[str, np.ndarray]) -> pa.Table:
         horizon, calendar = self._problem.horizon, self._dataset.calendar
-        truth = self._truth(rows[:, None] + np.arange(horizon))
+        truth = truth_at(self._targets, self._padding, rows[:, None] + np.arange(horizon))
         suffixes = ["", *(f"_q{level:g}" for level in self._levels)]
         kept = {"_truth": truth} | {suffix: curves.get(suffix, truth * np.nan) for suffix in suffixes}
         named = list(enumerate(self._problem.targets))
@@ -161,7 +157,7 @@ class Ledger:
             example = {
                 "series": self._dataset.series[series],
                 "times": self._dataset.calendar.labels(self._padding.times(own)),
-                "truth": self._truth(own)[:, :width].T.tolist(),
+                "truth": truth_at(self._targets, self._padding, own)[:, :width].T.tolist(),
                 **{k: curves[v][place, :, :width].T.tolist() for k, v in edges.items() if v in curves},
             }
             examples.append((int(self._whole.numbers[series]), example))

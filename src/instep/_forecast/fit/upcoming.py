@@ -12,7 +12,7 @@ from instep._data.dataset import Dataset
 from instep._forecast.problem.folds import history_ends
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.preparation import Prepared
-from instep._forecast.problem.table import observed_at
+from instep._forecast.problem.table import truth_at
 from instep._forecast.serve.rewinding import awaiting
 from instep._runs.result import Result
 
@@ -93,11 +93,7 @@ def upcoming_document(targets: Dataset, made: dict[str, Any]) -> dict[str, Any]:
     examples, ends = [], history_ends(targets)
     for number, last_row in enumerate(made["last_rows"]):
         rows = padding.places(last_row) + np.arange(1 - before, 1 + horizon)
-        sources, real = padding.data_rows(rows)
-        truth, first = (
-            np.where(observed_at(targets, padding, rows), targets.values[sources], np.nan),
-            real.argmax(),
-        )
+        truth, first = truth_at(targets, padding, rows), padding.data_rows(rows)[1].argmax()
         series = padding.series[padding.segment(rows[before - 1])]
         examples.append(
             {

@@ -116,7 +116,7 @@ def _static_values(dataset: Dataset, columns: Sequence[str]) -> np.ndarray:
 
 def at(dataset: Dataset, row: int, later: int = 0) -> str:
     """Words for the series and time of a row, or of a time `later` rows after it."""
-    series = dataset.series[np.searchsorted(dataset.series_bounds(), row, side="right") - 1]
+    series = dataset.series[dataset.series_of(row)]
     (time,) = dataset.calendar.labels(dataset.calendar.advance(dataset.times([row]), np.array([later])))
     return (
         f"in series {series!r} at {time}"

@@ -118,5 +118,9 @@ def observed_at(targets: Dataset, padding: Padding, rows: np.ndarray) -> np.ndar
     )
 
 
+def truth_at(targets: Dataset, padding: Padding, rows: np.ndarray) -> np.ndarray:
+    return np.where(observed_at(targets, padding, rows), targets.values[padding.data_rows(rows)[0]], np.nan)
+
+
 def scaled_moments(problem: Problem, moments: np.ndarray) -> np.ndarray:
     return np.stack([problem.scaling.apply(moments[:, 0]), moments[:, 1] / problem.scaling.scale], axis=1)

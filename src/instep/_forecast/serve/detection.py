@@ -169,9 +169,7 @@ def _on_validation(model: TrainedModel) -> list[_Scored]:
 
 
 def _series_of(dataset: Dataset, rows: Any) -> list[str]:
-    return [
-        dataset.series[place] for place in np.searchsorted(dataset.series_bounds(), rows, side="right") - 1
-    ]
+    return [dataset.series[number] for number in dataset.series_of(rows)]
 
 
 def _table(dataset: Dataset, events: list[alarms.Event]) -> pa.Table:

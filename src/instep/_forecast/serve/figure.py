@@ -10,7 +10,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from instep._forecast.problem.padding import Padding
-from instep._forecast.problem.table import observed_at
+from instep._forecast.problem.table import truth_at
 from instep._forecast.serve.prediction import Prediction
 
 _INK, _BLUE, _WASH = "#1a2130", "#2563d9", "#f1f4f9"
@@ -33,8 +33,7 @@ def draw(made: Prediction, interval: float | None, most: int) -> Figure:
     figure = ForecastFigure(figsize=(10, 1.6 + 2 * len(panels)), dpi=130, layout="constrained")
     for axes, (series, column) in zip(figure.subplots(len(panels), squeeze=False).flat, panels, strict=True):
         rows = padding.places(made.histories.last_rows[series]) + np.arange(1 - before, 1 + horizon)
-        sources, real = padding.data_rows(rows)
-        history = np.where(observed_at(targets, padding, rows), targets.values[sources], np.nan)[:, column]
+        history, real = truth_at(targets, padding, rows)[:, column], padding.data_rows(rows)[1]
         times = padding.times(rows)
         x = calendar.civil(times) if calendar.has_dates else times / calendar.scale
         shown = slice(int(real.argmax()), before)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from instep._data.dataset import Dataset, make_segments
-from instep._data.names import taken
 from instep._data.series.filling import fill
 from instep._forecast.problem.padding import Padding
 from instep._forecast.problem.problem import Problem
@@ -13,32 +12,14 @@ from instep._forecast.problem.problem import Problem
 
 def rewound(dataset: Dataset, stops: np.ndarray, starts: np.ndarray | None = None) -> Dataset:
     """Each series' rows from its start up to its stop. A series that has none is left out."""
-    series, start, stop = (dataset.segments[name] for name in ("series", "start", "stop"))
-    start, stop = (
-        start if starts is None else np.maximum(start, starts[series]),
-        np.minimum(stop, stops[series]),
-    )
-    series, start, sizes = (own[start < stop] for own in (series, start, stop - start))
-    kept, numbers = np.unique(series, return_inverse=True)
-    ends = np.cumsum(sizes)
-    rows = np.arange(ends[-1]) + np.repeat(start - (ends - sizes), sizes)
-    earlier = replace(
-        dataset,
-        values=dataset.values[rows],
-        observed=None if dataset.observed is None else dataset.observed[rows],
-        series=taken(dataset.series, kept.tolist()),
-        series_keys={name: taken(keys, kept.tolist()) for name, keys in dataset.series_keys.items()},
-        segments=make_segments(numbers, ends - sizes, ends),
-        first_times=dataset.times(start),
-        empty_tail=0,
-    )
+    chosen = np.flatnonzero(stops > (dataset.series_bounds()[:-1] if starts is None else starts))
+    earlier = replace(dataset.take(chosen, starts, stops), empty_tail=0)
     if earlier.observed is not None:
         # A column that begins late was filled from its first reading, which may lie after the stop.
         means = earlier.values.sum(0, where=earlier.observed) / np.maximum(earlier.observed.sum(0), 1)
-        earlier.values[~earlier.observed] = np.nan
-        fill(
-            earlier.values, earlier.series_bounds(), earlier.observed, means.tolist(), earlier.category_places
-        )
+        values, observed = np.where(earlier.observed, earlier.values, np.nan), earlier.observed.copy()
+        fill(values, earlier.series_bounds(), observed, means.tolist(), earlier.category_places)
+        return replace(earlier, values=values, observed=observed)
     return earlier
 
 
