@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import instep
+from instep._base.spreadsheet import write_csv
 from instep._cli.main import main
 from instep._report import merge_traces, units, write_report
 from instep._report.sections import examples
-from instep._report.spreadsheet import write_csv
 from tests.report.made_up import account, forecasts, result, write_run
 
 
@@ -174,7 +174,7 @@ def test_traces_merge_onto_one_clock(tmp_path, caplog):
         return {"ph": "X", "name": "compute", "ts": 1e12 + start, "dur": 5, "pid": 4121, "tid": 0}
 
     (tmp_path / "rank-0.json").write_text(json.dumps({"traceEvents": [span(30)]}))
-    (tmp_path / "rank-10.json").write_text(json.dumps([span(10), span(20)]))
+    (tmp_path / "rank-10.json").write_text(json.dumps({"traceEvents": [span(10), span(20)]}))
     (tmp_path / "rank-2.json").write_text('{"traceEvents": [{"ph"')
     assert merge_traces(tmp_path, tmp_path / "trace.json") == 2
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

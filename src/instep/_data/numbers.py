@@ -39,9 +39,9 @@ class Style:
     missing: frozenset[str] = MISSING
 
 
-def number_style(decimal: str | None, options: ReadOptions, unit: str = "") -> Style:
+def number_style(decimal: str | None, options: ReadOptions) -> Style:
     words = {word.lower() for word in options.missing_values or ()}
-    return Style(decimal, unit, MISSING | words if words else MISSING)
+    return Style(decimal, missing=MISSING | words if words else MISSING)
 
 
 class AmbiguousMark(Exception):

@@ -4,7 +4,6 @@ Its own weights stay where they came from. A run stores only those that fine-tun
 """
 
 import copy
-import logging
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,6 @@ from instep._base.spelling import setting
 from instep._models.arrays import joined
 from instep._models.blend import level_shares
 from instep._models.contract import ModelSpec
-
-logger = logging.getLogger(__name__)
 
 DEFAULT = "amazon/chronos-2"
 _TOKENS_AT_ONCE = 1024

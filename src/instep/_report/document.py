@@ -14,7 +14,7 @@ from instep._report.sections.examples import add_forecasts, add_next_forecast
 from instep._report.sections.maps import add_maps
 from instep._report.sections.outcome import add_diagnosis, add_failure
 from instep._report.sections.timing import add_operators, add_rank_times
-from instep._report.units import count, duration, is_number, number, prefixed
+from instep._report.units import count, duration, number, prefixed
 from instep._report.verdict import Trial, tiles, verdict_on
 
 
@@ -80,9 +80,8 @@ def _description(run: RunRecord) -> Iterator[str]:
         yield ", ".join([run.model, *how]) + " (emulated)" * emulated
     series = data.get("series")
     if series and data.get("columns"):
-        how_many = int(series) if is_number(series) else len(series)
         source = f"{listing((Path(path).name for path in config['data']), 2)}: " if config.get("data") else ""
-        yield f"{source}{count(how_many, 'series')} of {count(len(data['columns']), 'column')}"
+        yield f"{source}{count(series, 'series')} of {count(len(data['columns']), 'column')}"
     if config.get("lookback") and config.get("horizon"):
         yield f"{count(config['lookback'], 'row')} in, {config['horizon']:,} out"
     if run.ranks:

@@ -60,12 +60,12 @@ def _kinds(columns: Sequence[str]) -> dict[str, list[str]]:
     return kinds if len(kinds) <= min(10, len(columns) // 2) else {"": list(columns)}
 
 
-def with_error(value: float, error: float, unit: str = "") -> str:
+def with_error(value: float, error: float) -> str:
     """To the error's second digit, but no further than the value's sixth."""
     places = 1 - math.floor(math.log10(max(error, abs(value) * 1e-4, 1e-300)))
     if places > 9:
-        return f"{value:.4g} \N{PLUS-MINUS SIGN} {error:.1g}{unit}"
-    return f"{value:.{max(places, 0)}f} \N{PLUS-MINUS SIGN} {error:.{max(places, 0)}f}{unit}"
+        return f"{value:.4g} \N{PLUS-MINUS SIGN} {error:.1g}"
+    return f"{value:.{max(places, 0)}f} \N{PLUS-MINUS SIGN} {error:.{max(places, 0)}f}"
 
 
 def figures(mode: Mode) -> list[str]:

@@ -28,7 +28,7 @@ def merge_traces(folder: Path, out: Path) -> int:
     operators: dict[str, dict[str, Any]] = {}
     for rank, path in paths.items():
         try:
-            trace = _read(path)
+            trace = json.loads(path.read_bytes())
             starts[rank] = min(
                 (event["ts"] for event in trace["traceEvents"] if _is_timed(event)), default=inf
             )
@@ -49,7 +49,8 @@ def merge_traces(folder: Path, out: Path) -> int:
     with replacing(Path(out)) as scratch, scratch.open("w", encoding="utf-8") as file:
         file.write(f'{_FIRST_LINE}{json.dumps(summary)},\n"displayTimeUnit":"ms","traceEvents":[')
         for index, rank in enumerate(starts):
-            events = _on_shared_timeline(_read(paths[rank])["traceEvents"], rank, min(starts.values()))
+            events = json.loads(paths[rank].read_bytes())["traceEvents"]
+            events = _on_shared_timeline(events, rank, min(starts.values()))
             file.write("," * bool(index) + json.dumps(events, separators=(",", ":"))[1:-1])
         file.write("]}\n")
     return len(starts)
@@ -65,11 +66,6 @@ def trace_summary(path: Path) -> dict[str, Any]:
         return dict(json.loads(line.removeprefix(_FIRST_LINE).removesuffix(",\n")))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def _read(path: Path) -> dict[str, Any]:
-    document = json.loads(path.read_bytes())
-    return {"traceEvents": document} if isinstance(document, list) else document
 
 
 def _is_timed(event: dict[str, Any]) -> bool:

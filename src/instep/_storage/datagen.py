@@ -42,14 +42,12 @@ class Generated:
     seconds: float
 
 
-def datagen(
-    workload: Workload, ranks: int, cluster: Cluster, folder: Path, store: Store | None = None
-) -> Generated | None:
+def datagen(workload: Workload, ranks: int, cluster: Cluster, folder: Path) -> Generated | None:
     """`folder` takes the ranks' logs. Under an outside launcher, only rank 0 gets the result."""
     if not workload.train:
         raise InputError(f"{workload.name} needs no data set: `instep storage run` writes its checkpoints.")
     load_format(workload.format)
-    store = store or open_store(workload, workload.data_folder, cluster.stall_timeout)
+    store = open_store(workload, workload.data_folder, cluster.stall_timeout)
     layout = GeneratedNames(workload.num_files_train, workload.num_subfolders_train, workload.format)
     with explaining(store, "train", "listed"):
         existing = set(store.names("train"))

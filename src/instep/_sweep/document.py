@@ -11,7 +11,7 @@ from instep._base.errors import listing
 from instep._report.page import Cell, Page, Tile
 from instep._report.record import dig
 from instep._report.sections import comparison
-from instep._report.sections.accuracy import baselines, best_baseline
+from instep._report.sections.accuracy import baselines
 from instep._report.sections.examples import add_forecasts
 from instep._report.sections.outcome import add_diagnosis
 from instep._report.sections.timing import bytes_cell, seconds_cell, share_cell
@@ -110,8 +110,9 @@ def _headlines(points: Sequence[Point]) -> list[Tile]:
         tiles.append(Tile("Least validation MSE", number(error), best.cell.curve))
         if (error := _usual(best, "test", "mse")) is not None:
             tiles.append(Tile("Its test MSE", number(error), best.cell.curve))
-    if baseline := points and best_baseline(points[0].repeats[0].run):
-        tiles.append(Tile("Best baseline's MSE", number(baseline[1]), baseline[0]))
+    if rivals := baselines(points[0].repeats[0].run) if points else {}:
+        name = min(rivals, key=rivals.__getitem__)
+        tiles.append(Tile("Best baseline's MSE", number(rivals[name]), name))
     return tiles
 
 

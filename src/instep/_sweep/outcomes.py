@@ -9,11 +9,11 @@ from statistics import median
 
 from instep._base.errors import InputError
 from instep._base.files import read_json
+from instep._base.spreadsheet import write_csv
 from instep._report import diagnose
 from instep._report.diagnosis import WORDS, joules, phase_means
 from instep._report.record import RunRecord, dig, figure, read_run
 from instep._report.sections.comparison import largest
-from instep._report.spreadsheet import write_csv
 from instep._sweep.grid import AXES, Cell
 from instep._sweep.plan import SweepPlan
 from instep._sweep.projection import is_crowded

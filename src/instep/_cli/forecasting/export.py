@@ -27,6 +27,5 @@ def main(args: argparse.Namespace) -> None:
     print(
         f"Wrote {args.out}: {written['bytes']:,} bytes, {written['io']} in and out. Its inputs: "
         f"{', '.join(written['inputs'])}. "
-        ""
         f"It differs from the model by at most {written['max_error']:.2g} of a column's spread."
     )

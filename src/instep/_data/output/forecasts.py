@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import replacing, writing
+from instep._base.spreadsheet import FORMULA_START, inert
 from instep._data.arrow_numpy import from_numpy, from_texts, to_numpy
 from instep._data.calendars.calendar import DAY, SECOND, Calendar
 from instep._data.calendars.years import REAL
@@ -113,7 +113,7 @@ def write_table(table: pa.Table, path: str | Path) -> None:
         with opener(scratch, "wt", encoding="utf-8", newline="") as file:
             separator = "\t" if name.removesuffix(".gz").endswith(".tsv") else ","
             writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-            writer.writerow(map(_as_text, table.column_names))
+            writer.writerow(map(inert, table.column_names))
             for batch in table.to_batches(10_000):
                 writer.writerows(zip(*map(_cells, batch.columns), strict=True))
 
@@ -127,13 +127,7 @@ def _cells(column: pa.Array) -> list[Any]:
         texts = (moment.isoformat(" ") for moment in cells)
         cells = [text.replace("+00:00", "Z") if column.type.tz == "UTC" else text for text in texts]
     elif pa.types.is_string(column.type):
-        signed = pc.match_substring_regex(distinct.dictionary, r"^[-=+@\t\r]")
+        signed = pc.match_substring_regex(distinct.dictionary, FORMULA_START)
         for place in np.flatnonzero(to_numpy(signed, null=False)).tolist():
-            cells[place] = _as_text(cells[place])
+            cells[place] = inert(cells[place])
     return taken(cells, to_numpy(distinct.indices).tolist())
-
-
-def _as_text(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+", text)
-    return "'" + text if formula else text

@@ -12,7 +12,7 @@ from instep._base.row_blocks import row_blocks
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.limits import check_shape
 from instep._data.names import UNNAMED
-from instep._data.numbers import MISSING, Style, without_codes
+from instep._data.numbers import number_style, without_codes
 from instep._data.options import ReadOptions
 from instep._data.parts import Part, Rows
 from instep._data.sources.files import ZIP, Source
@@ -106,7 +106,7 @@ def array_parts(array: np.ndarray, where: str, name: str, options: ReadOptions) 
             f"{where} has {len(names)} columns with no names, and the model needs "
             f"{len(options.layout.columns)}. Give them in the order {listing(options.layout.columns)}."
         )
-    style = Style(missing=MISSING | {*options.missing_values} if options.missing_values else MISSING)
+    style = number_style(None, options)
     blocks = (
         np.ma.filled(matrix[block].astype(np.float64), np.nan) for block in row_blocks(0, *matrix.shape)
     )

@@ -23,10 +23,6 @@ def baselines(run: RunRecord) -> dict[str, float]:
     return {name: error for name, error in errors.items() if error is not None}
 
 
-def best_baseline(run: RunRecord) -> tuple[str, float] | None:
-    return min(baselines(run).items(), key=lambda pair: pair[1], default=None)
-
-
 def add_accuracy(page: Page, trial: Trial) -> None:
     page.heading("Accuracy")
     windows = figure(trial.scores, "windows")

@@ -1,7 +1,5 @@
 """How a run ended: its diagnosis, or its failure."""
 
-from collections.abc import Mapping
-
 from instep._base.errors import listing
 from instep._base.spelling import setting
 from instep._report.diagnosis import diagnose
@@ -47,14 +45,12 @@ def add_failure(page: Page, run: RunRecord, subject: str = "This run") -> None:
     else:
         ending = "was interrupted" if run.status == "interrupted" else "has not finished"
         page.notice(f"{subject} {ending}.", facts, "warn")
-    if message := failure.get("message") or run.result.get("error"):
+    if message := failure.get("message"):
         page.code(_shortened(str(message)))
-    stacks = failure.get("stacks") or {}
-    by_rank = stacks.items() if isinstance(stacks, Mapping) else enumerate(stacks)
-    at_fault = {str(rank) for rank in ranks or []}
-    for rank, stack in sorted(by_rank, key=lambda pair: str(pair[0]) not in at_fault)[:MOST_STACKS]:
+    stacks, at_fault = failure.get("stacks") or {}, {str(rank) for rank in ranks or []}
+    for rank in sorted(stacks, key=lambda rank: rank not in at_fault)[:MOST_STACKS]:
         with page.folded(f"Stack of rank {rank}"):
-            page.code(_shortened("\n".join(map(str, stack)) if isinstance(stack, list) else str(stack)))
+            page.code(_shortened(str(stacks[rank])))
 
 
 def _shortened(text: str) -> str:

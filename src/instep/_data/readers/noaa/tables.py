@@ -69,7 +69,7 @@ def _reports(source: Source, options: ReadOptions) -> Iterator[noaa.Reports]:
             yield _parse({plain(name): column for name, column in cells.items()}, source, options)
             row += len(next(iter(cells.values())))
     except BadRow as bad:
-        raise InputError(f"{source}, row {row + bad.args[0]}: {bad.args[1]}") from None
+        raise bad.placed(source, row) from None
 
 
 def _parse(cells: Cells, source: Source, options: ReadOptions) -> noaa.Reports:
