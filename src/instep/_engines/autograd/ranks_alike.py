@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm  # Users' own norms have no public base class.
 
 from instep._base.order import derive_seed, share
 from instep._engines.autograd.keyed_draws import Draw, DrawRecorder, KeyedDraws, draws_between

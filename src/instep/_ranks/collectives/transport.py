@@ -80,7 +80,7 @@ class TorchTransport:
         self._tokens = [torch.zeros(1, dtype=torch.uint8)], [torch.zeros(1, dtype=torch.uint8)]
         self._theirs = torch.empty(0, dtype=torch.uint8)
         gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
+        options = gloo._Options()  # The public constructor cannot be told an address to listen on.
         interfaces = os.environ.get("GLOO_SOCKET_IFNAME") if address != "127.0.0.1" else None
         with _threads_that_never_preempt():
             options._devices = (

@@ -33,7 +33,7 @@ def find_exchange(place: Placement, stall_timeout: float) -> Exchange:
     import torch.distributed as dist
 
     patience = min(stall_timeout + _IMPORT_SECONDS, NEVER.total_seconds())
-    if dist.is_initialized():
+    if dist.is_initialized():  # torch has no public way to its group's store.
         return _through(dist.distributed_c10d._get_default_store(), place, patience)
     if place.local_size == place.size and place.launcher and not _started_by_hand(place):
         pid = launcher_pid(place.launcher)

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm  # Horovod's own base, by which torch knows a norm.
 
 from instep._base.errors import InputError
 from instep.compat.horovod._queries import size
