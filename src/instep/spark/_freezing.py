@@ -78,6 +78,7 @@ class _Freezer(cloudpickle.Pickler):
         keras = self._keras
         if not keras or not isinstance(value, keras.Layer | keras.Loss | keras.Metric | keras.Optimizer):
             return None
+        # Keras has no public way to the layers within a layer.
         parts = value._flatten_layers() if isinstance(value, keras.Layer) else [value]
         own_classes = {
             keras.saving.get_registered_name(type(part)): type(part)

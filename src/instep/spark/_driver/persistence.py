@@ -112,6 +112,7 @@ def exists(session: Any, path: str) -> bool:
 
 
 def _locate(session: Any, path: str) -> tuple[Any, Any]:
+    """PySpark has no public way to Hadoop's file systems, on which the model may lie."""
     place = session._jvm.org.apache.hadoop.fs.Path(str(path))
     return place.getFileSystem(session._jsc.hadoopConfiguration()), place
 

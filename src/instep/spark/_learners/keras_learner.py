@@ -27,6 +27,7 @@ class KerasLearner(RowLearner):
         objects, settings = self.objects, self.settings
         model = objects["model"]
         keras.utils.set_random_seed(settings.seed % 2**32)
+        # `model.layers` would miss those within a layer, to which Keras has no public way.
         if not all(layer.built for layer in model._flatten_layers()):
             # An initializer draws its seed when it is made. Made again now, it is alike on every rank.
             model = freeze(model, objects["custom_objects"]).thaw()
@@ -257,6 +258,7 @@ class KerasLearner(RowLearner):
                 f"checkpoint_callback monitors {chooser.monitor!r}. {suggest(chooser.monitor, logs)}"
             )
         metrics = [inner for metric in self._model.metrics for inner in getattr(metric, "metrics", [metric])]
+        # Keras keeps a metric's direction to itself, and its own ModelCheckpoint reads it so.
         rising = {metric.name for metric in metrics if getattr(metric, "_direction", None) == "up"}
         up = chooser.mode == "max" or (
             chooser.mode != "min" and chooser.monitor.removeprefix("val_") in rising
