@@ -61,6 +61,22 @@ def check_reductions(rank, size):
     assert_close(values, everyone(4, 3))
 
 
+def check_packing(rank, size):
+    """Rows share their memory and its layouts, up to a size. No result may depend on an earlier row."""
+    for seed, shapes in enumerate([[(2, 3), (0, 2), ()], [(3, 2), (0,), (1,)], [(300_000,)] * 2] * 2):
+        values = [everyone(*shape, seed=seed) for shape in shapes]
+        for dtype in (torch.float64, torch.float32):
+            own = [each[rank].to(dtype, copy=True) for each in values]
+            assert_close(hvd.grouped_allreduce_(own), [each.to(dtype).mean(0) for each in values])
+    own = [torch.full((3,), float(rank), requires_grad=True) for _ in range(4)]
+    squares = sum(each.square().sum() for each in own)
+    hvd.grouped_allreduce_(own[:2], op=hvd.Sum)
+    for handle in [hvd.allreduce_async_(own[2], op=hvd.Sum), hvd.allreduce_async_(own[3], op=hvd.Max)]:
+        hvd.synchronize(handle)
+    squares.backward()  # As with Horovod, autograd has not seen the change.
+    assert [each.grad[0].item() for each in own] == [size * (size - 1)] * 3 + [2 * (size - 1)]
+
+
 def check_movements(rank, size):
     rows = [torch.full((r, 2), r) for r in range(size)]
     assert_close(hvd.allgather(rows[rank]), torch.cat(rows))

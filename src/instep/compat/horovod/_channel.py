@@ -14,6 +14,7 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from itertools import count, takewhile
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -40,7 +41,8 @@ class Channel:
         self._polled: tuple[Operation, float] | None = None
         self._lock = threading.Lock()
         self._turn, self._work = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._driving = self._closed = self._threaded = False
+        self._driving = self._closed = self._threaded = self._roused = False
+        self._main = threading.main_thread().ident
         self._worker: threading.Thread | None = None
         self._error: BaseException | None = None
         self._unnamed, self._serials, self._news = count(), count(), perf_counter()
@@ -54,11 +56,12 @@ class Channel:
         script that uses a name twice would fail only now and then.
         """
         with self._lock:
-            named = bool(operation.name)
+            name = operation.name
             self._issue(operation)
-            if named and hold_name:
-                self._held[operation.name] = operation
-            self._rouse()
+            if name and hold_name:
+                self._held[name] = operation
+            if not self._roused:
+                self._rouse()
         return operation
 
     def run(self, operation: Operation) -> Any:
@@ -133,7 +136,8 @@ class Channel:
             )
         # One count for all kinds, so that ranks which part ways are told so at once.
         operation.issue(self, next(self._serials), operation.name or f"unnamed {next(self._unnamed)}")
-        self._threaded |= _runs_beside_main_thread()
+        if threading.get_ident() != self._main and not _runs_a_backward_pass():
+            self._threaded = True
         if self.group.size == 1:
             run_all([operation], self.group)
             return
@@ -147,12 +151,14 @@ class Channel:
             if not self._worker:
                 self._worker = threading.Thread(target=self._serve, name="instep-horovod", daemon=True)
                 self._worker.start()
+            self._roused = True
             self._work.notify()
 
     def _serve(self) -> None:
         while True:
             with self._lock:
                 while not (self._closed or self._error) and (self._waiting or not self._pending):
+                    self._roused = False
                     self._work.wait()
                 if self._closed or self._error:
                     return
@@ -205,7 +211,7 @@ class Channel:
             return own
         if same_set and len({operation.name for operation in own}) == len(own):
             # Those that are alike come together, and so are fused.
-            return sorted(own, key=lambda op: (isinstance(op, Join), op.what, op.name))
+            return sorted(own, key=attrgetter("runs_last", "what", "name"))
         return own[: len(list(takewhile(bool, each)))] or self._match_names(own)
 
     def _match_names(self, own: list[Operation]) -> list[Operation]:
@@ -271,8 +277,6 @@ class Channel:
         return report
 
 
-def _runs_beside_main_thread() -> bool:
+def _runs_a_backward_pass() -> bool:
     """On a GPU, gradient hooks run on a thread of torch's own, while the caller of `backward` waits."""
-    thread = threading.current_thread()
-    for_backward = thread.name.startswith("Dummy-") and torch._C._current_graph_task_id() >= 0
-    return thread is not threading.main_thread() and not for_backward
+    return threading.current_thread().name.startswith("Dummy-") and torch._C._current_graph_task_id() >= 0

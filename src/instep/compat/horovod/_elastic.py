@@ -16,8 +16,8 @@ import cloudpickle
 
 from instep._base.errors import InputError, RankError
 from instep._base.files import replacing
+from instep.compat.horovod._basics import local_rank
 from instep.compat.horovod._objects import allgather_object, broadcast_object
-from instep.compat.horovod._queries import local_rank
 from instep.compat.horovod._session import session
 
 HorovodInternalError = RankError

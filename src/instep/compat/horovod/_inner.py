@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
-from instep.compat.horovod import _queries
+from instep.compat.horovod import _basics
 
 EXTENSIONS = ["tensorflow", "torch"]
 
@@ -18,7 +18,7 @@ def _ignoring_verbose(query: Callable[[], bool]) -> Callable[..., bool]:
 
 
 mpi_built, gloo_built, nccl_built, ddl_built, ccl_built = (
-    _ignoring_verbose(getattr(_queries, f"{name}_built")) for name in ("mpi", "gloo", "nccl", "ddl", "ccl")
+    _ignoring_verbose(getattr(_basics, f"{name}_built")) for name in ("mpi", "gloo", "nccl", "ddl", "ccl")
 )
 
 

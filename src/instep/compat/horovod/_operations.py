@@ -1,12 +1,12 @@
 """The operations that a channel carries. Each knows how to describe itself, and how to run on a group."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from enum import IntEnum
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import groupby
-from operator import index
+from operator import attrgetter, index
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +19,7 @@ from instep._ranks.collectives.values import as_bytes, as_real, describe, dtype_
 from instep._ranks.world.groups import Group
 from instep.compat.horovod._adasum import adasum_
 from instep.compat.horovod._errors import Refusal, RefusedError
+from instep.compat.horovod._packing import buckets, by_kind, in_a_row
 
 _FUSED_BELOW = 64 << 10
 _WIDER = {  # For the dtypes that gloo cannot reduce.
@@ -48,31 +49,32 @@ def reduce_op(op: Any, average: bool | None = None) -> ReduceOp:
 
 
 @lru_cache(maxsize=4096)
-def digest(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(), digest_size=6).digest()) >> 1
+def digest(*texts: str) -> int:
+    return int.from_bytes(blake2b("\t".join(texts).encode(), digest_size=6).digest()) >> 1
 
 
 class Operation:
     """Also the handle of an asynchronous call."""
 
-    what: str  # In words, all that must be the same on every rank.
     outline: list[Any] | None = None  # What a rank that has joined needs in order to take part.
-    fuses_with: object = None
+    fuses_with = ""
     stream: Any = None
     result: Any = None
     refusal: Refusal | None = None
     done = False
     agreed = 0.0  # When all ranks were known to have issued it.
     single = False  # The caller gave one tensor, and gets one back in place of a list.
+    runs_last = False
 
     def __init__(self, name: str | None, what: str, tensors: Sequence[Tensor] = ()) -> None:
+        """`what` says in words all that must be the same on every rank."""
         self.name, self.what = str(name or ""), what
         if tensors and tensors[0].is_cuda:  # The thread that runs this must follow the work that made them.
             self.stream, self.what = torch.cuda.current_stream(tensors[0].device), f"{what} on a GPU"
 
     def issue(self, channel: Any, serial: int, name: str) -> None:
         self.channel, self.serial, self.name = channel, serial, name
-        self.fingerprint = digest(f"{self.what}\t{name}")
+        self.fingerprint = digest(self.what, name)
 
     def run(self, group: Group) -> None:
         raise NotImplementedError
@@ -85,7 +87,7 @@ def check_dense(tensors: Sequence[Any]) -> None:
                 f"This collective takes tensors, and was given {type(tensor).__name__}. "
                 "Use torch.tensor(...), or broadcast_object or allgather_object."
             )
-        if tensor.layout != torch.strided:
+        if tensor.layout is not torch.strided:
             raise InputError(
                 "This collective takes dense tensors. Use to_dense(), or sparse_allreduce_async."
             )
@@ -96,16 +98,17 @@ def run_all(operations: list[Operation], group: Group) -> None:
     agreed = perf_counter()
     for operation in operations:
         operation.agreed = agreed
-    for _, alike in groupby(operations, lambda operation: operation.fuses_with or operation):
-        first, *rest = members = list(alike)
-        with torch.cuda.stream(first.stream) if first.stream else nullcontext():
-            if rest and isinstance(first, Allreduce):
-                first.reduce([member.result for member in members], group)
-            else:
-                first.run(group)
-        for member in members:
-            member.done = True
-        group.moved(0)
+    for fused, alike in groupby(operations, attrgetter("fuses_with")):
+        for members in [list(alike)] if fused else ([operation] for operation in alike):
+            first = members[0]
+            with torch.cuda.stream(first.stream) if first.stream else nullcontext():
+                if fused and isinstance(first, Allreduce):
+                    first.reduce([member.result for member in members], group)
+                else:
+                    first.run(group)
+            for member in members:
+                member.done = True
+            group.moved(0)
 
 
 class Allreduce(Operation):
@@ -120,18 +123,25 @@ class Allreduce(Operation):
         postscale: float = 1.0,
         contents: str = "",
     ) -> None:
-        self.result, self._op, self._factors = tensors, op, (float(prescale), float(postscale))
-        self._tensors = listed = tensors if isinstance(tensors, list) else [tensors]
-        kinds = tuple([(tensor.dtype, tensor.shape) for tensor in listed])
-        what, fusable = _describe_reduction(op, self._factors, kinds)
-        super().__init__(name, what + contents, listed)
-        if fusable and listed is not tensors:
-            self.fuses_with = op, self._factors, kinds[0][0], self.stream is None
+        prescale, postscale = float(prescale), float(postscale)
+        if isinstance(tensors, list):
+            kinds = [trait for tensor in tensors for trait in (tensor.dtype, tensor.shape)]
+            what, _ = _describe_reduction(op, prescale, postscale, *kinds)
+            Operation.__init__(self, name, what + contents, tensors)
+        else:
+            what, fuses_with = _describe_reduction(op, prescale, postscale, tensors.dtype, tensors.shape)
+            Operation.__init__(self, name, what + contents, (tensors,))
+            self.fuses_with = f"{fuses_with} on a GPU" if self.stream and fuses_with else fuses_with
+        self.result, self._op, self._factors = tensors, op, (prescale, postscale)
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return self.result if isinstance(self.result, list) else [self.result]
 
     @property
     def outline(self) -> list[Any]:  # type: ignore[override]
         parts = [(dtype_name(tensor), tensor.numel(), tensor.device.type) for tensor in self._tensors]
-        return ["allreduce", self._op, self._factors, parts, self.result is self._tensors]
+        return ["allreduce", self._op, self._factors, parts, isinstance(self.result, list)]
 
     def run(self, group: Group) -> None:
         for alike in by_kind(self._tensors):
@@ -139,19 +149,18 @@ class Allreduce(Operation):
 
     def reduce(self, tensors: list[Tensor], group: Group) -> None:
         op, (prescale, postscale) = self._op, self._factors
-        with torch.inference_mode():  # In which any tensor may be changed in place.
-            flat, copied = _flatten(tensors)
-            wide = flat.to(_WIDER[flat.dtype]) if flat.dtype in _WIDER else flat
+        with in_a_row(tensors, group) as row:
+            wide = row.to(_WIDER[row.dtype]) if row.dtype in _WIDER else row
             _scale_(wide, prescale)
-            if group.size > 1 and len(flat) and op == ReduceOp.Adasum:
+            if group.size > 1 and row.numel() and op == ReduceOp.Adasum:
                 adasum_(wide, [tensor.numel() for tensor in tensors], group)
-            elif group.size > 1 and len(flat):
+            elif group.size > 1 and row.numel():
                 how = "sum" if op <= ReduceOp.Sum else op.name.lower()
                 group.transport.allreduce(as_real(wide) if wide.is_complex() else wide, how)
                 group.moved(wide.nbytes)
-            _scale_(wide, postscale, group.size if op == ReduceOp.Average else 1)
-            if copied or wide is not flat:
-                _unflatten(wide, tensors)
+            _scale_(wide, postscale, group.size if op == _AVERAGE else 1)
+            if wide is not row:
+                row.copy_(wide)
 
 
 class ReduceScatter(Operation):
@@ -204,13 +213,10 @@ class Broadcast(Operation):
         root = group.ranks.index(self._root)
         for alike in by_kind(self.result) if group.size > 1 else []:
             for bucket in buckets(alike):
-                with torch.inference_mode():
-                    flat, copied = _flatten(bucket)
-                    if len(flat):
-                        group.transport.broadcast(as_bytes(flat), root)
-                    if copied and group.rank != root:
-                        _unflatten(flat, bucket)
-                group.moved(flat.nbytes)
+                with in_a_row(bucket, group, changed=group.rank != root) as row:
+                    if row.numel():
+                        group.transport.broadcast(as_bytes(row), root)
+                group.moved(row.nbytes)
 
 
 class Alltoall(Operation):
@@ -254,6 +260,7 @@ class Join(Operation):
     """The result is the rank that joined last."""
 
     NAME = "join()"
+    runs_last = True
 
     def __init__(self) -> None:
         super().__init__(self.NAME, "join")
@@ -293,42 +300,6 @@ def copy_of(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def buckets(items: Sequence[Any], nbytes: Any = lambda tensor: tensor.nbytes) -> Iterator[list[Any]]:
-    """Neighbours, a few megabytes at a time. A large one goes alone, so that it needs no copy."""
-    bucket, filled = [], 0
-    for item in items:
-        if (size := nbytes(item)) >= 1 << 20:
-            yield [item]
-            continue
-        bucket.append(item)
-        if (filled := filled + size) >= 2 << 20:
-            yield bucket
-            bucket, filled = [], 0
-    if bucket:
-        yield bucket
-
-
-def by_kind(
-    items: Iterable[Any], kind: Any = lambda tensor: (tensor.dtype, tensor.device)
-) -> list[list[Any]]:
-    kinds: dict[Any, list[Any]] = {}
-    for item in items:
-        kinds.setdefault(kind(item), []).append(item)
-    return list(kinds.values())
-
-
-def _flatten(tensors: list[Tensor]) -> tuple[Tensor, bool]:
-    """All their values in a row, and whether that is a copy. `data` hides the change from autograd."""
-    if len(tensors) == 1 and tensors[0].is_contiguous():
-        return tensors[0].data.view(-1), False
-    return torch._utils._flatten_dense_tensors(tensors), True
-
-
-def _unflatten(flat: Tensor, tensors: list[Tensor]) -> None:
-    parts = torch._utils._unflatten_dense_tensors(flat, tensors)
-    torch._foreach_copy_([tensor.data for tensor in tensors], parts)
-
-
 def _scale_(flat: Tensor, factor: float, divisor: int = 1) -> None:
     """Whole numbers are rounded towards zero."""
     if factor == divisor:
@@ -342,11 +313,16 @@ def _scale_(flat: Tensor, factor: float, divisor: int = 1) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _describe_reduction(
-    op: ReduceOp, factors: tuple[float, float], kinds: tuple[tuple[torch.dtype, torch.Size], ...]
-) -> tuple[str, bool]:
-    """In words, and whether it is small enough to fuse. A script repeats its reductions, so this is kept."""
-    tensors = [torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in kinds]
+def _describe_reduction(op: ReduceOp, prescale: float, postscale: float, *kinds: Any) -> tuple[str, str]:
+    """In words, and if it is small enough to fuse, with what. A script repeats itself, so this is kept.
+
+    `kinds` are the tensors' dtypes and shapes, by turns.
+    """
+    factors = prescale, postscale
+    tensors = [
+        torch.empty(shape, dtype=dtype, device="meta")
+        for dtype, shape in zip(kinds[::2], kinds[1::2], strict=True)
+    ]
     for tensor in tensors:
         if (op == ReduceOp.Adasum and not tensor.is_floating_point()) or (
             op > ReduceOp.Adasum and tensor.is_complex()
@@ -354,7 +330,7 @@ def _describe_reduction(
             raise InputError(f"There is no {op.name} of {dtype_name(tensor)} values.")
     how = op.name if factors == (1, 1) else f"{op.name}, scaled by {factors[0]:g} and {factors[1]:g}"
     fusable = op != ReduceOp.Adasum and sum(tensor.nbytes for tensor in tensors) < _FUSED_BELOW
-    return f"allreduce ({how}) of {_describe_all(tensors)}", fusable
+    return f"allreduce ({how}) of {_describe_all(tensors)}", f"{op.name} {factors} {kinds[:1]}" * fusable
 
 
 def _describe_all(tensors: list[Tensor], ragged: bool = False) -> str:

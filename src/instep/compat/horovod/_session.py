@@ -14,7 +14,6 @@ from instep._ranks import world as _world
 from instep._ranks.world.groups import open_group
 from instep.compat.horovod._channel import Channel
 from instep.compat.horovod._operations import Barrier
-from instep.compat.horovod._timeline import Timeline
 
 
 class ProcessSet:
@@ -53,6 +52,22 @@ class ProcessSet:
 
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
+
+
+class Timeline:
+    """Rank 0's trace, in the script's own file. A trace that --profile has begun goes on, and is copied."""
+
+    def __init__(self, world: _world.World, path: str | os.PathLike[str]) -> None:
+        self.path, self._world = Path(path).absolute(), world
+        self._is_own = world._clock.trace is None
+        if self._is_own:
+            world.start_trace(self.path.parent)
+
+    def finish(self) -> None:
+        clock = self._world._clock
+        trace, clock.trace = clock.trace, None if self._is_own else clock.trace
+        if trace:
+            trace.write(self._world.account(), self.path)
 
 
 @dataclass
@@ -165,13 +180,14 @@ def channel_of(process_set: ProcessSet) -> Channel:
     now = session()
     if now.pid != os.getpid():
         raise InputError("A process forked from a rank, such as a loader's worker, cannot use collectives.")
-    if not isinstance(process_set, ProcessSet) or process_set.process_set_id not in now.sets:
+    number = process_set.process_set_id if isinstance(process_set, ProcessSet) else None
+    if number in now.channels:
+        return now.channels[number]
+    if number not in now.sets:
         raise InputError(f"{process_set!r} is not in use. Pass it to add_process_set on every rank.")
-    if process_set.process_set_id not in now.channels:
-        raise InputError(
-            f"Rank {now.world.rank} is not in {process_set}. Check process_set.included() before using it."
-        )
-    return now.channels[process_set.process_set_id]
+    raise InputError(
+        f"Rank {now.world.rank} is not in {process_set}. Check process_set.included() before using it."
+    )
 
 
 def set_numbered(process_set_id: int) -> ProcessSet:

@@ -9,8 +9,8 @@ import torch
 
 from instep._base.errors import InputError
 from instep.compat.horovod import _unsupported
+from instep.compat.horovod._basics import rank, size
 from instep.compat.horovod._operations import Allreduce, ReduceOp
-from instep.compat.horovod._queries import rank, size
 from instep.compat.horovod._session import channel_of, global_process_set, is_initialized
 from instep.compat.horovod.tensorflow._collectives import broadcast_variables
 from instep.compat.horovod.tensorflow._optimizer import keras

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from instep.compat.horovod._basics import size
 from instep.compat.horovod._operations import ReduceOp
-from instep.compat.horovod._queries import size
 from instep.compat.horovod._session import is_initialized
 from instep.compat.horovod.tensorflow._bridge import tf
 from instep.compat.horovod.tensorflow._collectives import allreduce

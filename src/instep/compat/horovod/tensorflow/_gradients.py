@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from instep.compat.horovod._compression import Compression
-from instep.compat.horovod._operations import Allreduce, ReduceOp, buckets, by_kind, digest
+from instep.compat.horovod._operations import Allreduce, ReduceOp, digest
+from instep.compat.horovod._packing import buckets, by_kind
 from instep.compat.horovod._session import ProcessSet, channel_of, global_process_set
 from instep.compat.horovod._settings import Reduction
 from instep.compat.horovod._unsupported import refusal

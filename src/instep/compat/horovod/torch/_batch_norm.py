@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm  # Horovod's own base, by which torch knows a norm.
 
 from instep._base.errors import InputError
-from instep.compat.horovod._queries import size
+from instep.compat.horovod._basics import size
 from instep.compat.horovod._session import global_process_set
 from instep.compat.horovod.torch._differentiable import gather
 

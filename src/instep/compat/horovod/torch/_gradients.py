@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from instep._base.errors import InputError
-from instep.compat.horovod._operations import Allreduce, buckets, digest
+from instep.compat.horovod._operations import Allreduce, digest
+from instep.compat.horovod._packing import buckets
 from instep.compat.horovod._session import channel_of
 from instep.compat.horovod._settings import Reduction
 from instep.compat.horovod.torch._handles import sparse_allreduce_async, synchronize

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from instep._base.errors import InputError, listing
 from instep.compat.horovod._compression import Compression
-from instep.compat.horovod._operations import ReduceOp, buckets
+from instep.compat.horovod._operations import ReduceOp
+from instep.compat.horovod._packing import buckets
 from instep.compat.horovod._session import ProcessSet, global_process_set, session
 from instep.compat.horovod._settings import Reduction, check_passes
 from instep.compat.horovod.torch._differentiable import allreduce, grouped_allreduce

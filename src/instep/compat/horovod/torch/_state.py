@@ -7,9 +7,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from instep._base.errors import InputError
+from instep.compat.horovod._basics import rank
 from instep.compat.horovod._objects import broadcast_object
 from instep.compat.horovod._operations import Broadcast, check_dense, digest
-from instep.compat.horovod._queries import rank
 from instep.compat.horovod._session import ProcessSet, channel_of, check_root, global_process_set
 from instep.compat.horovod.torch._optimizer import load_in_place
 

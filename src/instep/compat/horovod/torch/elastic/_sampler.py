@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 import torch
 
-from instep.compat.horovod._queries import rank, size
+from instep.compat.horovod._basics import rank, size
 
 
 class ElasticSampler(torch.utils.data.Sampler[int]):
