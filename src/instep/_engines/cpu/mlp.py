@@ -3,14 +3,15 @@
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate, pairwise
+from threading import Lock
 
 import numpy as np
 import torch
 from torch import nn
 
 from instep._base.order.batches import share
+from instep._base.workers import worker_count
 from instep._engines.autograd.flat import FlatWeights
 from instep._engines.cpu.compiled import checked
 from instep._engines.cpu.kernels import mlp, scaling
@@ -59,6 +60,8 @@ class FastMlp(FlatWeights):
             lead=self.weight["lead"],
         )
         self._jobs: list[Filled] = []
+        self._predicting = Lock()  # Several threads may build features at once, but there is one task.
+        self._kernel, self._scaling = (Compiled(own, self.target) for own in (mlp.mlp, scaling.scale_windows))
 
     @staticmethod
     def supports(spec: ModelSpec, precision: str) -> bool:
@@ -75,12 +78,17 @@ class FastMlp(FlatWeights):
         windows, targets, zero = (
             self.weights.new_empty(count, length, 1) for length in (spec.lookback, spec.horizon, 1)
         )
-        kernel, job = self._scaling
+        job = Filled(scaling.ScalingJob, lookback=spec.lookback, horizon=spec.horizon, season=spec.season)
+        job.set(
+            limits=np.array([FARTHEST, ROUNDING]),
+            filled=np.empty(spec.lookback),
+            seen=np.empty(spec.lookback),
+        )
         job.set(count=count, rows=rows, starts=starts, windows=windows, scaled_zero=zero)
         job.set(target_rows=target_rows, target_starts=target_starts.view(count), targets=targets)
         job.set(observed=beside["observed"].bool().reshape(count, spec.lookback).contiguous())
         job.set(**{name: beside[name].double().reshape(count).contiguous() for name in ("zero", "quiet")})
-        kernel([job])
+        self._scaling([job])
         scored = None if batch.scored is None else _plain(replace(batch.targets, rows=batch.scored))
         inputs = Windows.of(windows, ChainMap({"zero": zero}, beside))  # type: ignore[arg-type]
         return Batch(inputs, Windows.of(targets), None if scored is None else scored.flatten(0, 1))
@@ -95,8 +103,10 @@ class FastMlp(FlatWeights):
         row = self.target.whole_panels(count * columns)
         forecast = self.weights.new_empty(spec.horizon, len(spec.quantiles), row)
         if count:
-            self._task.set(forecast=forecast, forecast_row=row)
-            self._compute(self._featured(inputs, []))
+            given = self._featured(inputs, [])
+            with self._predicting:
+                self._task.set(forecast=forecast, forecast_row=row)
+                self._compute(given)
         by_window = forecast[..., : count * columns].unflatten(2, (count, columns)).permute(2, 0, 3, 1)
         return by_window.to(inputs.rows.dtype, memory_format=torch.contiguous_format, copy=True)
 
@@ -138,7 +148,8 @@ class FastMlp(FlatWeights):
         first, count = given.inputs.start * given.columns, len(given.inputs) * given.columns
         panel = self.target.panel
         panels = range(-(-count // panel))
-        threads = max(1, min(torch.get_num_threads(), count // max(FEWEST_WINDOWS, panel)))
+        cores = max(torch.get_num_threads(), worker_count() // 2)  # the other workers prepare batches
+        threads = max(1, min(cores, count // max(FEWEST_WINDOWS, panel)))
         while len(self._jobs) < threads:
             self._jobs.append(self._job(torch.empty_like(self.gradient) if self._jobs else self.gradient))
         for thread, job in enumerate(self._jobs[:threads]):
@@ -165,21 +176,6 @@ class FastMlp(FlatWeights):
         ):
             shapes = [tuple(piece.shape) for piece in (*fixed, *of_window, *of_leads)]
             raise ValueError(f"features and targets of the shapes {shapes} do not fit this model")
-
-    @cached_property
-    def _kernel(self) -> Compiled:
-        return Compiled(mlp.mlp, self.target)
-
-    @cached_property
-    def _scaling(self) -> tuple[Compiled, Filled]:
-        spec = self.spec
-        job = Filled(scaling.ScalingJob, lookback=spec.lookback, horizon=spec.horizon, season=spec.season)
-        job.set(
-            limits=np.array([FARTHEST, ROUNDING]),
-            filled=np.empty(spec.lookback),
-            seen=np.empty(spec.lookback),
-        )
-        return Compiled(scaling.scale_windows, self.target), job
 
     def _job(self, gradient: torch.Tensor) -> Filled:
         module, grad, panel, horizon = (

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from instep._base.workers import mapped
 from instep._forecast.bands import LEVELS, Bands, movement_of, own_spreads, scale_of
 from instep._forecast.forecaster import Forecaster
 from instep._forecast.problem.parts import Part
@@ -38,7 +39,8 @@ def calibrate(
 
 def _calibrated(forecaster: Forecaster, part: Part, world: World, forecasts: torch.Tensor | None) -> Bands:
     spec, pieces = forecaster.spec, []
-    for chunk in part.chunks():
+
+    def measured(chunk: range) -> list[torch.Tensor]:
         batch = part.batch(chunk)
         forecast = (
             forecaster.predict(batch.inputs) if forecasts is None else forecasts[chunk.start : chunk.stop]
@@ -52,7 +54,10 @@ def _calibrated(forecaster: Forecaster, part: Part, world: World, forecasts: tor
             scale,
             movement_of(windows) / scale,
         )
-        pieces.append([values.cpu() for values in own])
+        return [values.cpu() for values in own]
+
+    for piece in mapped(measured, part.chunks()):
+        pieces.append(piece)
         world.beat()
     forecast, errors, scale, movement = (torch.cat(values) for values in zip(*pieces, strict=True))
     bands, independent = Bands.as_given(spec), independent_windows(part)
@@ -73,11 +78,10 @@ def _calibrated(forecaster: Forecaster, part: Part, world: World, forecasts: tor
         low, high = own_spreads(spec, forecast, [0.5 - level / 2, 0.5 + level / 2]).abs().unbind(-1)
         return (errors.abs() / torch.where(errors > 0, high, low).clamp_min(_TINY)).numpy()
 
-    usual = _usual_sizes(
-        np.minimum(relative(0.8), 4 * np.nanquantile(relative(0.8), 0.8)), independent, flat=True
-    )
+    sizes = relative(0.8)
+    usual = _usual_sizes(np.minimum(sizes, 4 * np.nanquantile(sizes, 0.8)), independent, flat=True)
     usual = np.maximum(usual / max(usual.mean(), _TINY), 0.1)
-    factors = np.array([np.nanquantile(relative(level) / usual, level) for level in LEVELS])
+    factors = np.array(list(mapped(lambda level: np.nanquantile(relative(level) / usual, level), LEVELS)))
     # Outer levels rest on few values, so they follow the inner ones until there are more.
     inner, count = np.interp(0.8, LEVELS, factors), independent * part.columns
     outer = count / (count + 3 / np.minimum(LEVELS, 1 - LEVELS))

@@ -1,12 +1,14 @@
 """What each input and each member adds, on a sample of the test windows."""
 
 from dataclasses import replace
+from functools import partial
+from operator import call
 from typing import Any
 
 import numpy as np
 import torch
 
-from instep._forecast.evaluate.scoring import own_chunks
+from instep._forecast.evaluate.scoring import shared_out
 from instep._forecast.evaluate.tally import Tally, ratio
 from instep._forecast.forecaster import Forecaster
 from instep._models.blend import point
@@ -39,11 +41,11 @@ def contributions(forecaster: Forecaster, tally: Tally, world: World) -> dict[st
     def error(forecast: torch.Tensor) -> float:
         return float(((forecast - truth).abs() * weights).nansum())
 
-    def with_shuffled(role: str, name: str) -> float:
+    def with_shuffled(role: str, name: str) -> list[float]:
         encoding, beside = getattr(problem, role), dict(batch.inputs.beside)
         own = torch.tensor(encoding.source, device=beside[role].device) == encoding.columns.index(name)
         beside[role] = torch.where(own, beside[role][order], beside[role])
-        return error(point(forecaster.predict(replace(batch.inputs, beside=beside))))
+        return [error(point(forecaster.predict(replace(batch.inputs, beside=beside))))]
 
     def by_members() -> list[float]:
         points = torch.stack([point(single.predict(batch.inputs)).to(truth) for single in singles], -1)
@@ -53,11 +55,9 @@ def contributions(forecaster: Forecaster, tally: Tally, world: World) -> dict[st
 
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(origins)))
     errors = np.zeros(len(inputs) + 1 + 2 * len(singles))
-    for number in own_chunks(len(inputs) + 1, world):
-        if number < len(inputs):
-            errors[number] = with_shuffled(*inputs[number])
-        else:
-            errors[number:] = by_members()
+    passes = [*(partial(with_shuffled, *own) for own in inputs), by_members]
+    for number, found in shared_out(call, passes, world):
+        errors[number : number + len(found)] = found
     errors = world.allreduce(errors, name="contributions")
     ratios = ratio(errors, errors[len(inputs)])
     alone, without = ratios[len(inputs) + 1 :].reshape(2, -1).tolist()

@@ -1,6 +1,7 @@
 """A run's recipe: those of its members, and the weights between them. A named model is a blend of one."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,16 @@ from instep._base.errors import InputError
 from instep._forecast.bands import Bands
 from instep._forecast.config.settings import Settings
 from instep._forecast.evaluate.bands import calibrate, calibration_windows, independent_windows
-from instep._forecast.fit.recipes import Fit, recipe_for
+from instep._forecast.fit.recipes import Descent, Fit, recipe_for
 from instep._forecast.fit.weighing import HeldOut
 from instep._forecast.forecaster import Forecaster, Single
 from instep._forecast.problem.parts import Part, Table
 from instep._forecast.problem.problem import Member
 from instep._models.blend import blended
 from instep._models.catalog import BLENDS, entry
+from instep._models.contract import Network
 from instep._ranks.world import World
+from instep._ranks.world.threads import only_torch_threads, threads_as_workers
 from instep._training.loop import Diverged
 
 logger = logging.getLogger(__name__)
@@ -59,6 +62,18 @@ class Blend:
                 if single.spec.quantiles and not entry(single.member.name).pretrained
             ]
         return Forecaster(kept)
+
+    def sharing_the_cores(self) -> AbstractContextManager[None]:
+        """The default's models are small, so a thread does better with a whole chunk of windows."""
+        singles = [recipe.single for recipe in self.recipes.values()]
+        if not singles[0].spec.masked:
+            return nullcontext()
+        small = self._world.device == "cpu" and not any(
+            entry(one.member.name).pretrained
+            or (isinstance(one.model, Network) and not hasattr(one.model, "prepared"))
+            for one in singles
+        )
+        return threads_as_workers() if small else only_torch_threads()
 
     def part(self, name: str, members: list[Member] | None = None) -> Part:
         """As far as these members can be run on it. The default is all of them."""
@@ -134,7 +149,10 @@ class Blend:
     def refit(self, effort: float = 1) -> None:
         for member in self.forecaster.members:
             recipe = self.recipes[member.name]
-            before = {name: own.clone() for name, own in recipe.single.model.state().items()}
+            kept = (
+                recipe.single.model.state() if len(self.recipes) > 1 and isinstance(recipe, Descent) else {}
+            )
+            before = {name: own.clone() for name, own in kept.items()}
             try:
                 fit = recipe.refit(effort)
             except Diverged as error:

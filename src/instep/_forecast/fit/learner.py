@@ -1,11 +1,13 @@
 """A forecasting network with its windows and optimizer, as the training loop sees it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import torch
 
+from instep._base.workers import mapped
 from instep._forecast.config.settings import Settings
 from instep._forecast.fit.samplers import Drawn, EachOnce
 from instep._models.catalog import entry
@@ -33,7 +35,9 @@ class WindowLearner:
         self._validate, self._order = validate, sampler.order
         self._decay = entry(spec.name).decay / math.sqrt(len(sampler.part) * spec.columns + 100)
         self._optimizer = OPTIMIZERS[settings.optimizer](network.weights)
-        self._ahead: dict[tuple[int, int, int, int], Any] = {}  # by epoch, step, part and parts
+        # For each slice of a batch that this rank takes: the prepared steps at hand, and those to come.
+        self._ready: dict[int, dict[tuple[int, int], Any]] = {}
+        self._coming: dict[int, Iterator[dict[tuple[int, int], Any]]] = {}
         self.gradient = network.gradient
         self.best_weights: dict[str, torch.Tensor] = {}
         self.best_epoch = 0
@@ -46,28 +50,35 @@ class WindowLearner:
         if not (isinstance(self._sampler, Drawn) and hasattr(self._network, "prepared")):
             samples = self._sampler.load(epoch, batch, positions)
             return scaled_batch(self._spec, samples) if len(samples.inputs) else None
-        key = epoch, self._order.step_at(batch.start), part, parts
-        if key not in self._ahead:
-            self._prepare(self._sampler, self._network.prepared, *key)
-        return self._ahead.pop(key)
+        at = epoch, self._order.step_at(batch.start)
+        if part not in self._coming:
+            self._coming[part] = self._prepared_from(at, self._sampler, self._network.prepared, part, parts)
+        while at not in self._ready.get(part, ()):
+            self._ready[part] = next(self._coming[part])
+        return self._ready[part][at]
 
-    def _prepare(
-        self, sampler: Drawn, prepared: Callable, epoch: int, step: int, part: int, parts: int
-    ) -> None:
-        """Several steps at once, since for one, calling torch costs more than what it computes.
+    def _prepared_from(
+        self, first: tuple[int, int], sampler: Drawn, prepared: Callable, part: int, parts: int
+    ) -> Iterator[dict[tuple[int, int], Any]]:
+        """Several steps at once, by epoch and step. For one, calling torch costs more than what it computes.
 
         The same steps go together at any rank count and after a resume, so `exact` holds.
         """
         spec, order = self._spec, self._order
         cells = (spec.lookback + spec.horizon) * (1 + spec.past + spec.known) * order.batch_size
         together = min(max(1, _CELLS_AT_ONCE * parts // cells), _STEPS_AT_ONCE)
-        steps = range(order.steps)[step // together * together :][:together]
-        slices = [(batch, sampler.part.slice_of(batch, part, parts)) for batch in map(order.batch, steps)]
-        windows, sizes = sampler.load_together(epoch, slices)
-        ready = prepared(windows, sizes) if any(sizes) else sizes
-        for at, size, own in zip(steps, sizes, ready, strict=True):
-            if at >= step:
-                self._ahead[epoch, at, part, parts] = own if size else None
+
+        def group(start: tuple[int, int]) -> dict[tuple[int, int], Any]:
+            epoch, steps = start[0], range(order.steps)[start[1] :][:together]
+            slices = [(batch, sampler.part.slice_of(batch, part, parts)) for batch in map(order.batch, steps)]
+            windows, sizes = sampler.load_together(epoch, slices)
+            ready = prepared(windows, sizes) if any(sizes) else sizes
+            return {
+                (epoch, at): own if size else None for at, size, own in zip(steps, sizes, ready, strict=True)
+            }
+
+        starts = product(range(self._settings.epochs or 0), range(0, order.steps, together))
+        return mapped(group, (start for start in starts if (start[0], start[1] + together) > first))
 
     def backward(self, samples: Batch, scale: float) -> Sequence[float]:
         return self._network.backward(samples, scale), len(samples.inputs)

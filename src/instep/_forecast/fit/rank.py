@@ -1,7 +1,6 @@
 """One rank's whole job."""
 
 import logging
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from time import perf_counter
@@ -27,7 +26,6 @@ from instep._models.blend import point
 from instep._models.catalog import BLENDS
 from instep._models.contract import Network, Predictor
 from instep._ranks.world import World, init
-from instep._ranks.world.threads import only_torch_threads
 from instep._runs import names
 from instep._runs.result import Outcome
 from instep._runs.tensors import grouped, read_tensors, write_tensors
@@ -48,7 +46,7 @@ def train_rank(task: Task) -> Outcome:
             if world.rank == 0:
                 write_json(task.folder / names.RESULT, task.opening_result)
         # Under a launcher, gaps between phases would count as start-up.
-        with world.phase("other"), only_torch_threads() if task.members[0].masked else nullcontext():
+        with world.phase("other"), blend.sharing_the_cores():
             outcome = (_update if task.settings.start_from else _fit)(blend, task, world)
         _store(task, world, names.LEARNT, {"marks": torch.from_numpy(task.marks)})
         if world.rank == 0 and task.upcoming:

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from instep._base.order import Order
+from instep._base.workers import mapped
 from instep._engines.autograd.network import ReferenceNetwork
 from instep._engines.autograd.ranks_alike import ranks_alike
 from instep._forecast.config.settings import Settings
@@ -262,12 +263,16 @@ class ClosedForm(Recipe):
         return Fit(samples=count, windows=self._windows, steps=1, first_step_ended=perf_counter())
 
     def _sums(self, solver: Solver, part: Part, samples: range, at_once: int) -> torch.Tensor:
-        total = solver.zero_sums()
-        for start in range(0, len(samples), at_once):
+        def summed(start: int) -> tuple[torch.Tensor | float, int]:
             batch = self._load(part, samples[start : start + at_once])
-            if len(batch.inputs):
-                total += solver.sums(scaled_batch(self._spec, batch))
-                self._windows += len(batch.inputs)
+            return solver.sums(scaled_batch(self._spec, batch)) if len(batch.inputs) else 0.0, len(
+                batch.inputs
+            )
+
+        total = solver.zero_sums()
+        for sums, windows in mapped(summed, range(0, len(samples), at_once)):
+            total += sums
+            self._windows += windows
             self._world.beat()
         return total
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from instep._forecast.evaluate.bands import independent_windows
-from instep._forecast.evaluate.scoring import own_chunks
+from instep._forecast.evaluate.scoring import shared_out
 from instep._forecast.problem.parts import Part
 from instep._models.blend import point
 from instep._models.contract import ModelSpec, Predict
@@ -38,8 +38,9 @@ class HeldOut:
             torch.zeros(len(part), *predict(first).shape[1:], dtype=torch.float64) for predict in members
         ]
         truth, weight = torch.zeros(2, len(part), part.horizon, part.columns, dtype=torch.float64)
-        for number in own_chunks(len(chunks), world):
-            batch, rows = part.batch(chunks[number]), slice(chunks[number].start, chunks[number].stop)
+
+        def fill(chunk: range) -> None:
+            batch, rows = part.batch(chunk), slice(chunk.start, chunk.stop)
             for forecast, predict in zip(forecasts, members, strict=True):
                 forecast[rows] = predict(batch.inputs)
             scored, inputs = batch.scored_cells(), batch.inputs.tail(spec.lookback)
@@ -47,6 +48,8 @@ class HeldOut:
             weight[rows] = (1 if scored is None else scored) / Scaled.of(
                 spec, inputs.copied_out(), inputs.beside
             ).scale
+
+        list(shared_out(fill, chunks, world))
         for values in (*forecasts, truth, weight):
             world.allreduce_(values, name="held-out forecasts")
         misses = torch.stack([point(forecast) - truth for forecast in forecasts]).nan_to_num_(1e6) * (

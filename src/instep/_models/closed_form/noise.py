@@ -79,7 +79,7 @@ class UnderNoise:
 
     def predict(self, inputs: Windows) -> torch.Tensor:
         windows = inputs.copied_out()
-        noise = torch.randn(windows.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        noise = torch.randn(windows.shape, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
         return self.model.predict(Windows.of(windows + self.variance**0.5 * noise.to(windows), inputs.beside))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from instep._models.arrays import Tensor, dense, flatten, library, unflatten
+from instep._models.arrays import Tensor, contiguous, dense, flatten, library, unflatten
 from instep._models.contract import ModelSpec
 from instep._models.formulas.blocks import block_means
 from instep._models.formulas.formula import Formula
@@ -39,7 +39,7 @@ class StateResponse(Formula):
         return ReducedOperator.restored(spec, state) if "operator" in state else super().restored(spec, state)
 
     def features(self, windows: Tensor) -> Tensor:
-        return flatten(self.means @ windows @ self.basis, 1)
+        return flatten(dense(contiguous(windows.swapaxes(1, 2)), self.means).swapaxes(1, 2) @ self.basis, 1)
 
     def forward(self, windows: Tensor) -> Tensor:
         flat = self.features(windows) @ self.encoder @ self.response

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from instep._models.arrays import Tensor, cast, flatten, library, like, permute, softmax
+from instep._models.arrays import Tensor, cast, flatten, is_traced, joined, library, like, permute, softmax
 from instep._models.contract import ModelSpec
 from instep._models.formulas.formula import Formula, check_fit
 from instep._models.smoothing.effects import Effects
@@ -36,7 +36,7 @@ class Bank(Formula):
     log_spreads: Tensor  # (models, rows)
     extend: Tensor  # (models, rows, horizon)
     variances: Tensor  # (models, 1, horizon)
-    pooling: Tensor  # (lookback, rows)
+    pooling: Tensor  # from the rows that are not taken singly to their means
     left_out: Tensor  # (rows, rows): from a window to how each row differs from what the others say
     left_out_spreads: Tensor  # (rows,)
     recency: Tensor  # (rows,)
@@ -46,13 +46,15 @@ class Bank(Formula):
         super().__init__(spec)
         places = places_of_rows(spec)
         age = np.arange(places[-1] + 1)
-        pooling = np.pad(places[::-1, None] == age, [(spec.lookback - len(places), 0), (0, 0)])
+        pooling = places[::-1, None] == age
+        self.used, self.single = len(places), int((places == np.arange(len(places))).sum())
+        self.single -= self.single < self.used  # The first pool begins where a single row would.
         likeliest = stored["whiten"][stored["prior"].argmax()]
         pooling = pooling / pooling.sum(0)
         self.effects = Effects(spec, pooling @ likeliest[:, 1:]) if spec.known else None
         precision = likeliest @ likeliest.T
         derived = {
-            "pooling": pooling,
+            "pooling": pooling[: self.used - self.single, self.single :],
             "left_out": precision / precision.diagonal(),
             "left_out_spreads": precision.diagonal() ** -0.5,
             "recency": (age > 0) * (0.15 + np.exp(-age / max(2 * spec.season, 16))),
@@ -87,12 +89,12 @@ class Bank(Formula):
         tamed: bool,
     ) -> Opinions:
         xp = library(windows)
-        x, seen = windows.swapaxes(1, 2), like(observed, windows).swapaxes(1, 2) @ self.pooling
-        ahead = 0.0
+        x, seen = (own[:, -self.used :].swapaxes(1, 2) for own in (windows, observed))
+        seen, ahead = self._newest_first(like(seen, windows)), 0.0
         if self.effects is not None:
             before, ahead = self.effects(x, seen[..., 1:], known)
             x, ahead = x - before, flatten(ahead, 0, 1)
-        x, seen = flatten(x, 0, 1) @ self.pooling, flatten(seen, 0, 1)
+        x, seen = flatten(self._newest_first(x), 0, 1), flatten(seen, 0, 1)
         # Rows before a series begins say nothing. A filled row within it still moves the forecast.
         begun = like(xp.flip(xp.flip(seen, (1,)).cumsum(1), (1,)) > 0, x)
         if tamed:  # so that one storm or outage does not move the level
@@ -115,7 +117,8 @@ class Bank(Formula):
         jacobian = xp.where(positive[:, 0], -(logs * seen).sum(1), -1e4)
         likelihood = -0.5 * count * xp.log(squares / (count + 0.1)) - self.log_spreads @ seen.T
         median, variance = z @ self.extend, recent_squares / (lately.sum(1) + 0.1)
-        spread = xp.sqrt(variance[..., None] * (self.variances + (1 - begun) @ xp.square(self.extend)))
+        unseen = (1 - begun) @ xp.square(self.extend) if is_traced(x) or not begun.all() else 0
+        spread = xp.sqrt(variance[..., None] * (self.variances + unseen))
         growth = xp.exp((median / level).clip(-4, 2))
         return Opinions(
             xp.where(logged, level * (growth - 1), median) + ahead,
@@ -123,6 +126,11 @@ class Bank(Formula):
             likelihood + logged[:, 0] * jacobian,
             count,
         )
+
+    def _newest_first(self, x: Tensor) -> Tensor:
+        """Along the last of three axes, with the old rows pooled."""
+        recent = library(x).flip(x[..., -self.single :], (2,))
+        return joined(recent, x[..., : -self.single] @ self.pooling) if self.single < self.used else recent
 
 
 def believed(prior: Tensor, likelihood: Tensor, count: Tensor, worth: Tensor) -> Tensor:

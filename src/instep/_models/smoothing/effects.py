@@ -19,15 +19,16 @@ class Effects(Layer):
         self.spec, rows = spec, np.arange(spec.lookback + spec.horizon)
         age = (rows - rows[:, None]) / max(spec.season / 6, 1.5)
         fading = np.exp(-np.abs(age).clip(max=12)) * ((age >= 0) & (age < 12))
-        self.surprising: Tensor = surprising  # (lookback, rows): from a window to its surprises
-        self.fading: Tensor = fading / fading.sum(0)  # a mean, since load follows several hours' weather
+        self.surprising: Tensor = surprising  # (used rows, rows): from a window to its surprises
+        # A mean, since load follows several hours' weather.
+        self.fading: Tensor = (fading / fading.sum(0))[:, spec.lookback - len(surprising) :]
 
     def forward(self, x: Tensor, seen: Tensor, known: Tensor) -> list[Tensor]:
-        """The effects over the lookback and over the horizon. Like `x`, each is (windows, columns, rows)."""
-        xp, lookback, known = library(x), self.spec.lookback, contiguous(known.swapaxes(1, 2))
-        terms = xp.concatenate([known, known @ self.fading], 1)
+        """The effects over the rows of `x` and the horizon. Like it, each is (windows, columns, rows)."""
+        xp, lookback, known = library(x), len(self.surprising), contiguous(known.swapaxes(1, 2))
+        terms = xp.concatenate([known[..., self.spec.lookback - lookback :], known @ self.fading], 1)
         terms = xp.concatenate([terms, *(abs(terms - bend) / 2 for bend in _BENDS)], 1)
-        terms = terms - terms[..., lookback - self.spec.season : lookback].mean(2, keepdims=True)
+        terms = terms - terms[..., max(lookback - self.spec.season, 0) : lookback].mean(2, keepdims=True)
         surprises = terms[..., :lookback] @ self.surprising * xp.amax(seen, 1, keepdims=True)
         found = _coefficients(surprises, x @ self.surprising * seen, seen.sum(2, keepdims=True))
         effects = found @ terms

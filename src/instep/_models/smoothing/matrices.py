@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.linalg import cholesky, lapack, toeplitz
 
+from instep._base.workers import mapped
 from instep._models.contract import ModelSpec
 from instep._models.smoothing.bank import by_week, places_of_rows
 
@@ -36,16 +37,19 @@ def matrices(spec: ModelSpec, settings: np.ndarray) -> dict[str, np.ndarray]:
     shapes = {"whiten": (rows, rows), "log_spreads": (rows,), "extend": (rows, spec.horizon)}
     made = {name: np.empty((count, *shape), np.float32) for name, shape in shapes.items()}
     made["variances"] = np.empty((count, 1, spec.horizon), np.float32)
-    for model, shares in enumerate(settings.tolist()):
-        ranges = zip(RANGES.items(), shares, strict=False)
+
+    def fill(model: int) -> None:
+        ranges = zip(RANGES.items(), settings[model].tolist(), strict=False)
         own = {name: low * (high / low) ** share for (name, (low, high)), share in ranges}
         root = cholesky(_pooled(_covariance(spec, own, times), places), lower=True, check_finite=False)
         made["whiten"][model] = lapack.dtrtri(root[:rows, :rows], lower=True)[0].T
         made["log_spreads"][model] = np.log(root.diagonal()[:rows])
         made["extend"][model] = root[rows:, :rows].T
         made["variances"][model] = np.square(root[rows:, rows:]).sum(1)
-    for values in made.values():
-        values *= np.abs(values) > _NEGLIGIBLE
+        for values in made.values():
+            values[model] *= np.abs(values[model]) > _NEGLIGIBLE
+
+    list(mapped(fill, range(count)))
     return made | {"logged": (settings[:, -1] > 0.5).astype(np.float32)}
 
 

@@ -39,6 +39,7 @@ class Smoothing(SolvedModel):
         super().__init__(spec, _even(spec, self._settings[:1]))
 
     def zero_sums(self) -> torch.Tensor:
+        self._on_trial()  # before the threads that share a pass ask for it
         return torch.zeros(self._count * (self._count + 1) + len(_WORTHS), dtype=torch.float64)
 
     def sums(self, batch: Batch) -> torch.Tensor:

@@ -11,6 +11,7 @@ from instep._base.errors import InputError
 from instep._base.machine import affinity, cgroup_folders, cpu_quota
 from instep._base.openmp import yielding_when_crowded
 from instep._base.spelling import setting
+from instep._base.workers import workers
 from instep._ranks.world.environment import VARIABLES, placement
 
 _POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
@@ -91,6 +92,21 @@ def only_torch_threads() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def threads_as_workers() -> Iterator[None]:
+    """torch's threads become workers, and each operation stays on the thread that calls it."""
+    from threadpoolctl import threadpool_limits
+
+    torch = sys.modules["torch"]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1, "blas"), workers(threads):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def spare_threads() -> tuple[float, str]:
     """How many more threads may start, and the limit that says so."""
     limits = [(math.inf, "no limit")]
@@ -107,8 +123,8 @@ def spare_threads() -> tuple[float, str]:
 
 def check_thread_limit(ranks: int, threads: int, *, tensorflow: bool = False) -> None:
     """Refuse a job that would run out of threads, which libraries report obscurely or by aborting."""
-    # The main thread, the heartbeat and gloo's three; OpenMP's and BLAS's pools; TensorFlow's own.
-    each = 5 + 2 * (threads - 1) + (8 + 2 * threads) * tensorflow
+    # The main thread, the heartbeat and gloo's three; OpenMP's, BLAS's and the workers; TensorFlow's own.
+    each = 5 + 3 * (threads - 1) + (8 + 2 * threads) * tensorflow
     spare, limit = spare_threads()
     if ranks * each > spare:
         remedy = (

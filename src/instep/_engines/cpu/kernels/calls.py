@@ -31,7 +31,7 @@ class Compiled(Entry):
             self.run(queue)
         # torch's team spins after each operation, so threads of our own would fight it for the cores.
         elif parallel := torch_parallel():
-            parallel(self.run, queue, torch.get_num_threads(), 0)
+            parallel(self.run, queue, max(len(jobs), torch.get_num_threads()), 0)
         else:
             with ThreadPoolExecutor(len(jobs)) as pool:
                 list(pool.map(self.run, [queue] * len(jobs)))
