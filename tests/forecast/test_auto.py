@@ -49,6 +49,13 @@ def test_it_nears_the_noise_and_its_bands_hold(run):
     assert width == pytest.approx(2 * 1.2816, rel=0.3)
 
 
+def test_threads_that_share_the_chunks_change_no_byte(run, tmp_path):
+    shared = instep.train(SITES, out=tmp_path, **QUICK | {"threads": 3})
+    for name in ("weights.safetensors", "intervals.safetensors"):
+        assert (shared.folder / name).read_bytes() == (run.folder / name).read_bytes()
+    assert shared.result["test"] == run.result["test"]
+
+
 @pytest.mark.parametrize(
     ("history", "level", "tolerance"),
     [

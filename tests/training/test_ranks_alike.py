@@ -150,7 +150,7 @@ def descend(module, gradient_of):
 def train(rate, exact):
     world, module = instep.init(), network(rate)
     learner = ranks_alike(Learner(module), module, world, BATCHES[0], seed=0, exact=exact)
-    add = ExactSum(learner, world, 0, len(BATCHES[0])) if exact else FloatSum(learner, world, 0)
+    add = ExactSum(learner, world, 0, 4) if exact else FloatSum(learner, world, 0)
 
     def gradient_of(batch):
         total = add(0, batch, 1.0)

@@ -38,6 +38,7 @@ class Schedule:
     batch: Callable[[int], range]
     seed: int = 0
     exact: bool = False
+    fewest_slices: int = 4  # of an exact batch
     scale_loss: bool = False
     checkpoint_every: int | None = None  # steps; None is each epoch
     profile: bool = False
@@ -56,7 +57,9 @@ class Loop:
         batch_size = len(schedule.batch(0))
         self._sum: FloatSum
         if schedule.exact:
-            self._sum = ExactSum(learner, world, schedule.seed, batch_size)
+            self._sum = ExactSum(
+                learner, world, schedule.seed, max(schedule.fewest_slices, batch_size // 256)
+            )
         elif schedule.overlap and world.size > 1:
             self._sum = OverlappedSum(learner, world, schedule.seed, schedule.overlap)
         else:

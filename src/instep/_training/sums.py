@@ -62,11 +62,6 @@ class FloatSum:
             return list(self._learner.backward(samples, scale))
 
 
-def exact_slices(batch_size: int) -> int:
-    """How many slices an exact batch is cut into, which is also the most ranks that it can keep busy."""
-    return max(4, batch_size // 256)
-
-
 class ExactSum(FloatSum):
     """The same bits at any rank count.
 
@@ -76,9 +71,9 @@ class ExactSum(FloatSum):
     coarser unit.
     """
 
-    def __init__(self, learner: Learner, world: World, seed: int, batch_size: int) -> None:
+    def __init__(self, learner: Learner, world: World, seed: int, slices: int) -> None:
         super().__init__(learner, world, seed)
-        self._slices = exact_slices(batch_size)
+        self._slices = slices  # also the most ranks that it can keep busy
         self._buffer = torch.zeros(self._size + learner.tallies + 3, dtype=torch.float64)
         self._rounded = torch.zeros_like(learner.gradient)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from operator import call
 from typing import Any
 
 import numpy as np
@@ -55,8 +54,8 @@ def contributions(forecaster: Forecaster, tally: Tally, world: World) -> dict[st
 
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(origins)))
     errors = np.zeros(len(inputs) + 1 + 2 * len(singles))
-    passes = [*(partial(with_shuffled, *own) for own in inputs), by_members]
-    for number, found in shared_out(call, passes, world):
+    passes = [*(partial(with_shuffled, *own) for own in inputs), partial(by_members)]
+    for number, found in shared_out(lambda one: one(), passes, world):
         errors[number : number + len(found)] = found
     errors = world.allreduce(errors, name="contributions")
     ratios = ratio(errors, errors[len(inputs)])

@@ -144,6 +144,7 @@ class Descent(Recipe):
             *(settings.epochs, order.steps, order.batch),
             seed=settings.seed,
             exact=settings.exact,
+            fewest_slices=2 if self._any_series else 4,  # mlp's kernel is no faster on under 64 windows
             scale_loss=settings.precision in ("fp16", "amp"),
             checkpoint_every=settings.checkpoint_every,
             profile=settings.profile,
