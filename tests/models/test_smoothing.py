@@ -65,3 +65,19 @@ def test_filling_takes_the_value_that_a_search_finds(season):
             for row in reversed(range(30 - step)):
                 line[row] = line[row + step] if np.isnan(line[row]) else line[row]
     np.testing.assert_array_equal(filled(torch.tensor(values), torch.tensor(observed), season), expected)
+
+
+@pytest.mark.parametrize(("lookback", "seasons"), [(200, (24,)), (450, (24, 168)), (400, (7, 365))])
+def test_many_long_windows_in_torch_equal_each_alone_in_numpy(lookback, seasons):
+    random = np.random.default_rng(lookback)
+    spec = ModelSpec("smoothing", 1, lookback, 5, known=1, quantiles=(0.1, 0.5, 0.9), seasons=seasons)
+    stored = matrices(spec, random.random((3, len(RANGES) + 1)))
+    bank = Bank(spec, stored | {"prior": np.ones(3), "worth": np.array(24)})
+    windows, known = (
+        random.normal(size=(64, rows, 1)).astype(np.float32) for rows in (lookback, lookback + 5)
+    )
+    observed = np.arange(lookback)[:, None] >= random.integers(2, size=(64, 1, 1)) * 100
+    given = windows, observed, known, np.full((64, 1, 1), -20, np.float32)
+    together = in_torch(bank, torch.float32)(*map(torch.from_numpy, given))
+    alone = [bank(*(own[[window]] for own in given))[0] for window in range(64)]
+    np.testing.assert_allclose(together, alone, atol=2e-3)

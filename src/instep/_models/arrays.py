@@ -98,6 +98,24 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else np.add(product, bias, out=product)
 
 
+def product(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix`. A large one goes to oneDNN, since torch's own leaves AVX-512 unused on AMD's CPUs."""
+    xp = library(x)
+    if (
+        xp is np
+        or is_traced(x)
+        or x.dtype != xp.float32
+        or not x.is_cpu
+        or not xp.backends.mkldnn.is_available()
+    ):
+        return x @ matrix
+    if matrix.shape[-2] < 192 or x.numel() // math.prod(matrix.shape[:-1]) < 48:
+        return x @ matrix
+    if matrix.ndim == 3:
+        return xp.stack([product(*pair) for pair in zip(x, matrix, strict=True)])
+    return dense(x.contiguous().to_mkldnn(), matrix.T.contiguous()).to_dense()
+
+
 def softmax(x: Tensor) -> Tensor:
     """Along the first axis."""
     if library(x) is not np:

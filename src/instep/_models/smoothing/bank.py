@@ -6,7 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from instep._models.arrays import Tensor, cast, flatten, is_traced, joined, library, like, permute, softmax
+from instep._models.arrays import (
+    Tensor,
+    cast,
+    flatten,
+    is_traced,
+    joined,
+    library,
+    like,
+    permute,
+    product,
+    softmax,
+    take,
+)
 from instep._models.contract import ModelSpec
 from instep._models.formulas.formula import Formula, check_fit
 from instep._models.smoothing.effects import Effects
@@ -98,7 +110,7 @@ class Bank(Formula):
         # Rows before a series begins say nothing. A filled row within it still moves the forecast.
         begun = like(xp.flip(xp.flip(seen, (1,)).cumsum(1), (1,)) > 0, x)
         if tamed:  # so that one storm or outage does not move the level
-            misses = x @ self.left_out
+            misses = product(x, self.left_out)
             usual = (abs(misses) / self.left_out_spreads * seen).sum(1, keepdims=True) / (
                 seen.sum(1, keepdims=True) + 1e-6
             )
@@ -109,7 +121,8 @@ class Bank(Formula):
         level = xp.where(positive, level, 1).clip(max=1000)
         logs = xp.log(xp.where(positive, 1 + x / level, 1))
         logged = (self.logged > 0)[:, None, None]
-        z = xp.stack([x, level * logs])[cast(self.logged, xp.int64)] @ self.whiten * begun
+        z = product(take(xp.stack([x, level * logs]), cast(self.logged, xp.int64), 0), self.whiten)
+        z *= begun
         seen = seen * (self.recency > 0)  # the first surprise is the level itself
         count, lately = seen.sum(1), seen * self.recency
         sums = xp.stack([seen, lately], 1) @ permute(xp.square(z), 1, 2, 0)

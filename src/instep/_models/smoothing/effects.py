@@ -5,7 +5,7 @@ It runs on surprises, so that a level, trend or season which an input merely sha
 
 import numpy as np
 
-from instep._models.arrays import Tensor, cast, contiguous, library
+from instep._models.arrays import Tensor, cast, contiguous, library, product
 from instep._models.contract import ModelSpec
 from instep._models.formulas.formula import Layer
 
@@ -26,11 +26,11 @@ class Effects(Layer):
     def forward(self, x: Tensor, seen: Tensor, known: Tensor) -> list[Tensor]:
         """The effects over the rows of `x` and the horizon. Like it, each is (windows, columns, rows)."""
         xp, lookback, known = library(x), len(self.surprising), contiguous(known.swapaxes(1, 2))
-        terms = xp.concatenate([known[..., self.spec.lookback - lookback :], known @ self.fading], 1)
+        terms = xp.concatenate([known[..., self.spec.lookback - lookback :], product(known, self.fading)], 1)
         terms = xp.concatenate([terms, *(abs(terms - bend) / 2 for bend in _BENDS)], 1)
         terms = terms - terms[..., max(lookback - self.spec.season, 0) : lookback].mean(2, keepdims=True)
-        surprises = terms[..., :lookback] @ self.surprising * xp.amax(seen, 1, keepdims=True)
-        found = _coefficients(surprises, x @ self.surprising * seen, seen.sum(2, keepdims=True))
+        surprises = product(terms[..., :lookback], self.surprising) * xp.amax(seen, 1, keepdims=True)
+        found = _coefficients(surprises, product(x, self.surprising) * seen, seen.sum(2, keepdims=True))
         effects = found @ terms
         return [effects[..., :lookback], effects[..., lookback:]]
 
