@@ -130,7 +130,7 @@ def test_the_job_array_survives_any_folder_name(tmp_path):
     [
         (["absent.csv"], "absent.csv does not exist"),
         (["data.csv", "--model", "lstm,lsmt"], "'lsmt'. Choose from"),
-        (["data.csv", "--ranks", "1,0"], "--ranks) is 0"),
+        (["data.csv", "--ranks", "1,0"], "--ranks is 0"),
         (["data.csv", "--ranks", "1.5"], "whole number"),
         (["data.csv", "--ranks", ","], "--ranks is empty"),
         (["data.csv", "--lr", "0.1,fast"], "a number above 0"),

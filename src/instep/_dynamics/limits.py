@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from instep._base.errors import InputError
 from instep._base.spelling import setting
 from instep._data import Dataset
-from instep._data.calendars.spellings import parse_period
+from instep._data.calendars.spellings import MONTH_SECONDS, parse_period
 from instep._models.modal.estimate import FEWEST_CYCLES
 from instep._models.modal.record import Piece
 
@@ -81,7 +81,7 @@ def span_in_rows(name: str, span: str | int, step: float | None, least: int) -> 
             raise InputError(
                 f"{setting(name)} is {span!r}, but the rows have no times. Give a number of rows."
             )
-        rows = round((seconds or months * 2_629_746) / step)
+        rows = round((seconds or months * MONTH_SECONDS) / step)
     if rows < least:
         raise InputError(f"{setting(name, span)} is {rows:,} rows. Give at least {least}.")
     return rows

@@ -17,6 +17,11 @@ def derive_seed(*key: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+def spread(count: int) -> NDArray[np.float64]:
+    """Evenly spread from 0 to 1 by the golden ratio, so with no period to fall in step with the data's."""
+    return np.arange(count) * 0.6180339887498949 % 1
+
+
 class Permutation:
     """A shuffle of range(size), chosen by `key`, that can be read at any position.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.order.permutation import spread
 from instep._base.row_blocks import row_blocks
 from instep._base.spelling import setting
 from instep._data.calendars.calendar import DAY, MONDAY, SECOND, WEEK, Calendar
@@ -124,8 +125,7 @@ def _gaps(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 def _sample(gaps: np.ndarray) -> np.ndarray:
     if len(gaps) > 100_000:
-        # Places with no period of their own, which could fall in step with the data's.
-        some = gaps[(np.arange(50_000) * 0.6180339887498949 % 1 * len(gaps)).astype(np.int64)]
+        some = gaps[(spread(50_000) * len(gaps)).astype(np.int64)]
         gaps = some if np.count_nonzero(some) > 1000 else gaps
     return gaps[gaps > 0]
 

@@ -147,7 +147,7 @@ def _choose_order(
             ways.append(f"{_ORDER_NAMES[order]} ({setting('date_order', order)}), from {first} to {last}")
         raise InputError(
             f"{place} has dates such as {example!r}, which are ambiguous. They can be read "
-            f"{', or '.join(ways)}. Pass the flag that fits."
+            f"{', or '.join(ways)}. Pass the one that fits."
         )
     part.notes.append(
         f"Read dates such as {example} {_ORDER_NAMES[order]}: {why}. {setting('date_order')} settles it."

@@ -38,7 +38,7 @@ def _text(path: Path) -> str:
     except OSError as error:
         raise InputError(f"the config file {path} cannot be read: {error.strerror}.") from error
     if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is over 1 MiB, the limit for a config file. Data goes before the flags.")
+        raise InputError(f"{path} is over 1 MiB, the limit for a config file. Is it the data?")
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if wide else "utf-8-sig")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from instep._base.errors import InputError
+from instep._base.order.permutation import spread
 from instep._base.spelling import setting
 from instep._data.calendars.calendar import DAY
 from instep._data.calendars.zones import to_wall
@@ -47,8 +48,7 @@ class Origins:
         """At most this many, evenly spread but with no period that could fall in step with the data's."""
         if len(self) <= most:
             return self
-        places = np.arange(most)
-        numbers = np.unique(((places + places * 0.6180339887498949 % 1) * len(self) / most).astype(np.int64))
+        numbers = np.unique(((np.arange(most) + spread(most)) * len(self) / most).astype(np.int64))
         series = self.series[self.bounds.searchsorted(numbers, side="right") - 1]
         return Origins(self.rows(numbers), np.arange(len(numbers) + 1), series, 1)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from instep._base.errors import InputError, suggest
 from instep._base.spelling import setting
-from instep._data.calendars.spellings import parse_period
+from instep._data.calendars.spellings import MONTH_SECONDS, parse_period
 from instep._data.dataset import Dataset
 from instep._forecast.config.forms import MOST_ROWS
 from instep._forecast.config.settings import Settings
@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 HORIZON, LOOKBACK = 30, 60
 OWN_LEVELS = (0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975)
-_MONTH_SECONDS = 30.436875 * 86400
 _MOST_DMD_COLUMNS = 512
 _PRETRAINED_ROWS = 2048
 
@@ -43,7 +42,7 @@ def in_rows(span: int | str, name: str, dataset: Dataset) -> int:
     if isinstance(span, int):
         return span
     seconds, months = parse_period(span)
-    seconds, calendar, step = seconds or months * _MONTH_SECONDS, dataset.calendar, dataset.step_seconds
+    seconds, calendar, step = seconds or months * MONTH_SECONDS, dataset.calendar, dataset.step_seconds
     if not step:
         raise InputError(
             f"{setting(name, span)} is a span of time, and {dataset.source} has no times. Give rows."

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from instep._base.order.permutation import spread
 from instep._data.dataset import Dataset
 from instep._data.shares.whole import Whole
 from instep._forecast.config.settings import Settings
@@ -52,5 +53,4 @@ def sampled_from(dataset: Dataset, settings: Settings) -> tuple[Dataset, Whole |
     size = sample_size(whole.series, whole.total(dataset.values.size, "cells"))
     if size == whole.series:
         return whole.taken(np.arange(size)), None
-    # Evenly spread, but with no period that could fall in step with the names'.
-    return whole.taken(np.argsort(np.arange(whole.series) * 0.6180339887498949 % 1)[:size]), whole
+    return whole.taken(np.argsort(spread(whole.series))[:size]), whole

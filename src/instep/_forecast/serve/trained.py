@@ -121,7 +121,7 @@ class TrainedModel:
     def read(self, data: Any, reading: Mapping[str, Any], only: list[str] | None = None) -> Dataset:
         """As training read: the targets, before any is repeated, and then the inputs. Or `only` these."""
         for name in reading.keys() - READING:
-            raise InputError(f"there is no data flag {name!r}. {suggest(name, READING)}")
+            raise InputError(f"there is no setting {name!r} for reading data. {suggest(name, READING)}")
         columns = only or [*self.problem.targets[:: self.settings.repeat_columns], *self.problem.inputs]
         if isinstance(data, Dataset):
             return data.with_columns(columns)
