@@ -17,7 +17,7 @@ def derive_seed(*key: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def spread(count: int) -> NDArray[np.float64]:
+def spread(count: int) -> np.ndarray:
     """Evenly spread from 0 to 1 by the golden ratio, so with no period to fall in step with the data's."""
     return np.arange(count) * 0.6180339887498949 % 1
 
