@@ -140,6 +140,8 @@ def fitting(frame, files):
         f"{steps:.2f} s against {their_steps:.2f} s: {steps / their_steps:.2f} of its time; the last epoch's "
         f"loss is {fitted.getHistory()[-1]['train']['loss']:.3f} against {their_loss:.3f}",
     )
+    spent = (f"{name} {phases[name]:.2f} s" for name in ("batch", "compute", "communicate", "wait", "other"))
+    yield Figure("Those steps on instep's first rank", ", ".join(spent))
     return fitted
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from instep import InputError
+from instep._base.spark_vectors import SparseRows
 from instep.spark._columns import decode, fitted_shape
 from instep.spark._executor.forecasting import whole_series
 from instep.spark._executor.spool import Spool
@@ -37,6 +38,16 @@ def test_any_mix_of_dense_and_sparse_vectors_comes_back_from_the_spool(rows, dat
             spool.append(piece)
         wanted = np.array(data.draw(st.permutations(range(len(rows)))))
         np.testing.assert_array_equal(spool.rows()[wanted], rows[wanted])
+
+
+@pytest.mark.parametrize(("filled", "dense"), [(100, False), (200, True)])
+def test_a_sparse_column_that_is_fairly_full_is_made_dense_once(filled, dense):
+    rows = np.random.default_rng(0).permuted(np.tile(np.arange(1000.0) < filled, (1100, 1)), axis=1) * 1.5
+    with ExitStack() as undo:
+        spool = Spool("x", SparseRows.of(rows), undo)
+        spool.append(SparseRows.of(rows))
+        assert isinstance(spool.rows(), np.ndarray) == dense
+        np.testing.assert_array_equal(spool.rows()[:], rows)
 
 
 def test_a_wide_sparse_column_stays_small_and_its_files_have_no_names(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -31,20 +32,25 @@ class FloatSum:
         # The tallies and the wish to stop ride behind the gradient, so that they cost no round trip.
         self._buffer = learner.gradient.new_zeros(self._size + learner.tallies + 1)
 
+    @cached_property
+    def _views(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._buffer[: self._size], self._buffer[self._size :]
+
     def __call__(self, epoch: int, batch: range, scale: float) -> BatchSum:
         world, learner = self._world, self._learner
         tallies = self._compute(epoch, batch, world.rank, world.size, scale)
         self.samples += round(tallies[1]) if tallies else 0
         if world.size == 1 and tallies:
             return BatchSum(learner.gradient, 1 / scale, tallies, world.stop_requested)
-        gradient, tail = self._buffer[: self._size], self._buffer[self._size :]
+        gradient, tail = self._views
         with world.phase("communicate"):
-            if tallies:
-                gradient.copy_(learner.gradient)
-                tail.copy_(torch.tensor([*tallies, world.stop_requested], dtype=torch.float64))
-            else:
+            if not tallies:
                 self._buffer.zero_()
                 tail[-1] = world.stop_requested
+            else:
+                if learner.gradient is not gradient:
+                    gradient.copy_(learner.gradient)
+                tail.copy_(torch.from_numpy(np.array([*tallies, world.stop_requested], np.float64)))
         world.allreduce_(self._buffer, name="gradients")
         *totals, stops = tail.tolist()
         return BatchSum(gradient, 1 / scale, totals, stops > 0)

@@ -4,6 +4,7 @@ The files are mapped, so the operating system keeps in memory as much of them as
 however the task ends.
 """
 
+import math
 import mmap
 import os
 import tempfile
@@ -16,13 +17,17 @@ from numpy.typing import DTypeLike, NDArray
 from instep._base.spark_vectors import SparseRows
 from instep.spark._columns import Rows, check_same_shape
 
+# Fuller rows are made dense once, and not in every epoch. They then take at most 4 times the room.
+_FULL = 1 / 8
+_DENSE_CELLS = 1 << 20  # made at a time
+
 
 class Spool:
-    """One column. It stays sparse if its first rows were."""
+    """One column. It stays sparse if its first rows were, and were mostly empty."""
 
     def __init__(self, name: str, first: Rows, undo: ExitStack) -> None:
         self._name, self.shape = name, list(first.shape[1:])
-        self._sparse = isinstance(first, SparseRows)
+        self._sparse = isinstance(first, SparseRows) and len(first.values) < _FULL * math.prod(first.shape)
         self._values = _File(first.values.dtype if isinstance(first, SparseRows) else first.dtype, undo)
         if self._sparse:
             self._ends, self._indices = _File(np.int64, undo), _File(np.int32, undo)
@@ -33,7 +38,9 @@ class Spool:
         check_same_shape(self._name, [self.shape, rows.shape[1:]])
         self._count += rows.shape[0]
         if not self._sparse:
-            self._values.write(rows[:])
+            step = max(1, _DENSE_CELLS // max(1, math.prod(self.shape)))
+            for start in range(0, rows.shape[0], step):
+                self._values.write(rows[start : start + step])
             return
         sparse = rows if isinstance(rows, SparseRows) else SparseRows.of(rows)
         self._ends.write(sparse.ends[1:] + self._values.count)

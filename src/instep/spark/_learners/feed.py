@@ -100,7 +100,10 @@ class Feed:
 
     def _gather(self, columns: Mapping[str, Rows], rows: NDArray[np.int64], batch_rows: int) -> Slice:
         settings = self._settings
-        arrays = {name: column[rows] for name, column in columns.items()}
+        arrays = {  # `take` copies whole rows, and is the faster
+            name: column.take(rows, 0) if isinstance(column, np.ndarray) else column[rows]
+            for name, column in columns.items()
+        }
         if self._transform:
             arrays = _transformed(self._transform, arrays)
         return Slice(
