@@ -170,3 +170,11 @@ def test_whole_floats_are_whole_numbers():
 def test_rows_far_larger_than_the_first_are_reported(caplog):
     list(Loader(pa.table({"text": [""] * 2000 + ["x" * 1000] * 1000}), 100, memory="1MiB"))
     assert "Lower window_rows or raise memory" in caplog.text
+
+
+def test_a_budget_that_cannot_be_held_is_told_the_least_that_can(tmp_path, caplog):
+    pq.write_table(pa.table({"id": [1, 2]}), tmp_path / "rows.parquet")
+    Loader(tmp_path, 1, memory="50MB")
+    assert not caplog.text
+    assert len(list(Loader(tmp_path, 1, memory="20MB"))) == 2
+    assert "memory is 20 MB" in caplog.text and "memory='50MB'" in caplog.text

@@ -85,8 +85,7 @@ def test_a_tight_budget_gives_the_same_batches_in_every_layout(tmp_path, shuffle
 
 @pytest.mark.parametrize(("ranks", "batch", "window"), [(1, 4096, 20_000), (3, 768, 17_000), (2, 32, 900)])
 @pytest.mark.parametrize("way", ["shuffle", "interleave"])
-def test_the_compiled_gather_gives_the_pure_order(tmp_path, monkeypatch, way, ranks, batch, window):
-    monkeypatch.setattr("instep.loader._batches.stream._COMPILED_VALUES", 0)
+def test_batches_that_the_lanes_divide_come_in_the_pure_order(tmp_path, way, ranks, batch, window):
     rows = 50_003 if batch > 32 else 2003
     table = numbered(rows).append_column("gaps", pa.array(np.arange(rows) / 2, mask=np.arange(rows) == 7))
     folder = write(tmp_path, table, [5, 1001], row_group_size=7001)

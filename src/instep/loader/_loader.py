@@ -31,6 +31,7 @@ from instep.loader._settings import (
     power_of_two,
 )
 from instep.loader._sources.opening import open_source
+from instep.loader._sources.parquet import ParquetSource
 
 log = logging.getLogger(__name__)
 
@@ -144,6 +145,17 @@ class Loader(KerasInput):
         if group.gather and self.global_size == group.size > 1:
             check_agreement(group.gather(self._report()))
         self._warn_if_empty(self._schedule)
+        if (
+            self._memory < budget.LEAST_HELD_BYTES
+            and isinstance(source, ParquetSource)
+            and not self.global_rank
+        ):
+            log.warning(
+                "memory is %.3g MB, which makes the windows small, but the process may grow by more. "
+                "The least that can be held while decoding Parquet is memory='%dMB'.",
+                self._memory / 10**6,
+                budget.LEAST_HELD_BYTES // 10**6,
+            )
         if (shuffle or interleave) and self.global_size > self._stretches and self.global_rank == 0:
             log.warning(
                 "%d ranks share %d stretches, so they decode the same pages. Give stretches=%d to avoid it.",

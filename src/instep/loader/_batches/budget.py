@@ -8,13 +8,17 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from instep._base.errors import InputError
 from instep.loader._columns import Column
 
 LEAST_BYTES = 1 << 20
-# Arrow's own allocator is the faster, and keeps some 150 MB of freed pages. The compiled gather takes 50 MB.
+LEAST_HELD_BYTES = 50 * 10**6  # Arrow needs some 30 MB to decode Parquet, however few the rows
+# Arrow's own allocator is the faster, and keeps some 150 MB of freed pages.
 ROOMY_BYTES = 500 * 10**6
 _THREAD_BYTES = 10 * 10**6  # a thread's pages and dictionaries, which only Arrow's own allocator can hold
+_FIXED_BYTES = 15 * 10**6  # Arrow's code and the footers
 _LIVE_SHARE = 0.5  # the allocator keeps freed pages: the process grows by nearly twice what is in use
 _INDEX_BYTES = 16  # a row's share of the tables that place it
 _MOST_WINDOW_ROWS = 1 << 19  # a column of them stays in cache, and more would mix little better
@@ -32,6 +36,15 @@ def parse_bytes(size: Any) -> int:
     return count
 
 
+def allocator(memory: int) -> pa.MemoryPool:
+    """Of the frugal ones jemalloc is the better: glibc's heap grows to several times what is in use."""
+    if memory >= ROOMY_BYTES:
+        return pa.default_memory_pool()
+    return (
+        pa.jemalloc_memory_pool() if "jemalloc" in pa.supported_memory_backends() else pa.system_memory_pool()
+    )
+
+
 def window_rows(memory: int, columns: Sequence[Column]) -> int:
     fitting = int(memory / 8 / (sum(column.row_bytes for column in columns) + _INDEX_BYTES))
     return max(1, min(fitting, _MOST_WINDOW_ROWS))
@@ -44,4 +57,4 @@ def affordable_threads(memory: int, threads: int) -> int:
 def spare_bytes(memory: int, columns: Sequence[Column], rows_held: int, threads: int) -> float:
     widths = sorted((column.row_bytes for column in columns), reverse=True)
     in_use = rows_held * (2 * (sum(widths) + _INDEX_BYTES) + sum(widths[:threads]))
-    return max(memory / 16, (memory - threads * _THREAD_BYTES) * _LIVE_SHARE - in_use)
+    return max(memory / 16, (memory - _FIXED_BYTES - threads * _THREAD_BYTES) * _LIVE_SHARE - in_use)

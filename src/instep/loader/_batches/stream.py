@@ -17,9 +17,9 @@ from instep._base.order import BlockOrder, Schedule
 from instep._base.pools import GeneratorPool
 from instep._ranks import world as _world
 from instep.loader._batches.arrays import cut
-from instep.loader._batches.budget import ROOMY_BYTES, spare_bytes
+from instep.loader._batches.budget import ROOMY_BYTES, allocator, spare_bytes
 from instep.loader._batches.window_reads import Placement, WindowReads
-from instep.loader._columns import Column, is_text
+from instep.loader._columns import Column
 from instep.loader._sources.opening import Source
 from instep.loader._sources.parquet import Arrays
 from instep.loader._sources.reader import Reader
@@ -28,7 +28,6 @@ from instep.loader._sources.table import TableSource
 log = logging.getLogger(__name__)
 
 _REMOTE_THREADS = 3  # beyond the budget, since they mostly wait for the network
-_COMPILED_VALUES = 10**7  # in fewer, the compiled gather would not earn the time that it takes to load
 
 Batches = Iterator[tuple[Any, ...]]
 """Each batch has an array for every key of every column."""
@@ -66,10 +65,7 @@ class Stream:
         schedule, size = self.schedule, self.order.window_size
         read = self._reader(pool)
         in_order = self.order.lanes == schedule.ranks == 1
-        cutters = [
-            _Cutter(column, in_order, self._suits_the_kernel(column), self._allocator)
-            for column in self.columns
-        ]
+        cutters = [_Cutter(column, in_order, self._allocator) for column in self.columns]
         warned = False
         for number in range(schedule.start // size, -(-schedule.batch(schedule.steps - 1).stop // size)):
             reads = WindowReads(self.order, self.epoch, number, schedule, self.rank)
@@ -92,14 +88,7 @@ class Stream:
 
     @property
     def _allocator(self) -> pa.MemoryPool:
-        return pa.default_memory_pool() if self.memory >= ROOMY_BYTES else pa.system_memory_pool()
-
-    def _suits_the_kernel(self, column: Column) -> bool:
-        plain = not (column.lists or is_text(column.type)) and column.type.bit_width in (32, 64)
-        lanes = self.order.lanes
-        regular = lanes > 1 and self.schedule.batch_size % lanes == 0  # or else it is no faster
-        large = self.memory >= ROOMY_BYTES and self.order.count * len(self.columns) >= _COMPILED_VALUES
-        return plain and regular and large
+        return allocator(self.memory)
 
     def _reader(self, pool: Executor) -> Callable[[WindowReads], Arrays]:
         source = self.source
@@ -114,8 +103,8 @@ class Stream:
 class _Cutter:
     """Turns one column's windows into batches, and keeps the start of one that the next window ends."""
 
-    def __init__(self, column: Column, in_order: bool, compiled: bool, allocator: pa.MemoryPool) -> None:
-        self._column, self._in_order, self._compiled, self._allocator = column, in_order, compiled, allocator
+    def __init__(self, column: Column, in_order: bool, allocator: pa.MemoryPool) -> None:
+        self._column, self._in_order, self._allocator = column, in_order, allocator
         self._begun: list[pa.Array] = []
         self.window_bytes = 0
 
@@ -138,13 +127,6 @@ class _Cutter:
 
     def _take(self, arrays: list[pa.Array], placement: Placement) -> pa.Array:
         """The rows of the index, or all if they are in order. Empties `arrays`, to free them early."""
-        if self._compiled:
-            from instep.loader._batches.gather import gathered  # LLVM is large, so only now
-
-            if (taken := gathered(arrays, placement)) is not None:
-                arrays.clear()
-                self.window_bytes = taken.get_total_buffer_size()
-                return taken
         window = pa.concat_arrays(arrays, self._allocator) if arrays else self._column.empty()
         arrays.clear()
         self.window_bytes = window.get_total_buffer_size()

@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 from instep._base.order import BlockOrder, Schedule, share
 
-_RUN_ROWS = 64  # what a batch takes from a block at least, so that blocks are small but the runs not short
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -23,16 +21,10 @@ class Selection:
 
 @dataclass(frozen=True)
 class Placement:
-    """`index` counts in the ranges laid end to end, and the selections come in the order of the steps.
-
-    `batch_edges` cut the index into batches. `block_edges` cut the ranges into blocks, which every batch
-    visits in order.
-    """
+    """`index` counts in the ranges laid end to end, and the selections come in the order of the steps."""
 
     index: NDArray[np.integer]
     selections: list[Selection]
-    batch_edges: NDArray[np.int64]
-    block_edges: NDArray[np.int64]
 
 
 class WindowReads:
@@ -58,26 +50,17 @@ class WindowReads:
         self.stretches = len(self._window.stretches_of(self._lanes))
 
     def placement(self) -> Placement:
-        rows, lane_rows = self._window.places(self._lanes), self._window.lane_rows[self._lanes]
-        parts, batch_edges, body, edges = [], [0], [], []
+        rows = self._window.places(self._lanes)
+        parts, body, edges, count = [], [], [], 0
         if self._body:
-            size = len(self._patterns[0])
-            stride, count = self._period * self._schedule.batch_size, len(self._body) * size
+            stride, count = self._period * self._schedule.batch_size, len(self._body) * len(self._patterns[0])
             parts.append(rows.of_repeated(np.concatenate(self._patterns), stride, count))
-            batch_edges += range(size, count + 1, size)
             body.append(Selection(range(count), len(self._body)))
         for at, order in self._edges.values():
             parts.append(rows.of(at))
-            edges.append(Selection(range(batch_edges[-1], batch_edges[-1] + len(at)), 1, True, order))
-            batch_edges.append(edges[-1].rows.stop)
-        lanes_each = -(-_RUN_ROWS * self._order.lanes // self._schedule.batch_size)
-        lane_edges = np.append(0, np.cumsum(lane_rows))
-        return Placement(
-            np.concatenate(parts),
-            [*edges[:-1], *body, edges[-1]],
-            np.unique(batch_edges),
-            np.append(lane_edges[:-1:lanes_each], lane_edges[-1]),
-        )
+            edges.append(Selection(range(count, count + len(at)), 1, True, order))
+            count += len(at)
+        return Placement(np.concatenate(parts), [*edges[:-1], *body, edges[-1]])
 
     def _mine(self, step: int) -> NDArray[np.int64]:
         """This rank's positions in a batch, counted from the window's start."""

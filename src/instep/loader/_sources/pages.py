@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -134,7 +135,8 @@ class Chunk:
         size = len(spans[0]) + len(self._lead) + len(spans[1])
         footer = self._footer(size, sum(page.values for page in pages) + self._runs_on, rows + self._runs_on)
         parts = [b"PAR1", spans[0], self._lead, spans[1], footer, len(footer).to_bytes(4, "little"), b"PAR1"]
-        buffer = pa.allocate_buffer(sum(map(len, parts)), allocator)
+        # Not Arrow's: glibc does not use an aligned block again for the next of its size, so the heap grows.
+        buffer = pa.py_buffer(np.empty(sum(map(len, parts)), np.uint8))
         view, at = memoryview(buffer).cast("B"), 0
         for part in parts:
             if isinstance(part, bytes):

@@ -116,7 +116,8 @@ class ParquetSource:
         file = int(self.group_file[group])
         summary = self._files[file]
         self._footer(file)  # the pages' places are remembered across epochs, and hold only while it does
-        with reading(summary.file, f"row group {self._group_number[group]}"), summary.file.open() as opened:
+        place = f"row group {self._group_number[group]}"
+        with reading(summary.file, place), summary.file.open(allocator) as opened:
             return [
                 [
                     self._build(
