@@ -4,9 +4,8 @@ The same two scripts run unedited under `mpiexec` with Horovod 0.28.1 at its def
 `instep run --horovod`: 2 ranks of one thread. Horovod has the frameworks that it is built for, torch 2.1 and
 TensorFlow 2.15, so a training step also compares those with the newer ones. Times are the
 best of three runs, taken in turns. A difference is the largest in any array on any rank, over that array's
-largest value. Issuing an operation costs instep about 9 µs of Python, where Horovod has C++, which shows when
-there are many tiny ones. Keras 3's `fit` pauses for up to 70 ms at the start of an epoch when two processes
-share these cores, with or without instep, and an epoch here has only 20 steps.
+largest value. Between epochs Keras 3 builds its `tf.data` iterator twice, with or without instep, where
+Keras 2 keeps one. An epoch here has only 20 steps, so `fit` is timed with that pause and without it.
 """
 
 import os
@@ -29,6 +28,7 @@ TIMED = {
     "named": "100 named `allreduce_async_`, in opposite orders",
     "tape": "`tf.function` step with `DistributedGradientTape`",
     "fit": "Keras `fit` step, with the four callbacks",
+    "within": "The same, from an epoch's first step to its last",
 }
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1"

@@ -66,26 +66,29 @@ def taped():
 
 
 def fitted(name, **options):
-    (model, inputs), marks = perceptron(), []
+    (model, inputs), marks, steps = perceptron(), [], []
     model.compile(hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.05), **options), "mse")
     callbacks = [
         hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0),
         hvd_keras.callbacks.MetricAverageCallback(),
         hvd_keras.callbacks.LearningRateWarmupCallback(0.05, warmup_epochs=2, momentum_correction=False),
         hvd_keras.callbacks.LearningRateScheduleCallback(0.05, 0.5, start_epoch=2, momentum_correction=False),
-        keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: marks.append(perf_counter())),
+        keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: marks.append(perf_counter()),
+            on_train_batch_end=lambda *_: steps.append(perf_counter()),
+        ),
     ]
     history = model.fit(
         inputs, inputs[:, :10], BATCH, 5, verbose=0, callbacks=callbacks, shuffle=False
     ).history
     same[f"weights of {name}"] = np.concatenate([weight.ravel() for weight in model.get_weights()])
     same[f"rates of {name}"], same[f"losses of {name}"] = history["lr"], history["loss"][1:]
-    return np.diff(marks).min() / STEPS
+    return np.diff(marks).min() / STEPS, np.diff(np.reshape(steps, (-1, STEPS))[1:]).mean(1).min()
 
 
 collectives()
 taped()
-seconds["fit"] = fitted("fit")
+seconds["fit"], seconds["within"] = fitted("fit")
 everyone = hvd.allgather_object({name: np.asarray(value) for name, value in same.items()})
 if RANK == 0:
     saved = {

@@ -10,7 +10,8 @@ charged to the step. The other is the time that a step's collective and phases t
 Over a plain DistributedDataParallel script with a step of about 10 ms, the first part is taken while the
 ranks train, as a share of the ranks' cores. The second is the processor time from the last gradient to the
 end of the backward pass, with the watchdog's kernels in place and taken away, in turns; medians count.
-"Kernels alone" is how NCCL is watched, and gloo on a torch before 2.13.
+"Kernels alone" is how NCCL is watched, and gloo on a torch before 2.13. Over half of its time is
+torch's own, for calling any kernel that is written in Python.
 """
 
 import os
