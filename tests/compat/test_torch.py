@@ -23,13 +23,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 
 def test_one_rank_needs_no_launcher():
     with join():
-        assert check_all() == (14, 0, 1, 0, 1)
+        assert check_all() == (15, 0, 1, 0, 1)
 
 
 @pytest.mark.slow
 def test_every_rank_gets_the_answer_of_one_process(tmp_path):
     with Ranks(2, preload=PRELOAD) as ranks:
-        assert ranks.run(check_all, folder=tmp_path) == [(14, 0, 2, 0, 1), (14, 1, 2, 0, 1)]
+        assert ranks.run(check_all, folder=tmp_path) == [(15, 0, 2, 0, 1), (15, 1, 2, 0, 1)]
 
 
 @pytest.mark.slow
@@ -44,7 +44,7 @@ with Ranks(3, preload=sys.argv[2:], hosts="alpha:2,beta:1", remote_shell=sys.arg
     with two_hosts(tmp_path) as cluster:
         command = [*cluster.on("alpha"), sys.executable, "-c", script, cluster.remote_shell, *PRELOAD]
         printed = Job(command, tmp_path, PYTHONPATH=os.pathsep.join(sys.path)).finish().stdout
-    assert printed == "[(14, 0, 2, 0, 2), (14, 1, 2, 0, 1), (14, 0, 1, 1, 2)]\n"
+    assert printed == "[(15, 0, 2, 0, 2), (15, 1, 2, 0, 1), (15, 0, 1, 1, 2)]\n"
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 5, 7, 8])

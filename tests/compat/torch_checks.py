@@ -113,6 +113,17 @@ def check_any_order(rank, size):
         assert_close(hvd.synchronize(first), values[:, 0].mean(0))
 
 
+def check_background(rank, size):
+    """What rank 0 neither waits for nor polls must run, both during a spell of small reductions and after."""
+    for pause, length in [(0, 1), (0, 1), (0, 100_000), (0, 1), (0.05, 1)]:
+        time.sleep(pause)
+        handle = hvd.allreduce_async_(torch.ones(length), op=hvd.Sum)
+        if rank:
+            hvd.synchronize(handle)
+        instep.init().barrier()
+        assert hvd.synchronize(handle).sum() == size * length
+
+
 def check_the_job_goes_on_after_a_mismatch(rank, size):
     odd, x = rank == 1, torch.ones(size, 2)
     faults = [

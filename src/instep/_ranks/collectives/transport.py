@@ -17,6 +17,7 @@ OPS = ("sum", "mean", "min", "max", "product")
 NEVER = timedelta(days=20)
 _GLANCE = timedelta(seconds=0.2)
 _SWAPPED = 16 << 20  # Swapping whole tensors needs a second copy, so larger ones go round the ring.
+_MOST_LANDINGS = 256
 _TAG, _NEVER_SENT = 0, 1
 _abandoned: list[Any] = []
 
@@ -79,6 +80,7 @@ class TorchTransport:
         self._rank, self._size = rank, size
         self._tokens = [torch.zeros(1, dtype=torch.uint8)], [torch.zeros(1, dtype=torch.uint8)]
         self._theirs = torch.empty(0, dtype=torch.uint8)
+        self._landings: dict[Any, Any] = {}
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()  # The public constructor cannot be told an address to listen on.
         interfaces = os.environ.get("GLOO_SOCKET_IFNAME") if address != "127.0.0.1" else None
@@ -106,9 +108,8 @@ class TorchTransport:
     def allreduce(self, buffer: Any, op: str) -> None:
         tensor, group = self._route(buffer)
         if self._size == 2 and op == "sum" and tensor.is_cpu and 0 < tensor.nbytes <= _SWAPPED:
-            if len(self._theirs) < tensor.nbytes:
-                self._theirs = self._theirs.new_empty(tensor.nbytes)
-            theirs = self._theirs[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            theirs = self._landings.get((tensor.dtype, tensor.shape))
+            theirs = self._landing(tensor) if theirs is None else theirs
             self._swap([tensor], [theirs], 1)
             tensor.add_(theirs)  # a + b is b + a, so both ranks get the same bits.
         else:
@@ -153,6 +154,14 @@ class TorchTransport:
         if self._unfinished:  # Its destructor would wait for that work.
             _abandoned.append((self._gloo, self._nccl))
         self._gloo = self._nccl = None
+
+    def _landing(self, tensor: Any) -> Any:
+        """Where the other rank's `tensor` arrives. A view costs more than a small sum, so it is kept."""
+        if len(self._theirs) < tensor.nbytes or len(self._landings) == _MOST_LANDINGS:
+            self._theirs, self._landings = self._theirs.new_empty(max(len(self._theirs), tensor.nbytes)), {}
+        view = self._theirs[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        self._landings[tensor.dtype, tensor.shape] = view
+        return view
 
     def _swap(self, own: list[Any], theirs: list[Any], distance: int) -> None:
         """Send to the rank that far ahead, and receive from the one that far behind."""

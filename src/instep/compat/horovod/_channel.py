@@ -5,6 +5,7 @@ which shows whether all ranks have the same ones, and in the same order. Only if
 names exchanged. Either way, every rank then knows which all have issued, and runs them in one order.
 
 A thread that waits does this work itself. A worker does it while nobody waits, as during a backward pass.
+While small reductions keep coming it is not woken for them, but looks every few milliseconds.
 """
 
 import json
@@ -28,6 +29,7 @@ from instep.compat.horovod._operations import Join, Operation, run_all, stand_in
 logger = logging.getLogger(__name__)
 _COMPARED = 15  # Operations that a round compares one by one, besides the list and the set as wholes.
 _GLANCE = 0.2
+_LINGER = 0.005
 _POLLING = 1.0  # For this long after a poll, the rank counts as waiting.
 
 
@@ -41,7 +43,9 @@ class Channel:
         self._polled: tuple[Operation, float] | None = None
         self._lock = threading.Lock()
         self._turn, self._work = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._driving = self._closed = self._threaded = self._roused = False
+        self._driving = self._closed = self._threaded = False
+        self._roused = False  # The worker will look at what is pending without being woken.
+        self._last_small = 0.0
         self._main = threading.main_thread().ident
         self._worker: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -60,7 +64,9 @@ class Channel:
             self._issue(operation)
             if name and hold_name:
                 self._held[name] = operation
-            if not self._roused:
+            if operation.fuses_with:
+                self._last_small = self._news
+            if not (self._roused and operation.fuses_with):
                 self._rouse()
         return operation
 
@@ -105,6 +111,9 @@ class Channel:
             self._fail(operation)
         if done := operation.done:
             self._free_names()
+        else:
+            with self._lock:
+                self._rouse()
         return done
 
     def close(self, finish: bool) -> None:
@@ -136,7 +145,7 @@ class Channel:
             )
         # One count for all kinds, so that ranks which part ways are told so at once.
         operation.issue(self, next(self._serials), operation.name or f"unnamed {next(self._unnamed)}")
-        if threading.get_ident() != self._main and not _runs_a_backward_pass():
+        if threading.get_ident() != self._main and _runs_beside_main_thread():
             self._threaded = True
         if self.group.size == 1:
             run_all([operation], self.group)
@@ -158,8 +167,8 @@ class Channel:
         while True:
             with self._lock:
                 while not (self._closed or self._error) and (self._waiting or not self._pending):
-                    self._roused = False
-                    self._work.wait()
+                    self._roused = perf_counter() - self._last_small < _LINGER
+                    self._work.wait(_LINGER if self._roused else None)
                 if self._closed or self._error:
                     return
                 self._driving = True
@@ -277,6 +286,8 @@ class Channel:
         return report
 
 
-def _runs_a_backward_pass() -> bool:
+def _runs_beside_main_thread() -> bool:
     """On a GPU, gradient hooks run on a thread of torch's own, while the caller of `backward` waits."""
-    return threading.current_thread().name.startswith("Dummy-") and torch._C._current_graph_task_id() >= 0
+    thread = threading.current_thread()
+    for_backward = thread.name.startswith("Dummy-") and torch._C._current_graph_task_id() >= 0
+    return thread is not threading.main_thread() and not for_backward

@@ -74,7 +74,7 @@ class Timeline:
 class Session:
     world: _world.World
     places: list[tuple[int, int]]  # Each rank's local rank, and how many share its host.
-    pid: int = field(default_factory=os.getpid)
+    forked: bool = False
     sets: dict[int, ProcessSet] = field(default_factory=dict)
     channels: dict[int, Channel] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
@@ -93,6 +93,7 @@ class Session:
 
 
 _session: Session | None = None
+os.register_at_fork(after_in_child=lambda: _session and setattr(_session, "forked", True))
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -178,7 +179,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 def channel_of(process_set: ProcessSet) -> Channel:
     now = session()
-    if now.pid != os.getpid():
+    if now.forked:
         raise InputError("A process forked from a rank, such as a loader's worker, cannot use collectives.")
     number = process_set.process_set_id if isinstance(process_set, ProcessSet) else None
     if number in now.channels:
@@ -225,7 +226,7 @@ def _open(process_set: ProcessSet) -> None:
 def _end(finish: bool) -> None:
     global _session
     ending, _session = _session, None
-    if ending and ending.pid == os.getpid():
+    if ending and not ending.forked:
         for channel in ending.channels.values():
             channel.close(finish)
         for number, process_set in ending.sets.items():
