@@ -49,6 +49,15 @@ def test_a_frame_is_computed_once_and_small_partitions_are_joined_in_their_order
     assert not list(tmp_path.iterdir()) and not caplog.text
 
 
+def test_short_but_wide_partitions_are_written_where_they_lie(tmp_path):
+    import dask.dataframe as dd
+
+    with on_disk(
+        dd.from_pandas(pd.DataFrame(np.zeros((3000, 100))), npartitions=2), tmp_path / "a"
+    ) as spilled:
+        assert [pq.read_metadata(source.path).num_rows for source in spilled.sources] == [1500, 1500]
+
+
 @pytest.mark.slow
 def test_workers_write_their_rows_and_one_with_another_disk_sends_them(tmp_path, caplog):
     import dask.dataframe as dd

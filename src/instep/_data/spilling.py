@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _CELLS_IN_A_FILE = 1 << 22
 # What a column holds is guessed from a file's first rows, so smaller partitions are sent here to be joined.
-_LEAST_ROWS = 4096
+_LEAST_ROWS, _LEAST_BYTES = 4096, 1 << 20
 Answer = str | bytes
 
 
@@ -82,7 +82,7 @@ def _answering(folder: str) -> Callable[[pa.Table], Answer]:
     def answer(table: pa.Table) -> Answer:
         import pyarrow.parquet as pq
 
-        if len(table) >= _LEAST_ROWS:
+        if len(table) >= _LEAST_ROWS or table.nbytes >= _LEAST_BYTES:
             with suppress(OSError):  # The folder's name is random, so a worker that finds it shares it.
                 pq.write_table(table, f"{folder}/{(name := uuid4().hex)}")
                 return name
@@ -146,7 +146,7 @@ def _unpacked(answers: Iterator[Answer], folder: Path) -> Iterator[Path | pa.Tab
             yield folder / answer
         elif len(table := pa.ipc.open_stream(answer).read_all()):
             check_distinct(table.column_names, memory.NAME)
-            unwritten += len(table) * (len(table) >= _LEAST_ROWS)
+            unwritten += len(table) * (len(table) >= _LEAST_ROWS or table.nbytes >= _LEAST_BYTES)
             yield table
     if unwritten:
         logger.warning(
