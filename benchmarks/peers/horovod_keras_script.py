@@ -75,7 +75,7 @@ def fitted(name, **options):
         hvd_keras.callbacks.LearningRateScheduleCallback(0.05, 0.5, start_epoch=2, momentum_correction=False),
         keras.callbacks.LambdaCallback(
             on_epoch_end=lambda *_: marks.append(perf_counter()),
-            on_train_batch_end=lambda *_: steps.append(perf_counter()),
+            on_train_batch_end=lambda batch, logs=None: steps.append(perf_counter()),
         ),
     ]
     history = model.fit(

@@ -93,7 +93,6 @@ class Session:
 
 
 _session: Session | None = None
-os.register_at_fork(after_in_child=lambda: _session and setattr(_session, "forked", True))
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -237,3 +236,11 @@ def _end(finish: bool) -> None:
 
 def _end_at_exit() -> None:
     _end(finish=is_initialized() and not hasattr(sys, "last_value"))
+
+
+def _note_fork() -> None:
+    if _session:
+        _session.forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
