@@ -26,6 +26,19 @@ def test_one_rank_needs_no_launcher():
         assert check_all() == (15, 0, 1, 0, 1)
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_loaders_worker_cannot_use_collectives_and_the_rank_still_can():
+    with join():
+        hvd.init()
+        loader = torch.utils.data.DataLoader(
+            [torch.ones(1)], num_workers=1, collate_fn=hvd.grouped_allreduce, multiprocessing_context="fork"
+        )
+        with pytest.raises(InputError, match="forked from a rank"):
+            list(loader)
+        assert hvd.allreduce(torch.ones(1)).item() == 1
+        hvd.shutdown()
+
+
 @pytest.mark.slow
 def test_every_rank_gets_the_answer_of_one_process(tmp_path):
     with Ranks(2, preload=PRELOAD) as ranks:
