@@ -1,12 +1,17 @@
 """The watchdog's reasoning, on made-up timelines that real processes cannot be made to follow exactly."""
 
+import sys
+import threading
+import time
 from dataclasses import replace
+from traceback import extract_stack
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from instep._base.spelling import as_flags
+from instep._base.workers import mapped, workers
 from instep._ranks.watchdog.judge import Judge
 from instep._ranks.watchdog.places import frames_in, place_in
 from instep._ranks.watchdog.status import Status
@@ -134,6 +139,20 @@ Current thread 0x01 (most recent call first):
   File "/home/a/train.py", line 90 in <module>
 """
     assert place_in(frames_in(dump)) == "train.py:48 in load_batch"
+
+
+def test_a_rank_that_waits_for_its_workers_is_shown_at_the_work():
+    def work(_):
+        stack = []
+        while "result" not in [frame.name for frame in stack]:
+            time.sleep(0.001)
+            stack = extract_stack(sys._current_frames()[main])
+        return [(frame.filename, frame.lineno, frame.name) for frame in stack]
+
+    main = threading.get_ident()
+    with workers(2):
+        (frames,) = mapped(work, [0])
+    assert place_in(frames).startswith("test_judge.py:")
 
 
 def test_a_script_that_lacks_horovod_is_told_of_the_flag():

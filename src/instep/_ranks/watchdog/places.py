@@ -8,7 +8,7 @@ from typing import Any
 from instep._ranks.watchdog.torch_distributed.in_rank.frames import is_library
 
 _PACKAGE = Path(__file__).parents[2]
-_PLUMBING = (str(_PACKAGE / "_ranks"), str(_PACKAGE / "compat"), "<frozen")
+_PLUMBING = (*(str(_PACKAGE / part) for part in ("_ranks", "compat", "_base/workers.py")), "<frozen")
 
 
 def frames_in(dump: str) -> list[tuple[str, int, str]]:
