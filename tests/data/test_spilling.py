@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from instep._data import read
 from instep._data.spilling import on_disk
 from tests.data.other_disk import python_without
 
@@ -38,12 +39,7 @@ def test_a_frame_is_computed_once_and_small_partitions_are_joined_in_their_order
     frame = dd.from_delayed([whole.iloc[a:b] for a, b in pairwise(cuts)], ROWS[:0])
     with on_disk(frame, tmp_path / "runs/a") as spilled:
         assert_holds(spilled, ROWS)
-        assert [pq.read_metadata(source.path).num_rows for source in spilled.sources] == [
-            50,
-            19_950,
-            1,
-            19_999,
-        ]
+        assert [pq.read_metadata(source.path).num_rows for source in spilled.sources] == [20_001, 19_999]
         assert spilled.sources[0].folder.parent == tmp_path
     assert calls == [1]
     assert not list(tmp_path.iterdir()) and not caplog.text
@@ -56,6 +52,25 @@ def test_short_but_wide_partitions_are_written_where_they_lie(tmp_path):
         dd.from_pandas(pd.DataFrame(np.zeros((3000, 100))), npartitions=2), tmp_path / "a"
     ) as spilled:
         assert [pq.read_metadata(source.path).num_rows for source in spilled.sources] == [1500, 1500]
+
+
+@pytest.mark.parametrize("first", [0, 5000, 9998])
+def test_a_few_rows_beside_large_partitions_are_read_as_the_rest_are(first):
+    import dask
+    import dask.dataframe as dd
+
+    numbers = np.arange(10_000) % 400 / 4
+    numbers[first : first + 2] = 1.234, 2.345  # alone, these might as well be thousands
+    rows = pd.DataFrame(
+        {
+            "at": pd.date_range("2020-01-01", periods=10_000, freq="h", unit="s", tz="Europe/Berlin"),
+            "shop": pd.Categorical(["north"] * 10_000),
+            "load": [str(number).replace(".", ",") for number in numbers],
+        }
+    )
+    cuts = sorted({0, first, first + 2, 10_000})
+    frame = dd.from_delayed([dask.delayed(rows.iloc[a:b]) for a, b in pairwise(cuts)], rows[:0])
+    np.testing.assert_array_equal(read(frame).values[:, 0], numbers)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -57,7 +57,7 @@ def on_disk(data: Any, beside: str | os.PathLike[str] | None = None) -> Iterator
         return
     with _temporary_folder(beside) as name:
         folder = Path(name).absolute()
-        pieces = _joined(_unpacked(answers(data, str(folder)), folder))
+        pieces = _none_small(_joined(_unpacked(answers(data, str(folder)), folder)))
         sources = [_placed(piece, folder / f"part-{n}.parquet") for n, piece in enumerate(pieces)]
         if not sources:
             raise InputError(f"{memory.NAME} has no rows.")
@@ -146,7 +146,7 @@ def _unpacked(answers: Iterator[Answer], folder: Path) -> Iterator[Path | pa.Tab
             yield folder / answer
         elif len(table := pa.ipc.open_stream(answer).read_all()):
             check_distinct(table.column_names, memory.NAME)
-            unwritten += len(table) * (len(table) >= _LEAST_ROWS or table.nbytes >= _LEAST_BYTES)
+            unwritten += 0 if _is_small(table) else len(table)
             yield table
     if unwritten:
         logger.warning(
@@ -165,15 +165,37 @@ def _joined(pieces: Iterator[Path | pa.Table]) -> Iterator[Path | pa.Table]:
             held.append(piece)
             cells += piece.num_rows * piece.num_columns
         if held and (not isinstance(piece, pa.Table) or cells >= _CELLS_IN_A_FILE):
-            try:
-                yield pa.concat_tables(held, promote_options="permissive")
-            except pa.ArrowException as error:
-                raise InputError(
-                    f"{memory.NAME} has partitions of unlike types: {error}. Cast them."
-                ) from error
+            yield _one_table(held)
             held, cells = [], 0
         if isinstance(piece, Path):
             yield piece
+
+
+def _none_small(pieces: Iterator[Path | pa.Table]) -> Iterator[Path | pa.Table]:
+    """A few rows that lie beside a written file join it."""
+    if (last := next(pieces, None)) is None:
+        return
+    for piece in pieces:
+        if _is_small(last) or _is_small(piece):
+            last = _one_table([last, piece])
+        else:
+            yield last
+            last = piece
+    yield last
+
+
+def _is_small(piece: Path | pa.Table) -> bool:
+    return isinstance(piece, pa.Table) and len(piece) < _LEAST_ROWS and piece.nbytes < _LEAST_BYTES
+
+
+def _one_table(pieces: Sequence[Path | pa.Table]) -> pa.Table:
+    import pyarrow.parquet as pq
+
+    tables = [pq.ParquetFile(piece).read() if isinstance(piece, Path) else piece for piece in pieces]
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise InputError(f"{memory.NAME} has partitions of unlike types: {error}. Cast them.") from error
 
 
 def _placed(piece: Path | pa.Table, path: Path) -> Source:
