@@ -54,6 +54,13 @@ def test_short_but_wide_partitions_are_written_where_they_lie(tmp_path):
         assert [pq.read_metadata(source.path).num_rows for source in spilled.sources] == [1500, 1500]
 
 
+def test_the_rows_lie_in_a_folder_that_exists_since_it_may_be_the_top_of_the_shared_disk(tmp_path):
+    import dask.dataframe as dd
+
+    with on_disk(dd.from_pandas(ROWS[:9], npartitions=1), tmp_path) as spilled:
+        assert spilled.sources[0].folder.parent == tmp_path
+
+
 @pytest.mark.parametrize("first", [0, 5000, 9998])
 def test_a_few_rows_beside_large_partitions_are_read_as_the_rest_are(first):
     import dask

@@ -45,7 +45,7 @@ class Spilled:
 def on_disk(data: Any, beside: str | os.PathLike[str] | None = None) -> Iterator[Any]:
     """`Spilled` for such a frame, while its files last. Any other data is given back as it is.
 
-    The files lie `beside` a run's folder, which need not exist yet, or else in the cache.
+    The files lie in the run's folder `beside`, or above it until it exists, or else in the cache.
     """
     dask = sys.modules.get("dask.dataframe")
     if dask and isinstance(data, dask.DataFrame):
@@ -70,7 +70,8 @@ def _temporary_folder(beside: str | os.PathLike[str] | None) -> TemporaryDirecto
 
     if beside is not None:
         with suppress(OSError):
-            return inside(next(filter(Path.is_dir, Path(beside).absolute().parents), Path(beside)))
+            run = Path(beside).absolute()
+            return inside(next(filter(Path.is_dir, (run, *run.parents)), run))
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         return inside(cache_folder())
