@@ -129,6 +129,7 @@ def test_the_job_array_survives_any_folder_name(tmp_path):
     ("arguments", "message"),
     [
         (["absent.csv"], "absent.csv does not exist"),
+        (["http://127.0.0.1/a.csv?signature=abc"], "the secret part of http://127.0.0.1/a.csv?***"),
         (["data.csv", "--model", "lstm,lsmt"], "'lsmt'. Choose from"),
         (["data.csv", "--ranks", "1,0"], "--ranks is 0"),
         (["data.csv", "--ranks", "1.5"], "whole number"),
@@ -148,6 +149,17 @@ def test_bad_input_makes_no_folder(tmp_path, capsys, arguments, message):
     assert main(["sweep", *arguments, "--out", "out"]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_the_data_may_be_a_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("INSTEP_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data.csv").write_text("a\n" + "".join(f"{row % 7}\n" for row in range(300)))
+    assert (
+        plan("--model", "linear", "--horizon", "2", "--lookback", "8", data=(tmp_path / "data.csv").as_uri())
+        == 0
+    )
+    assert main(["sweep", "--out", "out", "--cell", "0"]) == 0
+    assert json.loads((tmp_path / "out/runs/linear-r1/result.json").read_text())["data"]["rows"] == 300
 
 
 def test_a_folder_in_use_is_left_alone(tmp_path, capsys):

@@ -11,6 +11,7 @@ from typing import Any
 from instep._base.errors import InputError, listing
 from instep._base.files import read_json, write_json
 from instep._base.spelling import flag
+from instep._base.urls import without_secrets
 from instep._forecast.config.settings import Settings
 from instep._runs import claim
 from instep._sweep.grid import Cell, check_size
@@ -81,7 +82,12 @@ def check_data(data: Sequence[str]) -> None:
     """Every cell would fail on a missing path, so say so once, first."""
     for name in data:
         path = Path(name).expanduser()
-        if not path.exists() and not glob.glob(str(path), recursive=True):  # noqa: PTH207 (an absolute pattern)
+        if without_secrets(name) != name:
+            raise InputError(
+                f"sweep.json would hold the secret part of {without_secrets(name)}. "
+                "Download the data, or give a URL that needs no password or query."
+            )
+        if "://" not in name and not path.exists() and not glob.glob(str(path), recursive=True):  # noqa: PTH207 (an absolute pattern)
             raise InputError(f"{name} does not exist. Give the files or folders that hold the data.")
 
 
