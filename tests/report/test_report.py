@@ -48,6 +48,14 @@ def test_one_column_of_format_1_is_judged_in_its_own_units(tmp_path):
     assert "it misses load by 9 on average, against 14.4." in text
 
 
+@pytest.mark.parametrize(("windows", "resumed"), [(8 * 50 * 32, False), (3 * 50 * 32, True)])
+def test_a_model_that_draws_its_windows_is_not_taken_for_resumed(tmp_path, windows, resumed):
+    document = result(ranks=1, epochs=8)
+    document["config"]["batch_size"], document["speed"]["steps"] = 32, 8 * 50
+    document["data"]["windows"]["train"], document["ranks"][0]["windows"] = 1_000_000, windows
+    assert ("of its last launch" in text_of(write_run(tmp_path / "run", document))) == resumed
+
+
 def test_coverage_candidates_and_modes(tmp_path):
     document = result() | {
         "candidates": [{"model": "cnn", "val_mse": None, "seconds": 3}, {"model": "dmd", "val_mse": 0.5}],

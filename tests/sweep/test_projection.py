@@ -43,6 +43,12 @@ def test_a_step_worked_by_hand():
     assert tree.reduce == pytest.approx(2 * 1023 / 1024 * 0.002 + 20 * 50e-6)
 
 
+def test_a_model_that_draws_its_windows_costs_the_same_on_any_amount_of_data():
+    drawing = run(1, 256)
+    drawing["speed"]["steps"], drawing["data"]["windows"]["train"] = 4 * 16, 1_000_000
+    assert fit_costs([drawing]) == fit_costs([run(1, 256)])
+
+
 def test_runs_that_would_mislead_are_left_out():
     honest = [run(1, 256), run(2, 256)]
     crowded, networked = run(16, 256, per_window=1.0), run(4, 256, handling=0.5, hosts=4)

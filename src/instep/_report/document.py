@@ -5,7 +5,7 @@ from pathlib import Path
 
 from instep._base.errors import InputError, listing
 from instep._report.page import Page, Tile
-from instep._report.record import RunRecord, dig, figure, read_runs
+from instep._report.record import RunRecord, dig, figure, read_runs, windows_in_an_epoch
 from instep._report.sections import accuracy
 from instep._report.sections.breakdown import add_breakdown
 from instep._report.sections.comparison import add_comparison, largest, setting_text
@@ -97,7 +97,7 @@ def _costs(run: RunRecord) -> Iterator[Tile]:
         skipped = int(run.figure("skipped_steps") or 0)
         note = count(len(run.history), "epoch") + (f", {count(skipped, 'step')} skipped" if skipped else "")
         trained = sum(figure(rank, "windows") or 0 for rank in run.ranks)
-        if trained < len(run.history) * (run.figure("data", "windows", "train") or 0):
+        if trained < len(run.history) * windows_in_an_epoch(run.result):
             note = f"of its last launch; {note} in all"
         yield Tile("Wall time", duration(wall), note if run.history else "")
     if peak := largest(run, "peak_rss_bytes"):

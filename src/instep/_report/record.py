@@ -1,6 +1,7 @@
 """What a run's folder holds, read so that any part may be absent."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,16 @@ def figure(document: Any, *keys: str) -> float | None:
     """Like `dig`, but only a finite number counts."""
     value = dig(document, *keys)
     return value if is_number(value) else None
+
+
+def windows_in_an_epoch(result: Mapping[str, Any]) -> float:
+    """All the training windows, unless the model draws a fixed number of batches from them."""
+    windows = figure(result, "data", "windows", "train") or 0
+    batch, steps = figure(result, "config", "batch_size"), figure(result, "speed", "steps")
+    if not (batch and steps and result.get("history")):
+        return windows
+    each = steps / len(result["history"])
+    return windows if each == math.ceil(windows / batch) else each * batch
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from typing import Any
 
 from instep._base.errors import InputError
 from instep._report.diagnosis import phase_means, seconds_crowded_out
-from instep._report.record import dig, figure
+from instep._report.record import dig, figure, windows_in_an_epoch
 from instep._report.units import duration, prefixed
 
 RANK_COUNTS = tuple(2**power for power in range(11))
@@ -87,7 +87,7 @@ class Costs:
 
 def measured_step(result: Mapping[str, Any]) -> Step | None:
     """A finished run's usual step. None for a model that is solved, and so takes no steps."""
-    batch, windows = figure(result, "config", "batch_size"), figure(result, "data", "windows", "train")
+    batch, windows = figure(result, "config", "batch_size"), windows_in_an_epoch(result)
     epochs = [seconds for epoch in result.get("history") or [] if (seconds := figure(epoch, "train_seconds"))]
     ranks = result.get("ranks") or []
     trained = sum(figure(rank, "windows") or 0 for rank in ranks)
