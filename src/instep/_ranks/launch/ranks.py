@@ -24,7 +24,7 @@ from instep._ranks.launch.hosts import Host, deal
 from instep._ranks.launch.output import Echo, Output
 from instep._ranks.watchdog import failure
 from instep._ranks.watchdog.torch_distributed import in_rank
-from instep._ranks.world.devices import check_names
+from instep._ranks.world.devices import check_request
 from instep._ranks.world.environment import stall_timeout_from
 
 logger = logging.getLogger(__name__)
@@ -81,14 +81,12 @@ class Ranks:
     ) -> None:
         self._hosts = deal(size, hosts)
         self.size = sum(len(host.ranks) for host in self._hosts)
-        check_names(backend, device)
+        check_request(backend, device, threads)
         if backend == "mpi" and self.size > 1:
             raise InputError(
                 f"The mpi backend needs ranks that MPI started. Run `mpiexec -n {self.size} instep ...` "
                 f"without {setting('ranks')}, or choose {setting('backend', 'gloo')}."
             )
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
-            raise InputError(f"threads is {threads!r}. Give a whole number from 1.")
         if max_restarts < 0:
             raise InputError(f"max_restarts is {max_restarts}. Give a whole number from 0.")
         if min_ranks is not None and (not isinstance(min_ranks, int) or not 1 <= min_ranks <= self.size):

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from instep._base.errors import InputError
 from instep._base.spelling import uses_flags
 from instep._ranks.accounting.clock import PhaseClock
 from instep._ranks.collectives.mpi_transport import MpiTransport
@@ -50,9 +49,7 @@ def connect(
     place: Placement, request: Request, undo: ExitStack, exchange: Exchange | None = None
 ) -> tuple[World, WatchdogClient | None]:
     """`undo` receives what must be released when the rank leaves. `exchange` is a foreign engine's."""
-    devices.check_names(request.backend, request.device)
-    if request.threads is not None and (not isinstance(request.threads, int) or request.threads < 1):
-        raise InputError(f"threads is {request.threads!r}. Give a whole number from 1.")
+    devices.check_request(request.backend, request.device, request.threads)
     watchdog, arrived = None, time.perf_counter()
     if place.launcher == "instep":
         first = place.rank - place.local_rank

@@ -11,16 +11,17 @@ from instep._ranks.collectives.transport import BACKENDS
 from instep._ranks.world.environment import Placement
 
 
-def check_names(backend: str, device: str) -> None:
+def check_request(backend: str, device: str, threads: int | None) -> None:
     if backend not in BACKENDS:
         raise InputError(f"There is no backend {backend!r}. {suggest(str(backend), BACKENDS)}")
     if device not in ("auto", "cpu", "cuda") and not (device[:5] == "cuda:" and device[5:].isdigit()):
         raise InputError(f"There is no device {device!r}. Choose auto, cpu, cuda or cuda:N.")
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InputError(f"threads is {threads!r}. Give a whole number from 1.")
 
 
 def choose(backend: str, device: str, place: Placement) -> tuple[str, str]:
     """The backend and device, with the latter resolved. An `auto` backend is settled by all ranks."""
-    check_names(backend, device)
     if device == "cpu":
         if backend == "nccl":
             raise InputError(
