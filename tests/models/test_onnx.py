@@ -148,8 +148,9 @@ def test_a_model_that_cannot_be_traced_is_refused(factory, message, tmp_path):
 
 def test_the_forecaster_checks_its_file(tmp_path):
     spec, path = small_spec("cnn"), tmp_path / "model.onnx"
+    (tmp_path / "a file").touch()
     with pytest.raises(InputError, match="cannot be written"):
-        export(build(spec), spec, tmp_path / "absent/model.onnx")
+        export(build(spec), spec, tmp_path / "a file/model.onnx")
     export(build(spec, precision="bf16"), spec, path, metadata={"columns": ["é"]})
     forecaster = OnnxForecaster(path)
     assert forecaster.metadata["columns"] == ["é"]

@@ -11,7 +11,7 @@ import torch
 
 from instep._base.errors import InputError, suggest
 from instep._base.extras import require
-from instep._base.files import check_format, replacing
+from instep._base.files import check_format, replacing, writing
 from instep._engines.onnx.graph import onnx_graph
 from instep._models.solver import Array
 
@@ -91,13 +91,10 @@ def export_onnx(
     graph.metadata_props.add(
         key="instep", value=json.dumps({**metadata, "io": io, "precision": precision, "format": version})
     )
-    try:
-        with replacing(path) as scratch:
-            onnx.save(graph, scratch, format="protobuf")
-            expected = from_float32 if io == "float32" else exact
-            errors = _check(scratch, f"{metadata['model']} in {precision}", sample, expected, last, scale)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from error
+    with writing(path), replacing(path) as scratch:
+        onnx.save(graph, scratch, format="protobuf")
+        expected = from_float32 if io == "float32" else exact
+        errors = _check(scratch, f"{metadata['model']} in {precision}", sample, expected, last, scale)
     input_rounding = float((rounding / scale).max()) if io == "float32" else 0.0
     written = {"precision": precision, "io": io, "bytes": path.stat().st_size, "windows": len(last)}
     return written | errors | {"input_rounding_error": input_rounding, "inputs": list(sample)}

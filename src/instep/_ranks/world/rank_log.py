@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import Any, TextIO
 
-from instep._base.errors import InputError
+from instep._base.files import writing
 from instep._base.spelling import setting
 
 LINE = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
@@ -29,13 +29,8 @@ class _Tee:
 
 
 def open_log(path: Path) -> TextIO:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path, setting("out")):
         return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise InputError(
-            f"The log {path} cannot be written: {error.strerror}. Choose another {setting('out')}."
-        ) from error
 
 
 @contextmanager
