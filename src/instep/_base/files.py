@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and stored formats that carry a version."""
 
+import codecs
 import json
 import math
 import os
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
+
+_MOST_CONFIG_BYTES = 1 << 20
 
 
 @contextmanager
@@ -68,6 +71,22 @@ def read_json(path: Path, *, newest_format: int | None = None) -> dict[str, Any]
     if newest_format is not None:
         check_format(path, document.get("format"), newest_format)
     return document
+
+
+def config_text(path: Path) -> str:
+    """A small file that a person wrote, in whichever encoding their editor chose."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"the config file {path} cannot be read: {error.strerror}.") from error
+    if len(content) > _MOST_CONFIG_BYTES:
+        raise InputError(f"{path} is over 1 MiB, the limit for a config file. Is it the data?")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
 
 
 def check_format(path: Path, found: object, newest: int) -> None:

@@ -1,6 +1,5 @@
 """From a workload's file or a forecasting run, and the command line's changes, to one Workload."""
 
-import codecs
 import logging
 import math
 import tomllib
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError, listing, suggest
-from instep._base.files import check_format, read_json
+from instep._base.files import check_format, config_text, read_json
 from instep._runs import names
 from instep._runs.result import FORMAT as RESULT_FORMAT
 from instep._storage.workloads.parameters import CLOSED, DATA_SEED, PARAMETERS, TRIAL, Workload, checked
@@ -67,11 +66,8 @@ def _find(workload: str) -> Path:
 
 def _from_file(path: Path, accelerator: str | None, needs_accelerator: bool, seed: int) -> Workload:
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        document = tomllib.loads("\n".join(text.splitlines()))
-    except (OSError, ValueError) as error:
+        document = tomllib.loads("\n".join(config_text(path).splitlines()))
+    except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} cannot be read as TOML: {error}. `instep storage configview` prints an example."
         ) from error
