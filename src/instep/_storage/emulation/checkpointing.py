@@ -58,7 +58,7 @@ def save_and_load(job: Checkpointing) -> dict[str, Any]:
         with world.phase("evict"), explaining(checkpoints.store, name, "read"):
             checkpoints.store.evict(name)
         read = partial(checkpoints.read, name, source, state.size, checksums[name], world.beat)
-        loads.append(_timed(world, "read", read))
+        loads.append(_timed(world, "read", read) | {"bytes_read": state.size})
         if world.rank == 0:
             progress(len(saves) + len(loads), total, "reading checkpoints")
     if job.trace_folder:

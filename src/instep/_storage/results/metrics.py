@@ -1,7 +1,7 @@
 """From the ranks' records to MLPerf Storage's figures."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -53,18 +53,16 @@ def floor_percentage(workload: Workload, records: Sequence[RankRecord]) -> float
     return 100 * workload.computation_time / (workload.computation_time + overhead)
 
 
-def io_account(records: Sequence[RankRecord], *, remote: bool) -> dict[str, Any]:
-    epochs = by_epoch(records)
-    asked = [sum(rank["bytes_read"] for rank in epoch) for epoch in epochs]
+def io_account(
+    turns: Sequence[Sequence[Mapping[str, Any]]], records: Sequence[Mapping[str, Any]], *, remote: bool
+) -> dict[str, Any]:
+    """`turns` has each rank's measurements of each epoch, or of each checkpoint that was read."""
+    fetched = "bytes_read" if remote else "device_bytes"
     return {
-        "bytes_read": asked,
-        "device_bytes": asked
-        if remote
-        else [total(rank["device_bytes"] for rank in epoch) for epoch in epochs],
-        "seconds": [max(rank["seconds"] for rank in epoch) for epoch in epochs],
-        "cpu_seconds": [sum(rank["cpu_seconds"] for rank in epoch) for epoch in epochs],
+        "bytes_read": [sum(rank["bytes_read"] for rank in turn) for turn in turns],
+        "device_bytes": [total(rank[fetched] for rank in turn) for turn in turns],
+        "cpu_seconds": [sum(rank["cpu_seconds"] for rank in turn) for turn in turns],
         "read_latency_ms": latencies(record["read_latencies"] for record in records),
-        "open_latency_ms": latencies(record["open_latencies"] for record in records),
     }
 
 

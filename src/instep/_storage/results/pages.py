@@ -119,15 +119,13 @@ def _add_search(page: Page, summary: Summary) -> None:
 
 def write_runs_page(report: Mapping[str, Any], columns: Sequence[tuple[str, str]], path: Path) -> None:
     page = Page(f"{report['overall']['model'] or 'Storage'}: {len(report['runs'])} runs", NOTICE)
+    spread = f"They lie within {report['overall']['spread_percentage']:.1f}%."
     if report["problems"]:
         page.notice("These runs do not make a result", report["problems"], "bad")
     elif report["comparable"] is False:
-        spread = f"They lie within {report['overall']['spread_percentage']:.1f}%."
         page.notice("The runs agree, but are not comparable with others", [spread], "warn")
     else:
-        page.notice(
-            "The runs agree", [f"They lie within {report['overall']['spread_percentage']:.1f}%."], "good"
-        )
+        page.notice("The runs agree", [spread], "good")
     if report["warnings"]:
         page.notice("Read with care", report["warnings"], "warn")
     rows = ([name, *(run[key] for _, key in columns)] for name, run in report["runs"].items())

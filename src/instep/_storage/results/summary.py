@@ -26,7 +26,11 @@ def training_summary(
     workload = job.workload
     summary = _description(workload, records, start)
     metric = metrics.train_metric(workload, records, sample_bytes)
-    io = metrics.io_account(records, remote=job.store.remote)
+    epochs = metrics.by_epoch(records)
+    io = metrics.io_account(epochs, records, remote=job.store.remote) | {
+        "seconds": [max(rank["seconds"] for rank in epoch) for epoch in epochs],
+        "open_latency_ms": metrics.latencies(record["open_latencies"] for record in records),
+    }
     hosts = _hosts(records)
     per_host = workload.samples * sample_bytes / len(hosts)
     cached = job.store.cached and not job.evict and workload.reads
@@ -55,23 +59,14 @@ def training_summary(
 
 
 def checkpoint_summary(job: Checkpointing, records: list[dict[str, Any]], start: datetime) -> Summary:
-    workload, remote = job.workload, job.checkpoints.store.remote
+    workload = job.workload
     loads = list(zip(*(record["load"] for record in records), strict=True))
-    asked = [sum(record["bytes"] for record in records)] * len(loads)
+    io = metrics.io_account(loads, records, remote=job.checkpoints.store.remote)
     accounts = [record["account"] for record in records]
     advice = {"checkpoint": "Write to faster storage.", "read": "Read from faster storage."}
     return _description(workload, records, start) | {
         "metric": checkpoint_metric(records),
-        "io": {
-            "bytes_read": asked,
-            "device_bytes": asked
-            if remote
-            else [metrics.total(r["device_bytes"] for r in load) for load in loads],
-            "cpu_seconds": [sum(rank["cpu_seconds"] for rank in load) for load in loads],
-            "read_latency_ms": metrics.latencies(record["read_latencies"] for record in records),
-            "direct": workload.odirect,
-            "checksums": job.verify,
-        },
+        "io": io | {"direct": workload.odirect, "checksums": job.verify},
         "diagnosis": diagnose_ranks(accounts, advice),
         "ranks": accounts,
     }
