@@ -1,10 +1,9 @@
 """A run's curves and final errors as TensorBoard scalars."""
 
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from uuid import uuid4
 
 from instep._base.extras import require
 from instep._base.files import writing
@@ -32,15 +31,15 @@ def write_tensorboard(run_folder: Path) -> Path:
     with writing(folder):
         folder.mkdir(exist_ok=True)
         # TensorBoard would read a scratch file beside the final one as a second set of events.
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".partial", delete=False) as file:
+        scratch = folder / f"{uuid4().hex}.partial"
+        with scratch.open("xb") as file:
             writer = records.RecordWriter(file)
             writer.write(events.Event(wall_time=start, file_version="brain.Event:2").SerializeToString())
             for tag, step, elapsed, value in _scalars(run):
                 event = events.Event(wall_time=start + elapsed, step=step)
                 event.summary.value.add(tag=tag, simple_value=value)
                 writer.write(event.SerializeToString())
-        shutil.copymode(next(run.folder.glob("*.json")), file.name)
-        Path(file.name).replace(folder / "events.out.tfevents.instep")
+        scratch.replace(folder / "events.out.tfevents.instep")
     return folder
 
 
