@@ -51,7 +51,7 @@ def test_a_bound_rank_keeps_its_whole_share(machine, monkeypatch):
 def test_a_low_thread_limit_is_explained(machine):
     (machine / "pids.max").write_text("200\n")
     (machine / "pids.current").write_text("20\n")
-    threads.check_thread_limit(16, 4)
+    threads.check_thread_limit(12, 4)
     with pytest.raises(InputError, match=r"16 ranks .* only 180 more .*pids.max is 200.*`threads`"):
         threads.check_thread_limit(16, 4, tensorflow=True)
 
