@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from instep import InputError
-from instep._base import machine as _machine
-from instep._base import openmp
+from instep._base.host import machine as _machine
+from instep._base.host import openmp
 from instep._ranks.world import join, thread_budget, threads
 from tests.launch.processes import eventually
 

@@ -14,7 +14,7 @@ from llvmlite import binding, ir
 
 from instep._base.errors import InputError
 from instep._base.files import replacing
-from instep._base.machine import cache_root
+from instep._base.host.machine import cache_root
 from instep._jit.flow import function, repeat, source_digest
 from instep._jit.target import Target
 from instep._jit.values import (

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError
-from instep._base.machine import usable_memory
+from instep._base.host.machine import usable_memory
 from instep._ranks.launch import Ranks, run_here
 from instep._ranks.launch.hosts import deal
 from instep._ranks.world import init, placement

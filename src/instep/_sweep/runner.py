@@ -12,7 +12,7 @@ from typing import Any
 
 from instep._base.errors import InputError, InstepError
 from instep._base.files import write_json
-from instep._base.signals import catching, on_parent_death
+from instep._base.host.signals import catching, on_parent_death
 from instep._forecast.config.trust import check_trusted
 from instep._report.units import number
 from instep._sweep.grid import Cell

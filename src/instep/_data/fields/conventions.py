@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from instep._base.errors import InputError, listing
-from instep._base.machine import usable_memory
+from instep._base.host.machine import usable_memory
 from instep._base.spelling import setting
 from instep._data.arrow_numpy import from_numpy, from_texts
 from instep._data.field import Field, Variable

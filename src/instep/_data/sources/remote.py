@@ -10,7 +10,7 @@ from typing import Any
 from instep._base.errors import InputError
 from instep._base.extras import require
 from instep._base.files import read_json, replacing, write_json
-from instep._base.machine import cache_root, forget_unused
+from instep._base.host.machine import cache_root, forget_unused
 from instep._base.urls import HIDDEN, locate, without_secrets
 from instep._data.limits import MAX_FILES
 

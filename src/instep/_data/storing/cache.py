@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from instep._base.errors import InputError
-from instep._base.machine import cache_root, forget_unused, usable_memory
+from instep._base.host.machine import cache_root, forget_unused, usable_memory
 from instep._base.spelling import setting
 from instep._data.dataset import FORMAT, Dataset
 from instep._data.options import ReadOptions

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from instep._base.errors import InputError
-from instep._base.machine import usable_memory
+from instep._base.host.machine import usable_memory
 from instep._base.spelling import setting
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError, listing
-from instep._base.signals import catching
+from instep._base.host.signals import catching
 from instep._base.spelling import setting
 from instep._ranks.launch.forked import RESULT_STREAM
 from instep._ranks.launch.output import Output

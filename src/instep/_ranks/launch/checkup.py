@@ -17,7 +17,7 @@ import psutil
 
 from instep._base.errors import InputError, InstepError
 from instep._base.extras import how_to_install
-from instep._base.machine import usable_cores
+from instep._base.host.machine import usable_cores
 from instep._ranks.accounting.meters import EnergyMeter
 from instep._ranks.launch.ranks import launch
 from instep._ranks.watchdog.status_page import scratch_root

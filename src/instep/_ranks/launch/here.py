@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import RankError
-from instep._base.signals import catching
+from instep._base.host.signals import catching
 from instep._ranks.watchdog import failure
 from instep._ranks.watchdog.client import as_error, error_fields
 from instep._ranks.watchdog.judge import raised

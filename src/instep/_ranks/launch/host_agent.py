@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from instep._base.errors import InputError
-from instep._base.signals import adopt_orphans, on_parent_death
+from instep._base.host.signals import adopt_orphans, on_parent_death
 from instep._ranks.launch.forked import RESULT_STREAM, run_function
 from instep._ranks.watchdog.client import exit_now
 from instep._ranks.watchdog.link import Link, Message, readable

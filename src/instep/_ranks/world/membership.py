@@ -14,7 +14,7 @@ from pathlib import Path
 from types import TracebackType
 
 from instep._base.errors import InputError, RankError
-from instep._base.machine import start_ticks
+from instep._base.host.machine import start_ticks
 from instep._ranks.watchdog.client import WatchdogClient, exit_now
 from instep._ranks.watchdog.status_page import ALARM, TIMEOUT
 from instep._ranks.world.connect import Request, connect

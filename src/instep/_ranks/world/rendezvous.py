@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from instep._base.errors import InputError, RankError
-from instep._base.machine import start_ticks
+from instep._base.host.machine import start_ticks
 from instep._base.spelling import setting
 from instep._ranks.collectives.mpi_transport import mpi_world
 from instep._ranks.collectives.transport import NEVER

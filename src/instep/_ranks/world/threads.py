@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from instep._base.errors import InputError
-from instep._base.machine import affinity, cgroup_folders, cpu_quota
-from instep._base.openmp import yielding_when_crowded
+from instep._base.host.machine import affinity, cgroup_folders, cpu_quota
+from instep._base.host.openmp import yielding_when_crowded
 from instep._base.spelling import setting
 from instep._base.workers import workers
 from instep._ranks.world.environment import VARIABLES, placement

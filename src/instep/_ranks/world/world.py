@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import Any
 
 from instep._base.errors import InputError, listing, suggest
-from instep._base.machine import seconds_without_core
-from instep._base.signals import catching
+from instep._base.host.machine import seconds_without_core
+from instep._base.host.signals import catching
 from instep._ranks.accounting.clock import Phase, PhaseClock
 from instep._ranks.accounting.meters import EnergyMeter, gpu_joules, peak_rss_bytes
 from instep._ranks.accounting.trace import Trace

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import psutil
 
-from instep._base.machine import usable_cores
+from instep._base.host.machine import usable_cores
 from instep._ranks.world import placement
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from time import perf_counter
 
-from instep._base.machine import seconds_without_core
+from instep._base.host.machine import seconds_without_core
 from instep._base.order import Order, share
 from instep._storage.emulation.accelerator import Accelerator
 from instep._storage.formats import load_format

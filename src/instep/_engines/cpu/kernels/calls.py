@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 from torch.autograd import _profiler_enabled
 
-from instep._base.openmp import torch_parallel
+from instep._base.host.openmp import torch_parallel
 from instep._jit.calls import Entry, Filled, queue_of
 from instep._jit.compiler import Kernel
 from instep._jit.target import Target

@@ -13,7 +13,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from instep._base.machine import seconds_without_core
+from instep._base.host.machine import seconds_without_core
 
 _LOOK_EVERY = 0.05  # seconds
 _LOOK_AGAIN = 1.0

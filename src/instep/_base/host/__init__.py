@@ -1,0 +1,1 @@
+"""What this process has of its host: cores, memory, OpenMP's threads and signals."""
