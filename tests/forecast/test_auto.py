@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 import instep
@@ -50,7 +51,8 @@ def test_it_nears_the_noise_and_its_bands_hold(run):
 
 
 def test_threads_that_share_the_chunks_change_no_byte(run, tmp_path):
-    shared = instep.train(SITES, out=tmp_path, **QUICK | {"threads": 3})
+    with torch.inference_mode():  # which is this thread's alone
+        shared = instep.train(SITES, out=tmp_path, **QUICK | {"threads": 3})
     for name in ("weights.safetensors", "intervals.safetensors"):
         assert (shared.folder / name).read_bytes() == (run.folder / name).read_bytes()
     assert shared.result["test"] == run.result["test"]

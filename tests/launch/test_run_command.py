@@ -126,6 +126,21 @@ def test_nothing_is_left_when_the_launcher_itself_is_killed(tmp_path, victim):
     assert eventually(lambda: not os.access(job.stdout.split()[-1], os.F_OK))
 
 
+def test_a_killed_launcher_leaves_no_agent_in_a_long_import(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import os, pathlib, time\npathlib.Path('pid').write_text(str(os.getpid()))\n"
+        "for _ in range(6000): time.sleep(0.1)"
+    )
+    line = f"import sys; sys.path.append({str(tmp_path)!r}); from instep._ranks.launch import Ranks\n"
+    line += "with Ranks(2, preload=['slow']) as ranks: ranks.run(int, folder='out')"
+    job, written = Job([sys.executable, "-c", line], tmp_path), tmp_path / "pid"
+    assert eventually(lambda: written.exists() and written.read_text())
+    agent = psutil.Process(int(written.read_text()))
+    job.process.kill()
+    assert eventually(lambda: not agent.is_running() or agent.status() == psutil.STATUS_ZOMBIE)
+    job.finish(-signal.SIGKILL)
+
+
 def test_the_sites_own_start_up_hook_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("COLOUR = 'red'")
     line = "import os, sitecustomize; print(sitecustomize.COLOUR, os.environ['PYTHONPATH'])"

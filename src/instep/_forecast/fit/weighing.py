@@ -39,17 +39,16 @@ class HeldOut:
         ]
         truth, weight = torch.zeros(2, len(part), part.horizon, part.columns, dtype=torch.float64)
 
-        def fill(chunk: range) -> None:
-            batch, rows = part.batch(chunk), slice(chunk.start, chunk.stop)
-            for forecast, predict in zip(forecasts, members, strict=True):
-                forecast[rows] = predict(batch.inputs)
+        def made(chunk: range) -> list[torch.Tensor]:
+            batch = part.batch(chunk)
             scored, inputs = batch.scored_cells(), batch.inputs.tail(spec.lookback)
-            truth[rows] = batch.targets.copied_out()
-            weight[rows] = (1 if scored is None else scored) / Scaled.of(
-                spec, inputs.copied_out(), inputs.beside
-            ).scale
+            scale = Scaled.of(spec, inputs.copied_out(), inputs.beside).scale
+            own = [predict(batch.inputs) for predict in members]
+            return [*own, batch.targets.copied_out(), (1 if scored is None else scored) / scale]
 
-        list(shared_out(fill, chunks, world))
+        for number, pieces in shared_out(made, chunks, world):
+            for whole, piece in zip((*forecasts, truth, weight), pieces, strict=True):
+                whole[chunks[number].start : chunks[number].stop] = piece
         for values in (*forecasts, truth, weight):
             world.allreduce_(values, name="held-out forecasts")
         misses = torch.stack([point(forecast) - truth for forecast in forecasts]).nan_to_num_(1e6) * (

@@ -81,11 +81,20 @@ class HostAgent:
         check_thread_limit(order["local_size"], threads, tensorflow=tensorflow)
         # Imports make little garbage. Frozen objects are never scanned, so their pages stay shared.
         gc.disable()
-        for module in order["preload"]:
-            with suppress(Exception):  # The rank that needs it will raise this, in the right place.
-                import_module(module)
+        self._preload(order["preload"])
         gc.freeze()
         gc.enable()
+
+    def _preload(self, modules: list[str]) -> None:
+        """This may take many seconds, and must not outlast a launcher that is killed meanwhile."""
+        before = signal.signal(signal.SIGALRM, lambda *_: self._link.peer_has_gone() and exit_now(0))
+        signal.siginterrupt(signal.SIGALRM, False)
+        signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
+        for module in modules:
+            with suppress(Exception):  # The rank that needs it will raise this, in the right place.
+                import_module(module)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
     def _listen(self, name: str, secret: str | None) -> None:
         """Hold a port for torch.distributed's store, which is served only if a rank ever connects.

@@ -67,6 +67,12 @@ class Link:
             else:
                 return messages
 
+    def peer_has_gone(self) -> bool:
+        """Even if messages of its are still unread."""
+        poll = select.poll()
+        poll.register(self._reading, select.POLLHUP)
+        return bool(poll.poll(0))
+
     def close(self) -> None:
         self.open = False
         for descriptor in {self._reading, self._writing} - {-1}:
