@@ -158,6 +158,8 @@ def test_the_new_rows_alone_are_refused_by_an_update_and_noted_by_a_forecast(run
     today = SITES[SITES.index >= 490]
     with pytest.raises(instep.InputError, match="has 40 rows, and the run learnt from 2,000"):
         run.update(today, out=tmp_path)
+    with pytest.raises(instep.InputError, match="has 800 rows"):
+        run.update(SITES[SITES.index >= 300], out=tmp_path)
     run.predict(today)
     assert "looks back 48 rows, and no series has over 10" in caplog.text
 

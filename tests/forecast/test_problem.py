@@ -81,7 +81,7 @@ def test_the_future_may_be_rows_whose_targets_are_empty(linear, tmp_path):
 @pytest.mark.parametrize(
     ("future", "message"),
     [
-        (None, r"no value of 'price' in series 'kiosk' at 2024-01-17 13:00:00\. Give them with `future"),
+        (None, r"no value of 'price' in series 'kiosk' at 2024-01-17 13:00:00\..* with `future"),
         (FUTURE[:-1], "no value of 'price' in series 'mall' at 2024-01-17 15:00"),
         (FUTURE[:3], "no value of 'price' in series 'mall' at 2024-01-17 13:00"),
         (FUTURE.assign(price=[1, np.nan, 1, 1, 1, 1]), "'price' in series 'kiosk' at 2024-01-17 14:00"),
@@ -262,3 +262,43 @@ def test_help_fits_one_screen_and_help_all_has_the_rest(capsys):
     brief, whole = capsys.readouterr().out.split("usage:")[1:]
     assert len(brief.splitlines()) <= 24 and "--known" in brief and "--n_gpus" not in brief
     assert "--n_gpus" in whole and "--model-option" in whole
+
+
+def in_zone(rows, zone):
+    """The same instants. Times with no zone are Tokyo's."""
+    return rows.assign(time=rows["time"].dt.tz_localize("Asia/Tokyo").dt.tz_convert(zone))
+
+
+@pytest.mark.parametrize("zoned", ["history", "future"])
+def test_a_future_on_another_clock_is_refused_until_its_zone_is_named(zoned, tmp_path):
+    history, future = HISTORY, DATA[["shop", "time", "price", "sky"]]
+    history, future = (
+        (in_zone(history, "Asia/Tokyo"), future) if zoned == "history" else (history, in_zone(future, "UTC"))
+    )
+    run = instep.train(history, model="linear", out=tmp_path, **ROLES, **JOB)
+    with pytest.raises(instep.InputError, match=r"have no zone.*timezone="):
+        run.predict(history, future=future)
+    made = run.predict(history, future=future, timezone="Asia/Tokyo")
+    np.testing.assert_allclose(made["sales"], TRUTH["sales"], rtol=0.05)
+
+
+def test_times_named_as_utc_are_put_on_the_clock_of_training(tmp_path):
+    history, future = in_zone(HISTORY, "Asia/Tokyo"), in_zone(FUTURE, "Asia/Tokyo")
+    run = instep.train(history, model="harmonic", out=tmp_path, **ROLES, **JOB)
+    plain = future.assign(time=future["time"].dt.tz_convert(None))
+    pd.testing.assert_frame_equal(
+        run.predict(history, future=plain, timezone="UTC"), run.predict(history, future=future)
+    )
+
+
+@pytest.mark.parametrize("future", [None, FUTURE.drop(FUTURE.index[1])], ids=["none", "with a hole"])
+def test_a_forecast_checks_its_future_before_it_trains(future, tmp_path):
+    with pytest.raises(instep.InputError, match="has no value of 'price' in series 'kiosk'"):
+        instep.forecast(HISTORY, future=future, run=tmp_path / "run", **ROLES, **JOB)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_series_columns_may_be_a_list():
+    rows = HISTORY[["shop", "kind", "time", "sales"]]
+    made = instep.forecast(rows, series_column=["shop", "kind"], model="linear", **JOB)
+    assert made[["shop", "kind"]].drop_duplicates().to_numpy().tolist() == [["kiosk", "k"], ["mall", "m"]]

@@ -3,13 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from instep._base.files import read_json, to_json, write_text
 from instep._base.logs import withheld
-from instep._forecast.run import Run, train
+from instep._forecast.config.request import Request
+from instep._forecast.run import Run
 from instep._runs import claim, names
+
+if TYPE_CHECKING:
+    from instep._forecast.problem.preparation import Prepared
+    from instep._forecast.problem.problem import Problem
 
 
 def forecast(
@@ -43,7 +49,7 @@ def forecast(
 
     if out is not None:
         check_destination(out, [data, future])
-    with trained(data, run, settings) as own:
+    with trained(data, future, run, settings) as own:
         asked = question(own, data, future, settings)
         made = predict(own._model, **asked, interval=interval, keep_readings=keep_readings)
         if run is not None and placement().rank == 0:
@@ -56,13 +62,33 @@ def forecast(
 def question(run: Run, data: Any, future: Any, settings: dict[str, Any]) -> dict[str, Any]:
     """`predict`'s data and future, read once, and its horizon, which by default ends with a short future."""
     model = run._model
-    data, horizon = model.read(data, {}), model.problem.horizon
     if future is not None and model.problem.given:
         future = model.read(future, {}, model.problem.given)
-        if not (settings.get("horizon") or settings.get("config")):
-            bounds = future.series_bounds()
-            horizon = min(horizon, int((bounds[1:] - bounds[:-1]).max()))
-    return {"data": data, "future": future, "horizon": horizon}
+    return {
+        "data": model.read(data, {}),
+        "future": future,
+        "horizon": _horizon(model.problem, future, settings),
+    }
+
+
+def _horizon(problem: "Problem", future: Any, settings: dict[str, Any]) -> int:
+    if future is None or not problem.given or settings.get("horizon") or settings.get("config"):
+        return problem.horizon
+    bounds = future.series_bounds()
+    return min(problem.horizon, int((bounds[1:] - bounds[:-1]).max()))
+
+
+def _check_future(future: Any, settings: dict[str, Any], prepared: "Prepared") -> None:
+    """Refuse now what `predict` would refuse after the training."""
+    from instep._data import read
+    from instep._forecast.serve.recent import Histories
+
+    dataset, problem = prepared.dataset, prepared.problem
+    if problem.given:
+        if future is not None:
+            future = read(future, layout=dataset.layout.only(problem.given), log_notes=False)
+            future = future.with_columns(problem.given)
+        Histories(dataset, future, problem, 1, _horizon(problem, future, settings))
 
 
 def open_report_with(run: Run, data: Any, future: Any, horizon: int, keep_readings: bool) -> None:
@@ -87,12 +113,18 @@ def open_report_with(run: Run, data: Any, future: Any, horizon: int, keep_readin
 
 
 @contextmanager
-def trained(data: Any, folder: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Iterator[Run]:
+def trained(
+    data: Any, future: Any, folder: str | os.PathLike[str] | None, settings: dict[str, Any]
+) -> Iterator[Run]:
+    from instep._forecast.fit import job
+
     with TemporaryDirectory(prefix="instep-") as scratch, withheld("instep._data.reading", only_repeats=True):
+        flags = {"runs_folder": scratch, "out": folder} | settings
+        request = Request.gather(data, flags.pop("config", None), flags)
         try:
-            run = train(data, **{"runs_folder": scratch, "out": folder} | settings)
+            made = job.train(request, partial(_check_future, future, settings))
         except KeyboardInterrupt:
             if folder is None:  # there will be nothing to resume
                 raise KeyboardInterrupt from None
             raise
-        yield run
+        yield Run(made.folder, made.result, trust_code=made.trusted)

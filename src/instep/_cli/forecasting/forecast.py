@@ -21,7 +21,7 @@ def main(args: argparse.Namespace) -> None:
 
     check_files(args, [args.data, args.future])
     settings = given_settings(args) | {"config": args.config}
-    with trained(args.data, args.run, settings) as run:
+    with trained(args.data, args.future, args.run, settings) as run:
         if placement().rank == 0:
             print_run(run, kept=args.run is not None, with_next=False)
             asked = question(run, args.data, args.future, settings)

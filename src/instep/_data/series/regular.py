@@ -155,7 +155,9 @@ def _place_in_time(
     timeline, codes, source = observations.timeline, observations.series.codes, observations.source
     layout = options.layout
     trained = layout.calendar if layout and layout.time_column not in (None, "none") else None
-    if timeline and (zone := options.timezone or (trained and _training_zone(timeline, trained))):
+    if timeline and options.timezone:
+        timeline = timeline.localised(options.timezone, codes)
+    if timeline and trained and (zone := _training_zone(timeline, trained)):
         timeline = timeline.localised(zone, codes)
     order = np.argsort(codes, kind="stable") if (codes[1:] < codes[:-1]).any() else None
     codes = codes if order is None else codes[order]

@@ -178,6 +178,8 @@ def _check_reading(name: str, value: Any) -> Any:
     wanted: Any = {"max_gap": int, "graph": str | os.PathLike}.get(name, str)
     if name in ("columns", "missing_values"):
         wanted = Iterable
+    elif name in ("series_column", "time_column") and isinstance(value, list | tuple):
+        value = ",".join(map(str, value)) or "none"
     if value is not None and not isinstance(value, wanted):
         raise ValueError(
             f"It must be {({int: 'a whole number', Iterable: 'a list of names'}).get(wanted, 'text')}."

@@ -37,16 +37,17 @@ class Finished(NamedTuple):
     trusted: bool  # the caller named the model, so its module may be imported
 
 
-def train(request: Request) -> Finished:
+def train(request: Request, check: "Callable[[Prepared], object]" = id) -> Finished:
+    """`check` may refuse the problem before any training, unless only ranks of its own read the data."""
     if placement().size == 1:
-        return _train_on_own_ranks(request)
+        return _train_on_own_ranks(request, check)
     world = _join(request)
     with (
         failing_together(),
         world.phase("startup"),
         _with_threads(world, _runtime(request.settings)["threads"]),
     ):
-        return _train_as_one_of_many(request, world)
+        return _train_as_one_of_many(request, world, check)
 
 
 def own_ranks(settings: Settings) -> Ranks:
@@ -59,7 +60,7 @@ def own_ranks(settings: Settings) -> Ranks:
     )
 
 
-def _train_on_own_ranks(request: Request) -> Finished:
+def _train_on_own_ranks(request: Request, check: "Callable[[Prepared], object]") -> Finished:
     asked, earlier = request, earlier_result(request.settings)
     request = request.continuing(earlier)
     settings = request.settings
@@ -80,7 +81,7 @@ def _train_on_own_ranks(request: Request) -> Finished:
             with _recording_failure(held.path, held.scratch, settings):
                 ranks.run(_train_on_a_share, *job, folder=held.path)
         else:
-            prepared = _prepare(data, settings, count, earlier)
+            check(prepared := _prepare(data, settings, count, earlier))
             held = stack.enter_context(claimed(settings, earlier))
             if not _is_done(earlier, held.path):
                 tables = write_tables(prepared, held.scratch / "table")
@@ -146,7 +147,7 @@ def _with_threads(world: World, threads: int | None) -> Iterator[None]:
         yield
 
 
-def _train_as_one_of_many(request: Request, world: World) -> Finished:
+def _train_as_one_of_many(request: Request, world: World, check: "Callable[[Prepared], object]") -> Finished:
     from instep._data.spilling import on_disk
     from instep._forecast.fit.task import Task, tables_of_host
     from instep._forecast.problem.preparation import divided
@@ -162,6 +163,7 @@ def _train_as_one_of_many(request: Request, world: World) -> Finished:
             world.agree({"the series in the files": division and division.digest()}, name="data")
             prepared = _prepare(division or data, request.settings, world.size, earlier)
         world.agree(prepared.description(), name="data")
+        check(prepared)
 
         def take() -> list[str]:
             held = stack.enter_context(claimed(settings, earlier))

@@ -80,6 +80,8 @@ def _fit(blend: Blend, task: Task, world: World) -> Outcome:
         outcome["tested"] = [asdict(member) for member in tested.members]
         with world.phase("evaluate"):
             bands = blend.calibrate("held_out").with_floor(task.problem.zero, task.floors["all"])
+        if world.rank == 0:
+            logger.info("learning the rows that were held out")
         blend.refit()
     _store(task, world, names.WEIGHTS, blend.forecaster.state())
     _store(task, world, names.INTERVALS, bands.state())

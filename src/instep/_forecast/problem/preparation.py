@@ -123,7 +123,7 @@ def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
     folds = cut(targets, settings)
     if parent:
         problem, members = Problem.from_result(parent), [Member(**own) for own in parent["model"]["members"]]
-        _check_history(dataset, problem, parent["data"]["rows"] if not whole else 0)
+        _check_history(dataset, parent["data"]["rows"] if not whole else 0)
         for member in members:
             named = member.name == settings.model
             check_trusted(Path(settings.start_from or ""), member.name, named or settings.trust_code)
@@ -137,13 +137,12 @@ def prepare(data: Any, settings: Settings, ranks: int) -> Prepared:
     return replace(prepared, settings=_settled(prepared, ranks), seconds=perf_counter() - started)
 
 
-def _check_history(dataset: Dataset, problem: Problem, rows_before: int) -> None:
+def _check_history(dataset: Dataset, rows_before: int) -> None:
     """An update solves its closed forms afresh, so the new rows alone would replace what they have learnt."""
-    longest, window = int(np.diff(dataset.series_bounds()).max()), problem.lookback + problem.horizon
-    if longest < window and 2 * len(dataset.values) < rows_before:
+    if 2 * len(dataset.values) < rows_before:
         raise InputError(
             f"{dataset.source} has {len(dataset.values):,} rows, and the run learnt from {rows_before:,}. "
-            "An update needs the history with the new rows in it."
+            "An update needs the history with the new rows in it. To learn from these alone, train afresh."
         )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from instep._base.errors import InputError, listing
 from instep._base.spelling import setting
 from instep._data.dataset import Dataset
+from instep._data.readers import memory
 from instep._forecast.problem.folds import history_ends
 from instep._forecast.problem.inputs import at, static_values
 from instep._forecast.problem.padding import Padding
@@ -96,6 +97,8 @@ class Histories:
         sources, real = self.padding.data_rows(rows)
         values = _observed_values(dataset, sources, places, real)
         if future is not None:
+            future = replace(future, source=setting("future")) if future.source == memory.NAME else future
+            _check_one_clock(dataset, future)
             found, real = _matching_rows(
                 dataset, future, self.padding.times(rows.ravel()).reshape(rows.shape)
             )
@@ -103,17 +106,26 @@ class Histories:
             values = np.where(np.isnan(offered), values, offered)
         for series, lead, place in np.argwhere(np.isnan(values))[:1].tolist():
             where = at(dataset, self.last_rows[series], lead + 1)
+            lack = f"has no value of {given[place]!r} {where}"
             raise InputError(
-                f"the forecast needs {listing(given)} for each of its {self._horizon} rows, and "
-                f"{(future or dataset).source} has no value of {given[place]!r} {where}. "
-                + (
-                    "Add it."
-                    if future
-                    else f"Give them with {setting('future', 'FILE')}, or in rows at the end whose targets "
-                    "are empty."
-                )
+                f"{future.source} {lack}. The forecast needs {listing(given)} for each of its "
+                f"{self._horizon} rows, and fills none in. Add it."
+                if future
+                else f"{dataset.source} {lack}. The forecast needs {listing(given)} for each of its "
+                f"{self._horizon} rows. Give them with {setting('future', 'FILE')}, or in rows at the end "
+                "whose targets are empty."
             )
         return values
+
+
+def _check_one_clock(dataset: Dataset, future: Dataset) -> None:
+    """Times with no offset may be local or in UTC, and the wrong guess would shift every input."""
+    zoned, plain = (dataset, future) if dataset.calendar.zone else (future, dataset)
+    if zoned.calendar.zone and not plain.calendar.zone and 0 < (plain.step_seconds or 0) < 86400:
+        raise InputError(
+            f"{zoned.source} has times in {zoned.calendar.zone}, and those of {plain.source} have no zone. "
+            f"Name theirs, as in {setting('timezone', 'Europe/Berlin')}, or write both in one way."
+        )
 
 
 def _observed_values(dataset: Dataset, rows: np.ndarray, places: np.ndarray, real: np.ndarray) -> np.ndarray:

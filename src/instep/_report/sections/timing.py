@@ -28,7 +28,7 @@ def add_rank_times(page: Page, accounts: Sequence[Account]) -> None:
     counts = [key for key in ("rank", "host", "threads", "windows") if key in accounts[0]]
     with page.folded("Each rank in figures"):
         page.table(
-            [*map(str.capitalize, counts), "Wall", *phases, "Utilization", "Peak memory", "Moved"],
+            [*map(str.capitalize, counts), "Wall", *phases, "Computing", "Peak memory", "Moved"],
             ([*map(account.get, counts), *_figures(account, phases)] for account in accounts),
         )
 
