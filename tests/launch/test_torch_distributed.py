@@ -232,3 +232,17 @@ def slow_but_working(rank):
 
 def test_a_slow_rank_that_goes_on_is_left_alone(run):
     assert run(slow_but_working) == [None] * 3
+
+
+def ends_alone(rank, deadlocks):
+    dist.barrier()
+    if rank == 1 and deadlocks:
+        ctypes.PyDLL(None).sleep(600)
+    elif rank == 1:
+        time.sleep(7)
+
+
+def test_a_rank_that_deadlocks_after_the_last_collective_is_named_and_one_that_waits_is_not(run):
+    failure = fail(run, ends_alone, True)
+    assert (failure["ranks"], failure["cause"]) == ([1], "frozen")
+    assert run(ends_alone, False) == [None] * 3

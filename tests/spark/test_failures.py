@@ -24,6 +24,8 @@ def shared_wording():
             for node in set(nodes) - docstrings:
                 if isinstance(node, ast.Constant | ast.JoinedStr):
                     yield "".join(map(spelled, getattr(node, "values", [node])))
+                elif isinstance(node, ast.Call) and ast.unparse(node.func) == "writing":
+                    yield from (f"Choose another {spelled(ast.Expr(own))}" for own in node.args[1:])
 
 
 def spelled(part):

@@ -75,14 +75,15 @@ def test_loaded_libraries_are_limited_and_then_restored():
 def test_crowding_brings_an_idle_team_that_changes_no_result_and_leaves_with_the_job(monkeypatch):
     import torch
 
-    def count():
-        return len(list(Path("/proc/self/task").iterdir()))
+    def threads():  # by id, since earlier tests' threads may end meanwhile
+        return set(Path("/proc/self/task").iterdir())
 
     crowded, matrix = threading.Event(), torch.randn(300, 300)
     monkeypatch.setattr(openmp, "_seconds_without_core", lambda: time.perf_counter() * crowded.is_set())
     with join(threads=2):
-        expected, before = (matrix @ matrix).sum(), count()
+        expected, before = (matrix @ matrix).sum(), threads()
         crowded.set()
-        assert eventually(lambda: count() > before + len(os.sched_getaffinity(0)))
+        assert eventually(lambda: len(threads() - before) > len(os.sched_getaffinity(0)))
+        team = threads() - before
         assert (matrix @ matrix).sum() == expected
-    assert eventually(lambda: count() < before)
+    assert eventually(lambda: not team & threads())

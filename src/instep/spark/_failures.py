@@ -21,7 +21,7 @@ REWORDED = {
     "another `out`": "another store",
     "choose `device='cpu'`": "set use_gpu=False",
     "lower `ranks` or `threads`": "lower num_proc or spark.task.cpus",
-    "or lower `threads`": "or lower spark.task.cpus",
+    "lower `threads`": "lower spark.task.cpus",
 }
 
 

@@ -127,10 +127,14 @@ def check_thread_limit(ranks: int, threads: int, *, tensorflow: bool = False) ->
     each = 5 + 3 * (threads - 1) + (8 + 2 * threads) * tensorflow
     spare, limit = spare_threads()
     if ranks * each > spare:
-        fewer = " or ".join(map(setting, ["ranks", "threads"] if ranks > 1 else ["threads"]))
+        fewer = (
+            f"lower {setting('ranks')} or {setting('threads')}"
+            if ranks > 1
+            else f"lower {setting('threads')}"
+        )
         raise InputError(
             f"{ranks} ranks here need about {ranks * each} threads, and only {max(spare, 0):.0f} more "
-            f"may start, because {limit}. Raise that limit, or lower {fewer}."
+            f"may start, because {limit}. Raise that limit, or {fewer}."
         )
 
 

@@ -94,6 +94,7 @@ class TorchJudge:
         inside = ages("torch inside", lambda _, torch: (torch.get("issued"), torch.get("inside")))
         inside = {n: age for n, age in inside.items() if (alive[n].torch or {}).get("inside")}
         silent = ages("torch beats", lambda _, torch: torch.get("beats"))
+        asleep = ages("torch ran", lambda _, torch: torch.get("ran") or object())
         idle = ages(
             "torch work",
             lambda r, torch: (r.entered, r.progress, r.mebibytes, torch.get("activity"), torch.get("helped")),
@@ -147,6 +148,12 @@ class TorchJudge:
             return Verdict(
                 "stall", "network", [], headline, next((c.name for c in calls.values()), None), advice
             )
+        # Nobody waits for it, but nothing in it can run again. gloo's teardown sometimes ends so.
+        limit = timeout + SILENT_SECONDS
+        dead = [r for n, r in alive.items() if not r.stopped and min(silent[n], asleep[n], idle[n]) > limit]
+        if dead and not waits:
+            headline = f"{identify(dead)} has slept for {timeout:g} s, and let none of its threads run."
+            return stalled(dead, True, headline, None, "print a line")
         return None
 
     def _exited(
