@@ -14,6 +14,7 @@ SIGTERM at a random time instead. Each is then resumed on another number of rank
 
 Times run from the fault until the last rank is gone. A job that is still running after 60 s counts as a hang.
 A rank has no heartbeat before it calls instep's `init`, so one that holds the GIL then is called busy.
+A SIGKILL is put down to the out-of-memory killer if that has just struck in the same control group.
 """
 
 import json
@@ -125,7 +126,7 @@ def figures(trials: list[Trial]) -> Iterator[Figure]:
     named, resumed = sum(trial.named for trial in in_ranks), sum(trial.resumed for trial in trials)
     yield Figure("The right rank named", f"{named} of {len(in_ranks)}", "all", named == len(in_ranks))
     wrong = [f"{trial.kind} in {trial.stage}" for trial in in_ranks if not trial.explained]
-    but = f"; not for {', '.join(wrong)}" if wrong else ""
+    but = f"; not for {', '.join(f'{what} ({n})' for what, n in Counter(wrong).items())}" if wrong else ""
     yield Figure("The exact cause named", f"{len(in_ranks) - len(wrong)} of {len(in_ranks)}{but}")
     own = sum(trial.stage not in SCRIPTS for trial in trials)
     yield Figure("instep's own, resumed to the same bytes", f"{resumed} of {own}", "all", resumed == own)

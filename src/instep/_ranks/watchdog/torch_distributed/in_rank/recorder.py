@@ -50,7 +50,7 @@ _OPERATORS = {
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
 _METHODS = {"allreduce_": "allreduce", "broadcast_": "broadcast"}
 _C10D = "torch.distributed.distributed_c10d"
-_BEAT_SECONDS = 0.25
+_BEAT_SECONDS, _PARTING_SECONDS = 0.25, 0.05
 _MOST_CACHED = 4096
 
 
@@ -130,6 +130,8 @@ class Recorder:
     def _destroy(self, call: Callable[[], Any], _: dict[str, Any]) -> Any:
         if self._flight:
             self._catch_up()
+        # gloo's thread needs the GIL to drop its last tensors, and torch may soon join it without letting go.
+        time.sleep(_PARTING_SECONDS)
         return call()
 
     def _connect(self, call: Callable[[], Any], channel: int, name: str) -> Any:
