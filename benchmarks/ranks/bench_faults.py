@@ -14,7 +14,7 @@ SIGTERM at a random time instead. Each is then resumed on another number of rank
 
 Times run from the fault until the last rank is gone. A job that is still running after 60 s counts as a hang.
 A rank has no heartbeat before it calls instep's `init`, so one that holds the GIL then is called busy.
-A SIGKILL is put down to the out-of-memory killer if that has just struck in the same control group.
+A SIGKILL is put down to the out-of-memory killer if that has just struck on the same host.
 """
 
 import json

@@ -30,7 +30,7 @@ def near(values: Any, x: Tensor) -> Tensor:
     """In the library of `x`, and on its device."""
     if library(x) is np:
         return np.asarray(values)
-    return (values if library(x).is_tensor(values) else library(x).from_numpy(values)).to(x.device)
+    return library(x).as_tensor(values, device=x.device)
 
 
 def like(values: Any, x: Tensor) -> Tensor:
