@@ -8,8 +8,7 @@ clock, and only on an idle machine. The GEMM rate is the best of torch's, oneDNN
 1,024 matrices; the engine's rate counts only the operations of its matrix products. `bf16` is timed where the
 CPU has instructions for it. Kernel start-up is measured in a new process, after `import torch`.
 
-The ratios depend on the CPU: on a 2.6 GHz Xeon, the last release's `lstm` had 5.4 times and its
-`stacked-lstm` 1.07. No CPU with AMX has been measured.
+The ratios depend on the CPU, and were lower on a 2.6 GHz Xeon. No CPU with AMX has been measured.
 """
 
 import os
