@@ -37,8 +37,17 @@ def start_ticks(pid: int) -> int | None:
 
 def seconds_without_core(task: str = "self") -> float:
     """How long a thread, by its place in /proc, has been ready to run and not running. 0 if unknown."""
+    return _scheduled_seconds(task, 1)
+
+
+def seconds_on_core(task: str) -> float:
+    """How long such a thread has run. 0 if unknown."""
+    return _scheduled_seconds(task, 0)
+
+
+def _scheduled_seconds(task: str, field: int) -> float:
     with suppress(OSError, IndexError, ValueError):
-        return int(Path(f"/proc/{task}/schedstat").read_bytes().split()[1]) / 1e9
+        return int(Path(f"/proc/{task}/schedstat").read_bytes().split()[field]) / 1e9
     return 0.0
 
 

@@ -266,9 +266,8 @@ class ClosedForm(Recipe):
     def _sums(self, solver: Solver, part: Part, samples: range, at_once: int) -> torch.Tensor:
         def summed(start: int) -> tuple[torch.Tensor | float, int]:
             batch = self._load(part, samples[start : start + at_once])
-            return solver.sums(scaled_batch(self._spec, batch)) if len(batch.inputs) else 0.0, len(
-                batch.inputs
-            )
+            windows = len(batch.inputs)
+            return solver.sums(scaled_batch(self._spec, batch)) if windows else 0.0, windows
 
         total = solver.zero_sums()
         for sums, windows in mapped(summed, range(0, len(samples), at_once)):

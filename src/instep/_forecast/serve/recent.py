@@ -106,14 +106,15 @@ class Histories:
             values = np.where(np.isnan(offered), values, offered)
         for series, lead, place in np.argwhere(np.isnan(values))[:1].tolist():
             where = at(dataset, self.last_rows[series], lead + 1)
-            lack = f"has no value of {given[place]!r} {where}"
-            raise InputError(
-                f"{future.source} {lack}. The forecast needs {listing(given)} for each of its "
-                f"{self._horizon} rows, and fills none in. Add it."
+            remedy = (
+                ", and fills none in. Add it."
                 if future
-                else f"{dataset.source} {lack}. The forecast needs {listing(given)} for each of its "
-                f"{self._horizon} rows. Give them with {setting('future', 'FILE')}, or in rows at the end "
-                "whose targets are empty."
+                else f". Give them with {setting('future', 'FILE')}, or in rows at the end whose targets "
+                "are empty."
+            )
+            raise InputError(
+                f"{(future or dataset).source} has no value of {given[place]!r} {where}. "
+                f"The forecast needs {listing(given)} for each of its {self._horizon} rows{remedy}"
             )
         return values
 

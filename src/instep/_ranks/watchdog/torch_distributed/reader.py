@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from instep._base.host.machine import seconds_on_core
 from instep._ranks.watchdog.torch_distributed.in_rank import call_log
 from instep._ranks.watchdog.torch_distributed.in_rank.call_log import (
     COUNTS,
@@ -64,7 +65,7 @@ class Reader:
             "beats": fields[call_log.BEATS],
             "activity": fields[call_log.ACTIVITY] + _bytes_of_main_thread(fields[call_log.PID]),
             "helped": self._helped,
-            "ran": _nanoseconds_of_main_thread(fields[call_log.PID]),
+            "ran": seconds_on_core(f"{fields[call_log.PID]}/task/{fields[call_log.PID]}"),
             "inside": bool(fields[call_log.INSIDE]),
             "gave_up": bool(fields[call_log.GAVE_UP]),
         }
@@ -98,11 +99,4 @@ def _bytes_of_main_thread(pid: int) -> int:
     with suppress(OSError, IndexError):
         words = Path(f"/proc/{pid}/task/{pid}/io").read_bytes().split()
         return int(words[1]) + int(words[3])
-    return 0
-
-
-def _nanoseconds_of_main_thread(pid: int) -> int:
-    """On a core. 0 if the process has gone, or the system does not tell."""
-    with suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_bytes().split()[0])
     return 0
